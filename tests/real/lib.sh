@@ -1,0 +1,57 @@
+# shellcheck shell=bash
+# Sourced first by every suite. Gives it REPO, REAL (this folder), WORK (a scratch folder, kept only
+# if the suite fails), the installers of tools.sh and the functions below.
+set -euo pipefail
+
+REAL=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
+REPO=$(realpath "$REAL/../..")
+# Short, because rigs put Unix sockets in it; readable, because some run as other users.
+WORK=$(mktemp -d /tmp/taod.XXXXXX)
+chmod 755 "$WORK"
+export REAL REPO WORK
+export TELEMETRY_OPT_OUT=yes HF_HUB_DISABLE_TELEMETRY=1
+
+# shellcheck source=tests/real/tools.sh
+source "$REAL/tools.sh"
+
+cleanups=()
+clean_up() {
+  local status=$? index
+  trap '' INT TERM HUP
+  for ((index = ${#cleanups[@]} - 1; index >= 0; index--)); do
+    eval "${cleanups[index]}" || status=1
+  done
+  if ((status == 0)); then rm -rf --one-file-system "$WORK"; else echo "logs are kept in $WORK" >&2; fi
+  exit "$status"
+}
+trap clean_up EXIT
+trap 'exit 130' INT TERM HUP
+
+# on_exit COMMAND ARG...: runs when the suite ends for any reason, last registered first.
+on_exit() { cleanups+=("${*@Q}"); }
+
+# rig_up NAME: runs `rigs/NAME.sh up $WORK/NAME`, takes on the exports it prints, and runs `down` at the end.
+rig_up() {
+  local exports
+  on_exit "$REAL/rigs/$1.sh" down "$WORK/$1"
+  exports=$("$REAL/rigs/$1.sh" up "$WORK/$1")
+  eval "$exports"
+}
+
+# Makes the bundled trainer's environment and exports its interpreter as TRAINER_PYTHON.
+use_trainer() {
+  TRAINER_PYTHON=$(trainer_python)
+  export TRAINER_PYTHON
+}
+
+# run_pytest NAME [ARG...]: runs test_NAME.py. A suite may first add to two arrays: pytest_packages, and
+# pytest_prefix, a command that pytest runs under, such as nsenter.
+pytest_packages=()
+pytest_prefix=()
+run_pytest() {
+  local environment name=pytest
+  ((${#pytest_packages[@]} == 0)) || name=pytest-$1
+  environment=$(python_env "$name" pytest==9.2.0 requests==2.34.2 scikit-learn==1.9.1 pillow==13.0.0 "${pytest_packages[@]}")
+  "${pytest_prefix[@]}" "$environment/bin/python" -m pytest -p no:cacheprovider --basetemp "$WORK/t" \
+    -v --tb=short --durations 5 "$REAL/test_$1.py" "${@:2}"
+}
