@@ -1,6 +1,8 @@
 //! A self-hosted training job server that speaks NVIDIA's TAO Toolkit API.
 
+mod api;
 mod domain;
 mod executor;
+mod storage;
 
 fn main() {}
