@@ -3,6 +3,8 @@
 mod api;
 mod domain;
 mod executor;
+mod logs;
+mod progress;
 mod storage;
 
 fn main() {}
