@@ -1,0 +1,66 @@
+"""classification_timm: image classification on PyTorch and timm. `bootstrap.py` starts this file."""
+
+import argparse
+import sys
+import traceback
+from pathlib import Path
+
+from errors import TrainerError
+from launch import Layout, limit_threads, run_ranks
+from spec import Spec, load_spec
+from status import report
+
+
+def run_rank(action: str, spec: Spec, layout: Layout, local_rank: int) -> None:
+    # Imported late: the process that only starts ranks has no use for PyTorch.
+    import predict
+    import ranks
+    import train
+
+    actions = {
+        "train": train.train,
+        "evaluate": predict.evaluate,
+        "export": predict.export,
+        "inference": predict.inference,
+    }
+    with ranks.join(layout, local_rank, spec.device) as joined:
+        actions[action](spec, joined)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="classification_timm", description=__doc__)
+    parser.add_argument("action", choices=["train", "evaluate", "export", "inference"])
+    parser.add_argument("-e", "--spec", type=Path, required=True)
+    parser.add_argument("--local-rank", type=int, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    layout = Layout.from_environment()
+    limit_threads(layout)
+    try:
+        spec = load_spec(arguments.spec)
+    except TrainerError as error:
+        sys.exit(f"error: {error}")
+
+    is_child = arguments.local_rank is not None
+    reports = layout.node_rank == 0 and not is_child
+    if reports:
+        report(spec.results, "STARTED", f"Starting {arguments.action}.")
+    try:
+        if layout.ranks_per_node > 1 and not is_child:
+            if code := run_ranks(layout, sys.argv):
+                return code
+        else:
+            run_rank(arguments.action, spec, layout, arguments.local_rank or 0)
+    except Exception as error:
+        shown = f"error: {error}\n" if isinstance(error, TrainerError) else traceback.format_exc()
+        sys.stderr.write(shown)
+        # Appends from several hosts to one file are not safe on NFS.
+        if layout.node_rank == 0:
+            report(spec.results, "FAILURE", str(error))
+        return 1
+    if reports:
+        report(spec.results, "SUCCESS", f"{arguments.action.capitalize()} finished successfully.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
