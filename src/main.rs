@@ -6,5 +6,6 @@ mod executor;
 mod logs;
 mod progress;
 mod storage;
+mod supervisor;
 
 fn main() {}

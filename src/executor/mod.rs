@@ -4,6 +4,10 @@
 //! idempotent, an executor keeps nothing in memory that it cannot find again, and recovery after a crash is just
 //! the scheduler's first pass. "Could not ask" is an error, never an observation.
 
+pub mod gpus;
+pub mod local;
+pub mod runtime;
+
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;

@@ -1,0 +1,118 @@
+//! Observing, stopping and tidying one attempt through its supervisor's records. All of it blocks.
+
+use std::{
+    fs, io,
+    time::{Duration, Instant},
+};
+
+use rustix::process::Signal;
+
+use crate::{
+    domain::{failure::Finding, time::Timestamp},
+    executor::{
+        AttemptRef, Ending, Observation,
+        runtime::{self, environment::Variables},
+    },
+    supervisor::{
+        processes::{self, Identity},
+        records::{Claim, Records},
+    },
+};
+
+/// How long one observation waits for killed orphans; the next one tries again.
+const ORPHAN_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The observation, and the claim if the attempt still holds what it names.
+pub fn observe(attempt: &AttemptRef, tool_env: &Variables) -> io::Result<(Observation, Option<Claim>)> {
+    let records = Records::of(&attempt.dir);
+    let ended = |ending| Ok((Observation::Ended(ending), None));
+    if let Some(ending) = records.ending()? {
+        return ended(ending);
+    }
+    let Some(mut claim) = records.claim()? else { return Ok((Observation::NotStarted, None)) };
+    if !records.supervisor_lives()? {
+        // It may have finished its claim, or its whole job, since they were read.
+        if let Some(ending) = records.ending()? {
+            return ended(ending);
+        }
+        claim = records.claim()?.unwrap_or(claim);
+        if end_orphans(attempt, &claim, tool_env)? {
+            let ending = ending_without_supervisor(&records, claim.supervisor.as_ref())?;
+            // Any later look comes to the same verdict, so a full disk need not hold the job's GPUs.
+            let _ = records.write_ending(&ending);
+            return ended(ending);
+        }
+    }
+    let phase = records.phase()?;
+    let observation = match phase.started_at {
+        Some(since) => Observation::Running { since },
+        None => Observation::Preparing(phase.doing.unwrap_or_else(|| "starting".to_owned())),
+    };
+    Ok((observation, Some(claim)))
+}
+
+fn ending_without_supervisor(records: &Records, supervisor: Option<&Identity>) -> io::Result<Ending> {
+    let evidence = match supervisor {
+        None if records.stop_requested() => None,
+        None => Some("the job's supervisor ended before it could start the program"),
+        Some(supervisor) if supervisor.is_from_this_boot() => {
+            Some("the job's supervisor was killed, so the job's processes were ended")
+        }
+        Some(_) => Some("the machine restarted while the job ran"),
+    };
+    let finding = evidence.map(|evidence| Finding::new("lost", evidence));
+    Ok(Ending { exit_code: None, finding, started_at: records.phase()?.started_at, ended_at: Timestamp::now() })
+}
+
+/// Kills what a dead supervisor left. True once nothing of it runs.
+fn end_orphans(attempt: &AttemptRef, claim: &Claim, tool_env: &Variables) -> io::Result<bool> {
+    let Some(supervisor) = &claim.supervisor else { return Ok(true) };
+    let began = Instant::now();
+    // A dying process loses its marks before it lets go of its GPU, so each one found is watched to its end.
+    let mut orphans = Vec::new();
+    loop {
+        orphans.retain(processes::Process::is_alive);
+        orphans.extend(processes::orphans(attempt, supervisor)?);
+        if orphans.is_empty() {
+            break;
+        }
+        orphans.iter().for_each(|orphan| orphan.signal(Signal::KILL));
+        if began.elapsed() > ORPHAN_PATIENCE {
+            return Ok(false);
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    // An engine that does not answer holds up this attempt only.
+    Ok(claim.container.as_ref().is_none_or(|container| {
+        container.kill(tool_env).unwrap_or_else(|error| {
+            tracing::warn!(attempt = %attempt.id, %error, "cannot tell whether a lost job's container still runs");
+            false
+        })
+    }))
+}
+
+/// Either this takes the claim, and the attempt never starts, or a supervisor has it and will see the request.
+/// True in the first case.
+pub fn stop(attempt: &AttemptRef) -> io::Result<bool> {
+    let records = Records::of(&attempt.dir);
+    let requested = records.request_stop();
+    if records.take_claim(&Claim::default())? {
+        return Ok(true);
+    }
+    if let Some(supervisor) = records.claim()?.and_then(|claim| claim.supervisor?.find()) {
+        // A full disk may refuse the request's file, and must not make a job unstoppable.
+        supervisor.signal(if requested.is_ok() { Signal::USR1 } else { Signal::TERM });
+    }
+    Ok(false)
+}
+
+/// The claim stays, so a late start still does nothing.
+pub fn cleanup(attempt: &AttemptRef, tool_env: &Variables) -> io::Result<()> {
+    if let Some(container) = Records::of(&attempt.dir).claim()?.and_then(|claim| claim.container) {
+        container.remove(tool_env).map_err(io::Error::other)?;
+    }
+    // What a job made undeletable goes with the job itself.
+    let _ = fs::remove_file(runtime::script_path(attempt));
+    let _ = fs::remove_dir_all(runtime::scratch(attempt));
+    Ok(())
+}

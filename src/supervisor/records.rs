@@ -1,0 +1,176 @@
+//! The files through which a supervisor and the server talk, in the attempt's folder.
+//!
+//! | File | Says |
+//! |---|---|
+//! | `lock` | while locked, a supervisor lives |
+//! | `claim` | the attempt has had its one launch, or was stopped before it |
+//! | `phase` | what the supervisor is doing |
+//! | `stop` | the server wants the attempt ended |
+//! | `exit` | the processes are gone, the log is complete, and this was the outcome |
+//!
+//! A supervisor outlives an upgrade, so one version writes what another reads: only add fields, with a default.
+
+use std::{
+    fs::{self, File, OpenOptions, TryLockError},
+    io::{self, ErrorKind, Write},
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use super::processes::Identity;
+use crate::{domain::time::Timestamp, executor::Ending};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Claim {
+    /// `None` when a stop took the claim.
+    pub supervisor: Option<Identity>,
+    pub devices: Vec<String>,
+    pub container: Option<Container>,
+}
+
+/// A Docker or Podman container, which is no descendant of its supervisor.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Container {
+    pub program: String,
+    pub name: String,
+}
+
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Phase {
+    pub doing: Option<String>,
+    pub started_at: Option<Timestamp>,
+}
+
+impl Phase {
+    pub fn preparing(doing: &str) -> Self {
+        Self { doing: Some(doing.to_owned()), started_at: None }
+    }
+}
+
+#[derive(Clone)]
+pub struct Records {
+    dir: PathBuf,
+}
+
+impl Records {
+    pub fn of(attempt_dir: &Path) -> Self {
+        Self { dir: attempt_dir.to_owned() }
+    }
+
+    /// Taken before the claim, so a claim without it means a dead supervisor. It is shared, so that the loser of a
+    /// race for the claim need not wait for the winner's job.
+    pub fn hold_lock(&self) -> io::Result<File> {
+        let lock = open_lock(&self.dir.join("lock"))?;
+        lock.lock_shared()?;
+        Ok(lock)
+    }
+
+    pub fn supervisor_lives(&self) -> io::Result<bool> {
+        let lock = open_lock(&self.dir.join("lock"))?;
+        match lock.try_lock() {
+            // Closing would not release it while a child forked by another thread shares the descriptor.
+            Ok(()) => lock.unlock().map(|()| false),
+            Err(TryLockError::WouldBlock) => Ok(true),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    /// True for exactly one caller, ever, even across a power cut.
+    pub fn take_claim(&self, claim: &Claim) -> io::Result<bool> {
+        let mut file = match File::create_new(self.dir.join("claim")) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(false),
+            file => file?,
+        };
+        file.write_all(&serde_json::to_vec(claim)?)?;
+        file.sync_all()?;
+        File::open(&self.dir)?.sync_all()?;
+        Ok(true)
+    }
+
+    /// A claim that is still being written reads as an empty one.
+    pub fn claim(&self) -> io::Result<Option<Claim>> {
+        Ok(self.read("claim")?.map(|bytes| serde_json::from_slice(&bytes).unwrap_or_default()))
+    }
+
+    pub fn write_phase(&self, phase: &Phase) -> io::Result<()> {
+        self.replace("phase", &serde_json::to_vec(phase)?, false)
+    }
+
+    pub fn phase(&self) -> io::Result<Phase> {
+        Ok(self.parse("phase")?.unwrap_or_default())
+    }
+
+    pub fn request_stop(&self) -> io::Result<()> {
+        File::create(self.dir.join("stop")).map(drop)
+    }
+
+    pub fn stop_requested(&self) -> bool {
+        self.dir.join("stop").exists()
+    }
+
+    pub fn write_ending(&self, ending: &Ending) -> io::Result<()> {
+        self.replace("exit", &serde_json::to_vec(ending)?, true)
+    }
+
+    pub fn ending(&self) -> io::Result<Option<Ending>> {
+        self.parse("exit")
+    }
+
+    fn replace(&self, name: &str, bytes: &[u8], durably: bool) -> io::Result<()> {
+        let draft = self.dir.join(format!("{name}.{}", std::process::id()));
+        let mut file = File::create(&draft)?;
+        file.write_all(bytes)?;
+        if durably {
+            file.sync_all()?;
+        }
+        fs::rename(draft, self.dir.join(name))?;
+        if durably { File::open(&self.dir)?.sync_all() } else { Ok(()) }
+    }
+
+    /// A damaged record counts as a missing one.
+    fn parse<T: DeserializeOwned>(&self, name: &str) -> io::Result<Option<T>> {
+        Ok(self.read(name)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
+    }
+
+    fn read(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        match fs::read(self.dir.join(name)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            bytes => bytes.map(Some),
+        }
+    }
+}
+
+/// Opened both ways, as NFS needs for the two kinds of lock.
+pub(super) fn open_lock(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::domain::failure::Finding;
+
+    #[test]
+    fn records_of_the_first_version_and_of_a_later_one_are_read() {
+        let dir = tempfile::tempdir().unwrap();
+        let claim = r#"{"supervisor":{"pid":7,"start_ticks":9,"boot":"b","new":1},"devices":["0"],
+            "container":{"program":"docker","name":"taod-1"},"new":1}"#;
+        let exit = r#"{"exit_code":143,"finding":{"cause":"time-limit","evidence":"e"},"started_at":null,
+            "ended_at":"1970-01-01T00:00:02Z","new":1}"#;
+        fs::write(dir.path().join("claim"), claim).unwrap();
+        fs::write(dir.path().join("phase"), r#"{"started_at":"1970-01-01T00:00:01Z","new":1}"#).unwrap();
+        fs::write(dir.path().join("exit"), exit).unwrap();
+
+        let records = Records::of(dir.path());
+        let claim = records.claim().unwrap().unwrap();
+        assert_eq!((claim.supervisor.unwrap().pid, claim.devices), (7, vec!["0".to_owned()]));
+        assert_eq!(claim.container.unwrap().name, "taod-1");
+        assert_eq!(records.phase().unwrap().started_at, Some(Timestamp(1_000_000)));
+        let finding = Some(Finding::new("time-limit", "e"));
+        let ending = Ending { exit_code: Some(143), finding, started_at: None, ended_at: Timestamp(2_000_000) };
+        assert_eq!(records.ending().unwrap(), Some(ending));
+    }
+}
