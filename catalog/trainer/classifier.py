@@ -10,6 +10,7 @@ from typing import Any
 
 import timm
 import torch
+from timm.data.config import resolve_model_data_config
 from timm.models import load_state_dict
 
 from errors import TrainerError
@@ -37,7 +38,7 @@ def new_classifier(spec: ModelSpec, classes: list[str], image_size: int) -> Clas
     network = _create_network(spec.backbone, len(classes), image_size, download)
     if spec.pretrained_path is not None:
         _load_matching_weights(network, Path(spec.pretrained_path), spec.backbone)
-    config = timm.data.resolve_model_data_config(network)
+    config = resolve_model_data_config(network)
     preprocessing = Preprocessing(image_size, list(config["mean"]), list(config["std"]))
     return Classifier(network, spec.backbone, classes, preprocessing)
 

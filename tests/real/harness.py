@@ -165,6 +165,9 @@ class Server:
         if self.database:
             command += ["--database", self.database]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("TAOD_")}
+        # Only a rig's Docker engine is ever asked, never the machine's own.
+        if not inherited.get("DOCKER_HOST", "").startswith(f"unix://{os.environ['WORK']}/"):
+            inherited["DOCKER_HOST"] = f"unix://{self.folder}/no-docker"
         earlier = len(self.output())
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
