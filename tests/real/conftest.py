@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("contract", "harness")
 
 from harness import Server, digits_archives  # noqa: E402
 
