@@ -7,6 +7,7 @@
 pub mod gpus;
 pub mod local;
 pub mod runtime;
+pub mod slurm;
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 

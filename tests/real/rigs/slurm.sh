@@ -18,25 +18,10 @@ export SLURM_CONF=$dir/slurm.conf PATH=$PATH:/usr/sbin
 
 # shellcheck source=tests/real/tools.sh
 source "$(dirname "$0")/../tools.sh"
+# shellcheck source=tests/real/daemons.sh
+source "$(dirname "$0")/../daemons.sh"
 
-await() {
-  local deadline=$((SECONDS + 120))
-  until "$@"; do
-    ((SECONDS < deadline)) || { echo "gave up waiting for: $*; the logs are in $dir" >&2; return 1; }
-    sleep 0.1
-  done
-}
-
-# Pids are reused, so one counts only while its command line names this rig.
-is_up() { [[ -s $dir/$1.pid ]] && grep -qsaF "$dir/" "/proc/$(<"$dir/$1.pid")/cmdline"; }
-is_down() { ! is_up "$1"; }
 nodes_are_idle() { [[ $(sinfo -h -p gpu -o '%D %t' 2>/dev/null) == '2 idle' ]]; }
-
-spawn() {
-  is_down "$1" || return 0
-  setsid "${@:2}" </dev/null >>"$dir/$1.log" 2>&1 &
-  echo $! >"$dir/$1.pid"
-}
 
 start() {
   case $1 in
@@ -59,13 +44,7 @@ start() {
   esac
 }
 
-stop() {
-  local signal=TERM
-  [[ $1 != n[12] ]] || signal=KILL
-  is_down "$1" || kill "-$signal" "$(<"$dir/$1.pid")"
-  await is_down "$1"
-  rm -f "$dir/$1.pid"
-}
+stop() { if [[ $1 == n[12] ]]; then halt "$1" KILL; else halt "$1"; fi; }
 
 # Below the range of outgoing connections, so that a port is still free when a stopped daemon comes back.
 free_ports() {

@@ -1,0 +1,259 @@
+# shellcheck shell=bash disable=SC2034,SC2154,SC2317
+# From here on, every job's script is the same. Slurm runs `main` on the first node, which starts this file again
+# under srun for each step. What happens is recorded in $attempt, where the server reads it.
+
+main() {
+  # A second submission of this attempt, or one that was canceled meanwhile, loses here and does nothing.
+  # NFS may report the failure of a link that it has made.
+  ln -sT "$SLURM_JOB_ID" "$attempt/claim" 2>/dev/null ||
+    [[ $(readlink "$attempt/claim") == "$SLURM_JOB_ID" && ! $SLURM_RESTART_COUNT ]] || exit 0
+  trap record_exit EXIT
+  trap 'touch "$attempt/interrupted"' TERM
+  unset "${!TAOD_@}" SLURM_JWT SSH_AUTH_SOCK
+  MASTER_ADDR=$(uname -n) MASTER_PORT=$(free_port)
+  export MASTER_ADDR MASTER_PORT
+  set_up >>"$attempt/node-0.log" 2>&1
+
+  if [[ $image_source && ! -e $image ]]; then
+    record phase "pulling $image_source"
+    step pull --nodes=1 --ntasks=1 --ntasks-per-node=1 --mpi=none || fail image-pull "$srun_said"
+  fi
+  if ((${#datasets[@]})); then
+    record phase "copying the data to each node's scratch disk"
+    step stage "${each_node[@]}" || { tidy_nodes; fail staging-failed "$srun_said"; }
+  fi
+  step task "${srun_options[@]}"
+  status=$?
+  local said=$srun_said
+  if ((status != 0 || ${#datasets[@]})) && ! tidy_nodes && ((status != 0)); then
+    # A rank notices a dead neighbour minutes before Slurm does.
+    fail slurm-node-fail "a node no longer answers: $srun_said"
+  fi
+  [[ -e $attempt/started || $said != *pyxis:* ]] || fail image-pull "$said"
+  [[ -e $attempt/started ]] || fail slurm-rejected "srun did not start the program: $said"
+}
+
+# step FUNCTION SRUN_OPTION...
+step() {
+  local status
+  while :; do
+    [[ $1 == tidy ]] || ! is_stopping || return 0
+    srun_said=$(srun --export=ALL --kill-on-bad-exit=1 --wait=0 --input=none "${@:2}" bash "$attempt/job.sbatch" "$1" 2>&1)
+    status=$?
+    [[ ! $srun_said ]] || printf '%s\n' "$srun_said"
+    # No task has run when srun could not reach the controller, and an outage should not fail the job.
+    [[ $srun_said =~ Unable\ to\ (confirm\ allocation|create\ step).*(contact\ slurm|timed\ out) ]] || return "$status"
+    [[ ! -e $attempt/interrupted || -e $attempt/stop ]] || return "$status"
+    sleep 5
+  done
+}
+
+is_stopping() { [[ -e $attempt/stop || -e $attempt/interrupted ]]; }
+
+tidy_nodes() { step tidy "${each_node[@]}" --kill-on-bad-exit=0 || is_stopping; }
+
+# The job's id keeps two jobs that start together on one node apart.
+free_port() {
+  local port=$((20000 + SLURM_JOB_ID % 10000))
+  while grep -qs ":$(printf %04X "$port") " /proc/net/tcp /proc/net/tcp6; do ((port++)); done
+  echo "$port"
+}
+
+record() { printf '%s\n' "$2" >"$attempt/$1.new" && mv "$attempt/$1.new" "$attempt/$1"; }
+
+record_exit() {
+  local code='' ending=finished
+  [[ ! -e $attempt/started ]] || code=$(readlink "$attempt/first-failure") || code=$status
+  [[ ! -e $attempt/interrupted ]] || ending=interrupted
+  record exit "$code"$'\t'"$ending"
+  exit "${code:-1}"
+}
+
+# note CAUSE EVIDENCE: the first one stands. What fails while the job is being stopped is no cause.
+note() { is_stopping || (set -C && printf '%s\t%s\n' "$1" "${2//$'\n'/; }" >"$attempt/finding") 2>/dev/null; }
+
+fail() {
+  note "$@"
+  exit 1
+}
+
+# run_or_fail CAUSE WHAT COMMAND...: the command's last words become the evidence.
+run_or_fail() {
+  "${@:3}" || fail "$1" "$2: $(tail -c 400 "$log" | tail -n 1)"
+}
+
+find_apptainer() {
+  apptainer=$(command -v apptainer || command -v singularity) ||
+    fail program-not-found "node $SLURMD_NODENAME has neither apptainer nor singularity on its PATH; load one in the pool's \`setup\`"
+}
+
+pull() {
+  find_apptainer
+  run_or_fail image-pull "cannot make the image cache" mkdir -p "${image%/*}"
+  # The lock saves work; the rename keeps the cache right even where locks do not span nodes.
+  exec 9>>"$image.lock" && flock 9
+  [[ ! -e $image ]] || return 0
+  partial=$image.partial-$SLURM_JOB_ID
+  trap 'rm -f "$partial"' EXIT
+  run_or_fail image-pull "cannot pull $image_source" pull_image
+  mv "$partial" "$image"
+}
+
+# A folder of this attempt's on the node's own disk.
+make_local() {
+  [[ $node_root == /* && $node_root != *[\'\",:]* ]] ||
+    fail staging-failed "\`scratch\` comes to '$node_root' on $SLURMD_NODENAME; it must be an absolute path"
+  run_or_fail staging-failed "cannot use the disk of $SLURMD_NODENAME" mkdir -p "$node_root"
+  run_or_fail staging-failed "cannot use the disk of $SLURMD_NODENAME" mkdir -m 700 "$1"
+  ln -s "$attempt" "$1/attempt"
+  # A job that Slurm killed outright, or whose node crashed, could not tidy up.
+  local old owner
+  for old in "$node_root"/taod-*; do
+    [[ -O $old && ! -L $old ]] && owner=$(readlink "$old/attempt") && [[ ! -e $owner/start.sh ]] && remove "$old"
+  done
+}
+
+remove() { rm -rf "$@" || { chmod -R u+rwX "$@"; rm -rf "$@"; }; } 2>/dev/null
+
+stage() {
+  local dataset
+  make_local "$node_dir"
+  for dataset in "${datasets[@]}"; do
+    echo "taod: copying $dataset to $node_dir"
+    run_or_fail staging-failed "cannot copy the data on $SLURMD_NODENAME" mkdir -p "$node_dir$dataset"
+    run_or_fail staging-failed "cannot copy the data on $SLURMD_NODENAME" cp -R "$dataset/." "$node_dir$dataset"
+  done
+}
+
+tidy() {
+  kill_marked "$attempt_id\.[0-9]*"
+  remove "$node_dir" "$node_dir"-task-*
+  return 0
+}
+
+# Without cgroups, Slurm loses sight of a process that has detached itself. Its environment still tells.
+marked() { grep -lsxz "TAOD_TASK=$1" /proc/[0-9]*/environ | cut -d / -f 3; }
+
+kill_marked() {
+  local pids
+  while mapfile -t pids < <(marked "$1") && ((${#pids[@]})); do
+    kill -KILL "${pids[@]}" 2>/dev/null
+    sleep 0.05
+  done
+}
+
+# Holds one copy of the program.
+task() {
+  local mark=$attempt_id.$SLURM_PROCID private=$node_dir-task-$SLURM_PROCID stopping='' program code tick
+  # Slurm sends its TERM to the program too.
+  trap 'stopping=yes; touch "$attempt/interrupted"' TERM
+  trap 'stopping=yes; note time-limit "the job reached its time limit of $time_limit s"; terminate' ALRM
+  make_local "$private"
+  trap 'remove "$private"' EXIT
+  run_or_fail staging-failed "cannot prepare the task on $SLURMD_NODENAME" prepare_task
+  ! is_stopping || return 0
+
+  (set -C && : >"$attempt/started") 2>/dev/null
+  set -m
+  launch &
+  program=$!
+  set +m
+  if [[ $time_limit ]]; then
+    # shellcheck disable=SC2016
+    TAOD_TASK=$mark sh -c 'sleep "$0" && kill -ALRM "$1"' "$time_limit" $$ 2>/dev/null &
+    disown
+  fi
+  {
+    [[ $stopping ]] || wait "$program"
+    for ((tick = 0; tick < grace * 10; tick++)); do
+      kill -0 "$program" || break
+      sleep 0.1
+    done
+    kill -KILL -- "-$program"
+    wait "$program"
+  } 2>/dev/null
+  code=$?
+  trap '' ALRM
+
+  # The other ranks are about to be killed, and srun would report their code.
+  ((code == 0)) || ln -sT "$code" "$attempt/first-failure" 2>/dev/null
+  if ((code == 127)) && missing=$(tail -n 20 "$log" | grep -am 1 "^$not_found"); then
+    note program-not-found "\`${missing#"$not_found"}\` was not found on $SLURMD_NODENAME"
+  fi
+  kill_marked "$mark"
+  remove "$private"
+  # Once Slurm is ending the job, no step can be started to tidy up.
+  local others=("$node_dir"-task-*)
+  [[ ! $stopping || -e ${others[0]} ]] || remove "$node_dir"
+  # A failure makes srun kill the other ranks at once; while stopping, they are owed their grace.
+  [[ $stopping ]] || return "$code"
+}
+
+terminate() {
+  local pids
+  mapfile -t pids < <({ marked "$mark" && echo "$program"; } | sort -u)
+  kill -TERM "${pids[@]}" 2>/dev/null
+}
+
+# Writes this task's start script, and sets `arguments`.
+prepare_task() {
+  local devices='' variable start
+  if [[ $image ]]; then
+    find_apptainer
+    [[ -e $image ]] || is_stopping || fail image-pull "there is no image $image on $SLURMD_NODENAME"
+  fi
+  ((gpus == 0)) || devices=${CUDA_VISIBLE_DEVICES:-$(seq -s , 0 $((gpus - 1)))}
+  mkdir -p "$private"/{home,work} && start=$(redirected "$attempt/start.sh") || return
+  {
+    for variable in "TAOD_TASK=$mark" "TAOD_NODE_RANK=$SLURM_NODEID" "CUDA_VISIBLE_DEVICES=$devices" \
+      "MASTER_ADDR=$MASTER_ADDR" "MASTER_PORT=$MASTER_PORT"; do
+      printf 'export %q\n' "$variable"
+    done
+    [[ ! $image ]] || printf 'export HOME=%q\n' "$private/home"
+    printf '%s\n' "$start"
+  } >"$private/start.sh" || return
+  redirected "$attempt/arguments.sh" >"$private/arguments.sh" || return
+  # shellcheck source=/dev/null
+  source "$private/arguments.sh"
+  [[ $image ]] || ((${#datasets[@]} == 0)) || redirect_specs
+}
+
+# Prints a file with its datasets' paths turned to this node's copies. A container has those at the usual paths.
+redirected() {
+  local text dataset end
+  text=$(cat "$1") || return
+  text+=$'\n'
+  for dataset in "${datasets[@]}"; do
+    [[ ! $image && -d $node_dir$dataset ]] || continue
+    for end in / \' \" ',' ' ' $'\n'; do text=${text//"$dataset$end"/"$node_dir$dataset$end"}; done
+  done
+  printf %s "$text"
+}
+
+redirect_specs() {
+  local index spec copy
+  for index in "${!arguments[@]}"; do
+    spec=${arguments[index]#--*=}
+    [[ $spec == "$results"/* && $spec =~ \.(ya?ml|json|txt)$ && -f $spec ]] || continue
+    copy=$private/$index-${spec##*/}
+    redirected "$spec" >"$copy" || return
+    ! grep -qF "$node_dir" "$copy" || arguments[index]=${arguments[index]%"$spec"}$copy
+  done
+}
+
+launch() {
+  cd "$results" || exit
+  export TAOD_TASK=$mark
+  # Exactly one layer starts ranks. A program that starts its own must not take Slurm for its launcher.
+  [[ $srun_starts_ranks ]] || unset "${!SLURM_@}" "${!PMIX_@}" "${!PMI_@}"
+  [[ ! $image ]] || unset PYTHONPATH PYTHONHOME
+  run_program "${arguments[@]}" </dev/null
+}
+
+if (($# == 0)); then
+  main
+else
+  log=$attempt/node-$SLURM_NODEID.log
+  node_dir=$node_root/taod-$attempt_id-$SLURM_NODEID
+  "$1" >>"$log" 2>&1
+fi

@@ -1,0 +1,182 @@
+//! Running Slurm's commands, and telling Slurm's refusal from its silence.
+
+use std::{
+    process::Stdio,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use tokio::{io::AsyncWriteExt, process::Command};
+
+use super::shell;
+use crate::executor::Unreachable;
+
+/// All that Slurm's commands, and through `sbatch` the job, inherit from the server.
+const INHERITED: &[&str] = &[
+    "PATH",
+    "HOME",
+    "USER",
+    "LOGNAME",
+    "LANG",
+    "LD_LIBRARY_PATH",
+    "SLURM_CONF",
+    "SLURM_CONF_SERVER",
+    "SLURM_JWT",
+    "SSH_AUTH_SOCK",
+    "KRB5CCNAME",
+];
+
+/// A login node's profile may set these, and they would filter our queries or outrank the script's directives.
+const FORGET_DEFAULTS: &str = r#"unset "${!SBATCH_@}" "${!SQUEUE_@}" "${!SINFO_@}" "${!SCANCEL_@}" "${!SACCT_@}""#;
+
+/// What Slurm says when the same command may well work later.
+const PASSING_TROUBLE: &[&str] = &[
+    "unable to contact slurm controller",
+    "timed out",
+    "connection re",
+    "communication",
+    "zero bytes were transmitted",
+    "standby mode",
+    "munge",
+    "authentication error",
+    "configuration source",
+    "configuration file",
+    "temporarily",
+    "maxsubmit",
+    "grpsubmit",
+    "inactive or drain",
+    "required node not available",
+    "unexpected message received",
+];
+
+#[derive(Debug)]
+pub enum CommandError {
+    /// Slurm understood, and said no.
+    Refused(String),
+    /// Nothing is known, not even whether the command took effect.
+    Unanswered(Unreachable),
+}
+
+impl From<CommandError> for Unreachable {
+    fn from(error: CommandError) -> Self {
+        match error {
+            CommandError::Refused(message) => Self(message),
+            CommandError::Unanswered(unreachable) => unreachable,
+        }
+    }
+}
+
+pub struct Controller {
+    prefix: Vec<String>,
+    timeout: Duration,
+    is_down: AtomicBool,
+}
+
+impl Controller {
+    pub fn new(prefix: Vec<String>, timeout: Duration) -> Self {
+        Self { prefix, timeout, is_down: AtomicBool::new(false) }
+    }
+
+    /// Whether the last query went unanswered.
+    pub fn is_down(&self) -> bool {
+        self.is_down.load(Ordering::Relaxed)
+    }
+
+    /// Runs a query, which Slurm has no reason to refuse.
+    pub async fn ask(&self, argv: &[&str]) -> Result<String, Unreachable> {
+        let answer = self.run(argv, "").await;
+        self.is_down.store(answer.is_err(), Ordering::Relaxed);
+        Ok(answer?)
+    }
+
+    /// Runs a command and returns its output.
+    ///
+    /// It is written to the input of a `bash` because `ssh` would split its arguments again and `sudo` would not.
+    pub async fn run(&self, argv: &[&str], input: &str) -> Result<String, CommandError> {
+        let name = argv.first().copied().unwrap_or_default();
+        let unanswered = |why: String| CommandError::Unanswered(Unreachable(format!("Slurm is unreachable: {why}")));
+        let mut words = self.prefix.iter().map(String::as_str).chain(["bash"]);
+        let program = words.next().unwrap_or("bash");
+        let mut child = Command::new(program)
+            .args(words)
+            .env_clear()
+            .envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
+            .current_dir("/")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .map_err(|error| unanswered(format!("cannot run `{program}`: {error}")))?;
+        let input = format!("{FORGET_DEFAULTS}; exec {} <<<{}\n", shell::join(argv), shell::word(input));
+        let conversation = async move {
+            if let Some(mut stdin) = child.stdin.take() {
+                // A prefix that ends without reading explains itself in its output.
+                let _ = stdin.write_all(input.as_bytes()).await;
+            }
+            child.wait_with_output().await
+        };
+        let output = tokio::time::timeout(self.timeout, conversation)
+            .await
+            .map_err(|_| unanswered(format!("`{name}` gave no answer in {} s", self.timeout.as_secs())))?
+            .map_err(|error| unanswered(format!("`{name}`: {error}")))?;
+        if output.status.success() {
+            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+        }
+        let errors = String::from_utf8_lossy(&output.stderr);
+        let lines: Vec<&str> = errors.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        let message = lines[lines.len().saturating_sub(4)..].join("; ");
+        if is_refusal(name, &lines) {
+            Err(CommandError::Refused(message))
+        } else {
+            Err(unanswered(format!("`{name}` ended with {}: {message}", output.status)))
+        }
+    }
+}
+
+/// Only the command's own words are a refusal; those of `ssh` or a shell are not.
+fn is_refusal(command: &str, errors: &[&str]) -> bool {
+    let own = |line: &&str| line.starts_with(&format!("{command}: ")) || line.starts_with("allocation failure: ");
+    let passing = |line: &&str| PASSING_TROUBLE.iter().any(|words| line.to_lowercase().contains(words));
+    errors.iter().any(own) && !errors.iter().any(passing)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATIENT: Duration = Duration::from_secs(120);
+
+    #[test]
+    fn only_a_lasting_no_from_slurm_is_a_refusal() {
+        let failed = |why: &str| format!("sbatch: error: Batch job submission failed: {why}");
+        let policy = failed("Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)");
+        assert!(is_refusal("sbatch", &[&failed("Requested node configuration is not available")]));
+        assert!(is_refusal("sbatch", &["allocation failure: Invalid feature specification"]));
+        assert!(is_refusal("sbatch", &["sbatch: error: QOSMaxWallDurationPerJobLimit", &policy]));
+        assert!(!is_refusal("sbatch", &["sbatch: error: QOSMaxSubmitJobPerUserLimit", &policy]));
+        assert!(!is_refusal("sbatch", &[&failed("Socket timed out on send/recv operation")]));
+        assert!(!is_refusal("sbatch", &[&failed("Unable to contact slurm controller (connect failure)")]));
+        assert!(!is_refusal("sbatch", &["bash: line 1: exec: sbatch: not found"]));
+        assert!(!is_refusal("sbatch", &["Permission denied (publickey)."]));
+    }
+
+    #[tokio::test]
+    async fn arguments_survive_a_prefix_whether_or_not_it_splits_them_again() {
+        for prefix in [&[][..], &["env"], &["sh", "-c", "eval \"$*\"", "ssh"]] {
+            let controller = Controller::new(prefix.iter().map(|word| (*word).to_owned()).collect(), PATIENT);
+            let output = controller.run(&["printf", "%s|", "a b", "$(id)", "it's\n;"], "").await.unwrap();
+            assert_eq!(output, "a b|$(id)|it's\n;|");
+        }
+    }
+
+    #[tokio::test]
+    async fn commands_inherit_neither_the_servers_variables_nor_a_profiles_filters() {
+        let controller = Controller::new(vec!["env".into(), "SQUEUE_STATES=PD".into()], PATIENT);
+        let output = controller.run(&["env"], "").await.unwrap();
+        for (name, _) in output.lines().filter_map(|line| line.split_once('=')) {
+            assert!(INHERITED.contains(&name) || ["PWD", "SHLVL", "_"].contains(&name), "{name} got through");
+        }
+        assert!(output.contains("PATH="));
+    }
+}

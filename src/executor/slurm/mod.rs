@@ -1,0 +1,412 @@
+//! Jobs on a Slurm cluster, through its ordinary commands and a shared data folder.
+//!
+//! Two sources tell how an attempt stands. The batch script's records in the attempt's folder say what ran and
+//! how it ended; they outlive Slurm's memory. Slurm's queue says whether anything of the job is left, and why
+//! Slurm ended it. `sbatch` cannot be made idempotent, so the script is: only the job that wins the claim runs.
+
+mod controller;
+mod folder;
+mod outcome;
+mod partition;
+mod queue;
+mod request;
+mod script;
+mod settings;
+mod shell;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+    path::PathBuf,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
+
+use async_trait::async_trait;
+
+pub use self::settings::{Runtime, Settings};
+use self::{
+    controller::{CommandError, Controller},
+    folder::{Claim, Folder, Records, Stop, Submission},
+    partition::Partition,
+    queue::{Listing, SlurmId, SlurmJob},
+    request::Request,
+    script::Script,
+};
+use super::{
+    AttemptRef, Capacity, Description, Executor, Launch, Observation, Site, StartError, Surroundings, Unreachable,
+    runtime::{self, apptainer, environment},
+};
+use crate::{
+    domain::{
+        failure::Finding,
+        ids::AttemptId,
+        program::{GpuView, Program, Tasks},
+        resources::Resources,
+        time::Timestamp,
+    },
+    logs,
+};
+
+/// How often logs are merged, and the least time between two readings of the queue.
+const TICK: Duration = Duration::from_secs(1);
+/// How long what Slurm says about its partitions, and about a request, is believed.
+const FACTS_LIFETIME: Duration = Duration::from_secs(60);
+/// How long a job may take to tidy up after its grace, before it is canceled outright.
+const TIDY_TIME: Duration = Duration::from_secs(30);
+/// A submission does not wait longer for Slurm's opinion.
+const ADMIT_PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Slurm {
+    settings: Settings,
+    image_cache: PathBuf,
+    controller: Controller,
+    memory: Mutex<Memory>,
+}
+
+/// Answers that need not be asked for again yet.
+#[derive(Default)]
+struct Memory {
+    partitions: Option<(Instant, Arc<[Partition]>)>,
+    listed_at: Option<Instant>,
+    listing: Listing,
+    /// A job has been submitted or canceled since the listing.
+    is_outdated: bool,
+    /// Sets of directives that `sbatch --test-only` has passed.
+    admitted: HashMap<Vec<String>, Instant>,
+}
+
+impl Slurm {
+    pub fn new(settings: Settings, site: Site) -> anyhow::Result<Self> {
+        settings.check()?;
+        script::directive_path(&site.data_dir).map_err(anyhow::Error::msg)?;
+        let timeout = Duration::from_secs(settings.command_timeout_seconds);
+        Ok(Self {
+            image_cache: settings.image_cache.clone().unwrap_or_else(|| apptainer::cache_dir(&site.data_dir)),
+            controller: Controller::new(settings.command_prefix.clone(), timeout),
+            memory: Mutex::default(),
+            settings,
+        })
+    }
+
+    /// Runs a command where Slurm's own are run, and returns its output.
+    pub async fn run(&self, argv: &[&str]) -> Result<String, Unreachable> {
+        Ok(self.controller.run(argv, "").await?)
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn script<'a>(&'a self, launch: &'a Launch) -> Script<'a> {
+        Script { settings: &self.settings, image_cache: &self.image_cache, launch }
+    }
+
+    /// The inner error says that Slurm has no such partition.
+    async fn partitions(&self) -> Result<Result<Arc<[Partition]>, String>, Unreachable> {
+        let known = self.memory().partitions.clone();
+        if let Some((_, partitions)) =
+            known.filter(|(at, _)| at.elapsed() < FACTS_LIFETIME && !self.controller.is_down())
+        {
+            return Ok(Ok(partitions));
+        }
+        let partitions = partition::parse(&self.controller.ask(partition::SINFO).await?, &self.settings).map(Arc::from);
+        self.memory().partitions = partitions.clone().ok().map(|partitions| (Instant::now(), partitions));
+        Ok(partitions)
+    }
+
+    /// Lets Slurm apply what `sinfo` does not show: accounts, QoS, features and submit plugins.
+    async fn ask_opinion(&self, request: &Request, partitions: &[Partition]) -> Result<(), String> {
+        let directives = request.directives(&self.settings);
+        self.memory().admitted.retain(|_, at| at.elapsed() < FACTS_LIFETIME);
+        if self.memory().admitted.contains_key(&directives) {
+            return Ok(());
+        }
+        let lines: String = directives.iter().map(|option| format!("#SBATCH {option}\n")).collect();
+        let script = format!("#!/bin/sh\n{lines}");
+        match self.controller.run(&["sbatch", "--test-only"], &script).await {
+            // It says this of nodes that are only down for now, too.
+            Err(CommandError::Refused(why))
+                if !why.contains("node configuration") || partitions.iter().all(Partition::is_all_in_service) =>
+            {
+                Err(format!("Slurm refuses a job with `{}`: {why}", directives.join(" ")))
+            }
+            _ => {
+                self.memory().admitted.insert(directives, Instant::now());
+                Ok(())
+            }
+        }
+    }
+
+    /// Each attempt's jobs. That an attempt has none, or none that is live, always comes from a query made now.
+    async fn jobs_of(&self, attempts: &[(AttemptId, &Records)]) -> Result<Vec<Vec<SlurmJob>>, Unreachable> {
+        let pick =
+            |listing: &Listing| attempts.iter().map(|(id, _)| listing.get(id).cloned().unwrap_or_default()).collect();
+        let age = {
+            let memory = self.memory();
+            let age = memory.listed_at.map_or(Duration::MAX, |at| at.elapsed());
+            let is_live = |id| memory.listing.get(id).is_some_and(|jobs| jobs.iter().any(|job| !job.is_over()));
+            let asked_about = || attempts.iter().filter(|(_, records)| !records.is_untouched());
+            let is_changing =
+                memory.is_outdated || asked_about().any(|(_, records)| records.is_about_to_end(Timestamp::now()));
+            let lifetime = if is_changing { TICK } else { Duration::from_secs(self.settings.poll_seconds) };
+            let suffices = age < lifetime && !self.controller.is_down() && asked_about().all(|(id, _)| is_live(id));
+            if suffices || asked_about().next().is_none() {
+                return Ok(pick(&memory.listing));
+            }
+            age
+        };
+        tokio::time::sleep(TICK.saturating_sub(age)).await;
+        let listing = queue::parse(&self.controller.ask(queue::SQUEUE).await?);
+        let jobs = pick(&listing);
+        let mut memory = self.memory();
+        (memory.listing, memory.listed_at, memory.is_outdated) = (listing, Some(Instant::now()), false);
+        Ok(jobs)
+    }
+
+    /// Asks the accounting database, where there is one, about jobs that left neither a listing nor a record.
+    async fn recall(&self, ids: &[SlurmId]) -> Listing {
+        if ids.is_empty() {
+            return Listing::new();
+        }
+        let ids = ids.iter().map(SlurmId::to_string).collect::<Vec<_>>().join(",");
+        self.controller
+            .run(&[queue::SACCT, &[&ids]].concat(), "")
+            .await
+            .map(|output| queue::parse(&output))
+            .unwrap_or_default()
+    }
+
+    async fn scancel(&self, options: &[&str], ids: &[SlurmId]) -> Result<(), Unreachable> {
+        let ids: Vec<String> = ids.iter().map(SlurmId::to_string).collect();
+        let argv: Vec<&str> =
+            ["scancel"].iter().chain(options).copied().chain(ids.iter().map(String::as_str)).collect();
+        self.memory().is_outdated = true;
+        match self.controller.run(&argv, "").await {
+            // It refuses a job that has just ended.
+            Ok(_) | Err(CommandError::Refused(_)) => Ok(()),
+            Err(CommandError::Unanswered(error)) => Err(error),
+        }
+    }
+
+    async fn submit(&self, launch: &Launch) -> Result<Result<(), String>, Unreachable> {
+        let attempt = &launch.attempt;
+        let files = match self.script(launch).files(&download_settings()) {
+            Ok(files) => files,
+            Err(why) => return Ok(Err(why)),
+        };
+        let submission = Submission { id: None, stop_grace: launch.stop_grace };
+        in_folder(attempt, move |folder| {
+            files.iter().try_for_each(|(name, content)| folder.write(name, content))?;
+            folder.note_submission(submission)
+        })
+        .await?;
+        let script = attempt.dir.join(folder::SCRIPT);
+        let id = match self.controller.run(&["sbatch", "--parsable", &script.to_string_lossy()], "").await {
+            Ok(output) => queue::parse_submitted(&output)
+                .ok_or_else(|| Unreachable(format!("`sbatch` printed no job id: {:?}", output.trim())))?,
+            Err(CommandError::Refused(why)) => return Ok(Err(why)),
+            Err(CommandError::Unanswered(error)) => return Err(error),
+        };
+        {
+            let mut memory = self.memory();
+            memory.listing.entry(attempt.id).or_default().push(SlurmJob::submitted(id));
+            memory.is_outdated = true;
+        }
+        in_folder(attempt, move |folder| folder.note_submission(Submission { id: Some(id), ..submission })).await?;
+        Ok(Ok(()))
+    }
+
+    /// For an attempt of which Slurm holds nothing live. `None` if it turns out to have only just started.
+    async fn conclude(
+        &self,
+        attempt: &AttemptRef,
+        seen: Option<Claim>,
+        jobs: Vec<SlurmJob>,
+    ) -> Result<Option<Observation>, Unreachable> {
+        let copy = attempt.clone();
+        in_folder(attempt, move |folder| {
+            // A claim taken since the listing may be that of a late second submission, which is running now.
+            let claim = folder.bar()?;
+            if matches!(claim, Claim::Job(id) if seen.is_none() && !jobs.iter().any(|job| job.id == id)) {
+                return Ok(None);
+            }
+            let records = folder.records()?;
+            let job = jobs.iter().find(|job| Some(job.id) == records.slurm_id()).or(jobs.first());
+            let ending = outcome::ending(&records, job, &folder.slurm_output()?, Timestamp::now());
+            logs::merge(&copy, &folder.node_logs(copy.nodes), true)?;
+            Ok(Some(Observation::Ended(ending)))
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Executor for Slurm {
+    async fn capacity(&self) -> Result<Capacity, Unreachable> {
+        let partitions = self.partitions().await?.map_err(Unreachable)?;
+        // Partitions may share nodes, so their GPUs do not add up.
+        let mut gpus = BTreeMap::new();
+        for (kind, count) in partitions.iter().flat_map(Partition::gpus) {
+            let most: &mut u32 = gpus.entry(kind).or_default();
+            *most = count.max(*most);
+        }
+        Ok(Capacity::Cluster { max_pending: self.settings.max_pending, gpus })
+    }
+
+    async fn start(&self, launch: &Launch) -> Result<(), StartError> {
+        let attempt = &launch.attempt;
+        let records = in_folder(attempt, Folder::records).await.map_err(StartError::Unreachable)?;
+        if records.claim.is_some() || records.slurm_id().is_some() {
+            return Ok(());
+        }
+        // An earlier sbatch whose answer was lost may have been accepted all the same.
+        let earlier = self.jobs_of(&[(attempt.id, &records)]).await.map_err(StartError::Unreachable)?;
+        if earlier.iter().any(|jobs| !jobs.is_empty()) {
+            return Ok(());
+        }
+        let Err(why) = self.submit(launch).await.map_err(StartError::Unreachable)? else { return Ok(()) };
+        let finding = Finding::new("slurm-rejected", why);
+        let refusal = in_folder(attempt, move |folder| match folder.bar()? {
+            Claim::Nobody => folder.note_finding(&finding).map(|()| Some(finding)),
+            Claim::Job(_) => Ok(None),
+        });
+        refusal.await.map_err(StartError::Unreachable)?.map_or(Ok(()), |finding| Err(StartError::Rejected(finding)))
+    }
+
+    async fn observe(&self, attempts: &[AttemptRef]) -> Result<Vec<Observation>, Unreachable> {
+        // Read before the query, so that a job which these records know of is in the listing unless it is over.
+        let mut all_records = Vec::new();
+        for attempt in attempts {
+            let copy = attempt.clone();
+            let read = move |folder: &Folder| {
+                let records = folder.records()?;
+                if matches!(records.claim, Some(Claim::Job(_)))
+                    && let Err(error) = logs::merge(&copy, &folder.node_logs(copy.nodes), false)
+                {
+                    tracing::warn!(job = %copy.job, %error, "cannot extend the job's log");
+                }
+                Ok(records)
+            };
+            all_records.push(in_folder(attempt, read).await?);
+        }
+        let known: Vec<_> = attempts.iter().map(|attempt| attempt.id).zip(&all_records).collect();
+        let all_jobs = self.jobs_of(&known).await?;
+        let both = || all_records.iter().zip(&all_jobs);
+
+        let surplus: Vec<SlurmId> = both().flat_map(|(records, jobs)| outcome::surplus(records, jobs)).collect();
+        if !surplus.is_empty() {
+            self.scancel(&[], &surplus).await?;
+        }
+        let forgotten =
+            both().filter(|(records, jobs)| jobs.is_empty() && records.exit.is_none() && records.stop.is_none());
+        let mut recalled =
+            self.recall(&forgotten.filter_map(|(records, _)| records.slurm_id()).collect::<Vec<_>>()).await;
+
+        let mut observations = Vec::new();
+        for (attempt, (records, jobs)) in attempts.iter().zip(both()) {
+            let observation = match outcome::while_live(records, jobs) {
+                Some(live) => Some(live),
+                None => {
+                    let jobs = recalled.remove(&attempt.id).filter(|_| jobs.is_empty()).unwrap_or_else(|| jobs.clone());
+                    self.conclude(attempt, records.claim, jobs).await?
+                }
+            };
+            observations.push(observation.unwrap_or_else(|| Observation::Preparing("starting".to_owned())));
+        }
+        Ok(observations)
+    }
+
+    /// First TERM to the steps alone, so that the script lives to give the job's own grace and to tidy up.
+    async fn stop(&self, attempt: &AttemptRef) -> Result<(), Unreachable> {
+        let (claim, records) = in_folder(attempt, |folder| {
+            let records = folder.records()?;
+            if records.stop.is_none() {
+                folder.note_stop(Stop::Wanted)?;
+            }
+            Ok((folder.bar()?, records))
+        })
+        .await?;
+        // `observe` cancels what is still pending.
+        let Claim::Job(id) = claim else { return Ok(()) };
+        let patience = records.submission.map_or(Duration::ZERO, |submission| submission.stop_grace) + TIDY_TIME;
+        let done = match records.stop {
+            None | Some(Stop::Wanted) => {
+                self.scancel(&["--signal=TERM"], &[id]).await?;
+                Stop::Signalled(Timestamp::now())
+            }
+            Some(Stop::Signalled(at)) if Timestamp::now().since(at) > patience => {
+                self.scancel(&[], &[id]).await?;
+                Stop::Canceled
+            }
+            Some(Stop::Signalled(_) | Stop::Canceled) => return Ok(()),
+        };
+        in_folder(attempt, move |folder| folder.note_stop(done)).await
+    }
+
+    async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Unreachable> {
+        let nodes = attempt.nodes;
+        in_folder(attempt, move |folder| match folder.bar() {
+            // The job has been deleted.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other.and_then(|_| folder.remove_leftovers(nodes)),
+        })
+        .await
+    }
+
+    async fn admit(&self, program: &Program, resources: &Resources) -> Result<(), String> {
+        program.image.as_deref().map(runtime::check_image).transpose()?;
+        runtime::start_script(&program.env, &program.env_copies)?;
+        if program.tasks == Tasks::OnePerGpu && self.surroundings(program.image.as_deref()).confined {
+            return Err("MPI ranks cannot reach Slurm from a contained image; use one node, or a pool without \
+                        `contain`"
+                .to_owned());
+        }
+        let request = Request::new(&self.settings, program.tasks, resources)?;
+        if self.controller.is_down() {
+            return Ok(());
+        }
+        let ask = async {
+            let Ok(partitions) = self.partitions().await else { return Ok(()) };
+            let partitions = partitions?;
+            let refusals: Vec<String> = partitions.iter().filter_map(|one| one.check(&request).err()).collect();
+            if refusals.len() == partitions.len() {
+                return Err(refusals.join(". Also, "));
+            }
+            self.ask_opinion(&request, &partitions).await
+        };
+        tokio::time::timeout(ADMIT_PATIENCE, ask).await.unwrap_or(Ok(()))
+    }
+
+    fn describe(&self, launch: &Launch) -> Result<Description, String> {
+        self.script(launch).describe()
+    }
+
+    fn surroundings(&self, image: Option<&str>) -> Surroundings {
+        let in_container = image.is_some() && self.settings.runtime == Runtime::Apptainer;
+        Surroundings { confined: in_container && self.settings.contain, gpu_view: GpuView::Inherited }
+    }
+
+    fn poll_interval(&self) -> Duration {
+        TICK
+    }
+}
+
+/// The server's proxy, certificate, package-index and cache settings. The rest of its session is another host's.
+fn download_settings() -> environment::Variables {
+    let server = environment::of_server();
+    let session = environment::for_process(&server, false, &[]);
+    let mut settings = environment::for_process(&server, true, &[]);
+    settings.retain(|name, _| !session.contains_key(name));
+    settings
+}
+
+/// A shared file system can stall, so it is used off the async threads.
+async fn in_folder<T: Send + 'static>(
+    attempt: &AttemptRef,
+    work: impl FnOnce(&Folder) -> io::Result<T> + Send + 'static,
+) -> Result<T, Unreachable> {
+    let folder = Folder(attempt.dir.clone());
+    let done = tokio::task::spawn_blocking(move || work(&folder)).await.unwrap_or_else(|error| Err(error.into()));
+    done.map_err(|error| Unreachable(format!("cannot use {}: {error}", attempt.dir.display())))
+}
