@@ -5,6 +5,7 @@ mod domain;
 mod executor;
 mod logs;
 mod progress;
+mod scheduler;
 mod storage;
 mod supervisor;
 

@@ -1,0 +1,3 @@
+//! Deciding which jobs run, and carrying that out.
+
+pub mod plan;
