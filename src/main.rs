@@ -9,5 +9,6 @@ mod progress;
 mod scheduler;
 mod storage;
 mod supervisor;
+mod tls;
 
 fn main() {}

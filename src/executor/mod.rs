@@ -5,6 +5,8 @@
 //! the scheduler's first pass. "Could not ask" is an error, never an observation.
 
 pub mod gpus;
+#[cfg(feature = "kubernetes")]
+pub mod kubernetes;
 pub mod local;
 pub mod runtime;
 pub mod slurm;

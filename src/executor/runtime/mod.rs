@@ -108,7 +108,7 @@ pub fn shell_quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-fn shell_name(name: &str) -> Result<&str, String> {
+pub fn shell_name(name: &str) -> Result<&str, String> {
     let starts_well = name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_');
     if starts_well && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
         return Ok(name);
@@ -131,7 +131,7 @@ fn image_of(launch: &Launch) -> Result<&str, String> {
 }
 
 /// Each folder that the job may see, once, parents first, with whether it may write there.
-fn visible_folders(launch: &Launch) -> BTreeMap<&Path, bool> {
+pub fn visible_folders(launch: &Launch) -> BTreeMap<&Path, bool> {
     let mut folders = BTreeMap::from([(launch.results_dir.as_path(), true)]);
     for mount in &launch.mounts {
         *folders.entry(&mount.path).or_default() |= mount.kind == MountKind::Writable;
