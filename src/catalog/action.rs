@@ -1,0 +1,184 @@
+//! One action of a network: what it takes, and what it may follow.
+
+use std::{fmt, sync::Arc};
+
+use serde_json::Value;
+
+use super::{
+    Images, Parameter, Role,
+    definition::{Definition, Family, Scale, SpecFormat},
+    fill,
+    network::Whole,
+    parameter, path,
+};
+
+#[derive(Debug)]
+pub struct Action {
+    /// Never an alias.
+    pub name: String,
+    /// `None` is a plain process.
+    pub image: Option<String>,
+    /// Where the action runs when its parent built a TensorRT engine.
+    pub(super) engine_image: Option<String>,
+    /// The program, and its sub-command if it has one.
+    pub(super) command: Vec<String>,
+    pub(super) definition: Definition,
+    pub(super) whole: Arc<Whole>,
+    index: usize,
+}
+
+/// A dataset that an action reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Need {
+    pub role: Role,
+    pub required: bool,
+}
+
+impl Action {
+    pub(super) fn new(
+        name: String,
+        definition: Definition,
+        whole: Arc<Whole>,
+        index: usize,
+        images: &Images,
+        release: &str,
+    ) -> Result<Self, String> {
+        let program = definition.program.as_ref().unwrap_or(&whole.name);
+        let command = definition.command.clone().unwrap_or_else(|| vec![program.clone(), name.clone()]);
+        let program = command.first().ok_or_else(|| format!("action `{name}`: `command` is empty"))?;
+        let engine_image = images.find(release, program, true);
+        let image = match (&definition.image, definition.family) {
+            (Some(image), _) => Some(images.at_registry(image)),
+            (None, Family::Bundled) => None,
+            (None, Family::Tensorrt) if engine_image.is_some() => engine_image.clone(),
+            (None, _) => images.find(release, program, false),
+        };
+        let action = Self { name, image, engine_image, command, definition, whole, index };
+        for template in action.templates() {
+            fill::check(template).map_err(|error| format!("action `{}`: {error}", action.name))?;
+        }
+        Ok(action)
+    }
+
+    /// Why the action cannot be run, if it cannot.
+    pub fn unsupported(&self) -> Option<&str> {
+        self.definition.unsupported.as_deref()
+    }
+
+    /// Sorted by path.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.whole.parameters[self.index]
+    }
+
+    pub fn parameter(&self, path: &str) -> Option<&Parameter> {
+        find(self.parameters(), path)
+    }
+
+    /// `classes` are the training data's, for the networks that have settings for each.
+    pub fn default_spec(&self, classes: &[String]) -> Value {
+        parameter::default_spec(self.parameters(), classes)
+    }
+
+    pub fn schema(&self, classes: &[String]) -> Value {
+        parameter::schema(self.parameters(), classes)
+    }
+
+    /// The action has no schema, so a job must bring `spec_text`.
+    pub fn takes_only_text(&self) -> bool {
+        matches!(self.definition.spec, SpecFormat::Text | SpecFormat::Arguments)
+    }
+
+    pub fn takes_several_gpus(&self) -> bool {
+        self.definition.scale >= Scale::Gpus
+    }
+
+    pub fn takes_several_nodes(&self) -> bool {
+        self.definition.scale == Scale::Nodes
+    }
+
+    /// Where the program writes its progress, relative to the results folder. The first that exists counts.
+    pub fn status_files(&self) -> Vec<String> {
+        let top = "status.json".to_owned();
+        match self.definition.family {
+            Family::Tf1 | Family::Plain | Family::Bundled => vec![top],
+            _ => vec![format!("{}/status.json", self.sub_command()), top],
+        }
+    }
+
+    pub fn datasets_needed(&self) -> Vec<Need> {
+        // A user's own spec text can name any of the model's datasets.
+        let is_read = |role: Role| self.mentions(role.source()) || (role != Role::Own && self.takes_only_text());
+        let need = |role| Need { role, required: role == Role::Own || self.definition.needs.contains(&role) };
+        Role::ALL.into_iter().filter(|role| is_read(*role)).map(need).collect()
+    }
+
+    /// The actions whose output this one can take. After any other job it merely waits.
+    pub fn follows(&self) -> Vec<&str> {
+        if let Some(actions) = &self.definition.follows {
+            return actions.iter().map(String::as_str).collect();
+        }
+        let trained = ["train", "retrain", "distill", "finetune"];
+        let others: &[&str] = match self.name.as_str() {
+            "evaluate" | "inference" | "infer" => &["prune", "quantize", "export", "gen_trt_engine", "trtexec"],
+            "export" => &["prune", "quantize"],
+            "retrain" => &["prune"],
+            "quantize" => &["export"],
+            "prune" | "distill" | "finetune" => &[],
+            "gen_trt_engine" | "trtexec" => return vec!["export", "quantize"],
+            _ => return Vec::new(),
+        };
+        [&trained, others].concat()
+    }
+
+    /// The action has nothing to work on without a parent that it [follows](Self::follows).
+    pub fn needs_parent(&self) -> bool {
+        self.templates().any(|template| template == "{checkpoint}" || template == "{exported}")
+    }
+
+    pub(super) fn reads(&self, format: &str) -> bool {
+        self.definition.formats.is_empty() || self.definition.formats.iter().any(|known| known == format)
+    }
+
+    pub(super) fn sub_command(&self) -> &str {
+        self.command.get(1).unwrap_or(&self.name)
+    }
+
+    /// This action's own parameter, or else another action's.
+    pub(super) fn known_parameter(&self, path: &str) -> Option<&Parameter> {
+        self.parameter(path).or_else(|| self.known_lists().iter().find_map(|list| find(list, path)))
+    }
+
+    /// Keys that become flags are checked by a parser that knows only its own action.
+    pub(super) fn known_lists(&self) -> &[Vec<Parameter>] {
+        match self.definition.spec {
+            SpecFormat::Flags => &self.whole.parameters[self.index..=self.index],
+            _ => &self.whole.parameters,
+        }
+    }
+
+    /// Every key that the server may fill, with what it puts there.
+    pub(super) fn fills(&self) -> impl Iterator<Item = (&String, &Value)> {
+        self.definition.fill.iter().chain(self.definition.variants.values().flat_map(|variant| &variant.fill))
+    }
+
+    pub(super) fn mentions(&self, source: &str) -> bool {
+        let names_it = |text: &str| fill::sources(text).any(|name| path::is_within(name, source));
+        self.templates().any(|template| path::any_text(template, &names_it))
+    }
+
+    fn templates(&self) -> impl Iterator<Item = &Value> {
+        let Definition { flags, engine_flags, variants, .. } = &self.definition;
+        let flags = flags.values().chain(engine_flags.values()).chain(variants.values().flat_map(|v| v.flags.values()));
+        flags.chain(self.fills().map(|(_, template)| template))
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{} {}`", self.whole.name, self.name)
+    }
+}
+
+fn find<'a>(sorted: &'a [Parameter], path: &str) -> Option<&'a Parameter> {
+    sorted.binary_search_by(|parameter| parameter.path.as_str().cmp(path)).ok().map(|index| &sorted[index])
+}

@@ -1,0 +1,99 @@
+//! Finds checkpoints and other outputs in a job's files, by name alone.
+
+use super::Files;
+
+/// A search keeps its best trial's files here, beside those of the other trials.
+const BEST_TRIAL: &str = "best_model/";
+const WEIGHTS: [&str; 8] = [".pth", ".tlt", ".hdf5", ".pth.tar", ".ckpt", ".safetensors", ".pt", ".nemo"];
+
+/// The files that a later job may take.
+fn offered(files: &Files) -> impl Iterator<Item = &str> {
+    let is_search = files.names.iter().any(|name| name.starts_with(BEST_TRIAL));
+    files.names.iter().map(String::as_str).filter(move |name| !is_search || name.starts_with(BEST_TRIAL))
+}
+
+/// The least deep file with the earliest of these endings.
+pub(super) fn ending_in<'a>(files: &'a Files, endings: &[&str]) -> Option<&'a str> {
+    let with =
+        |ending: &&str| offered(files).filter(|name| name.ends_with(ending)).min_by_key(|name| (name.len(), *name));
+    endings.iter().find_map(with)
+}
+
+pub(super) fn weights(files: &Files) -> impl Iterator<Item = &str> {
+    offered(files).filter(|name| WEIGHTS.iter().any(|ending| name.ends_with(ending)))
+}
+
+/// The checkpoint numbered `epoch` if there is one, or else the last that the training wrote.
+pub(super) fn checkpoint(files: &Files, epoch: Option<u32>) -> Option<&str> {
+    let chosen = numbered(files).filter(|(number, _)| Some(*number) == epoch).max_by_key(|(_, name)| rank(name));
+    // A few trainers end with a final model that has no number, and only that one can be exported.
+    let is_final = |name: &&str| {
+        let file = file_name(name);
+        ["model.hdf5", "model.tlt"].contains(&file) || file.ends_with("-model.tlt")
+    };
+    let chosen = chosen.map(|(_, name)| name).or_else(|| weights(files).find(is_final));
+    chosen.or_else(|| latest(files).map(|(_, name)| name)).or_else(|| weights(files).min())
+}
+
+/// The checkpoint to resume from, and its number.
+pub(super) fn latest(files: &Files) -> Option<(u32, &str)> {
+    numbered(files).max_by_key(|(number, name)| (*number, rank(name)))
+}
+
+/// Within an epoch, a later step wins, and plain weights beat their moving average.
+fn rank(name: &str) -> (Option<u32>, bool) {
+    (number_after(file_name(name), "step"), !name.to_lowercase().contains("ema."))
+}
+
+fn numbered(files: &Files) -> impl Iterator<Item = (u32, &str)> {
+    weights(files).filter_map(|name| {
+        let file = file_name(name);
+        let last_word = || file.split('.').next()?.rsplit('_').next()?.parse().ok();
+        Some((number_after(file, "epoch").or_else(last_word)?, name))
+    })
+}
+
+fn number_after(file: &str, word: &str) -> Option<u32> {
+    let rest = file.split_once(word)?.1.trim_start_matches(['_', '-', '=']);
+    rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+}
+
+pub(super) fn file_name(name: &str) -> &str {
+    name.rsplit('/').next().unwrap_or(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pick(names: &str, epoch: Option<u32>) -> Option<String> {
+        let files = Files { names: names.split(' ').map(str::to_owned).collect(), ..Files::default() };
+        checkpoint(&files, epoch).map(str::to_owned)
+    }
+
+    #[test]
+    fn the_last_checkpoint_is_found_under_each_trainers_naming() {
+        for (older, newer) in [
+            ("weights/resnet_009.hdf5", "weights/resnet_010.hdf5"),
+            ("weights/yolov4_resnet18_epoch_9.hdf5", "weights/yolov4_resnet18_epoch_10.hdf5"),
+            ("model.epoch-9.tlt", "model.epoch-10.tlt"),
+            ("train/dino_epoch=009.pth", "train/dino_epoch=010.pth"),
+            ("train/iter_999.pth", "train/iter_1000.pth"),
+            ("train/model_epoch_001_step_00046.pth", "train/model_epoch_001_step_00050.pth"),
+            ("train/model_epoch_001-EMA.pth", "train/model_epoch_001.pth"),
+            ("train/classifier_model_latest.pth", "train/model_epoch_000.pth"),
+            ("model.epoch-10.hdf5", "weights/model.hdf5"),
+            ("experiment_1/train/epoch_9.pth", "best_model/epoch_2.pth"),
+        ] {
+            assert_eq!(pick(&format!("{older} {newer} status.json"), None).as_deref(), Some(newer));
+            assert_eq!(pick(&format!("{newer} {older}"), None).as_deref(), Some(newer));
+        }
+    }
+
+    #[test]
+    fn a_chosen_epoch_is_taken_if_it_was_saved() {
+        assert_eq!(pick("epoch_1.pth epoch_2.pth epoch_4.pth", Some(2)).as_deref(), Some("epoch_2.pth"));
+        assert_eq!(pick("epoch_1.pth epoch_2.pth epoch_4.pth", Some(3)).as_deref(), Some("epoch_4.pth"));
+        assert_eq!(pick("status.json epoch_5.pth.tmp", None), None);
+    }
+}

@@ -1,0 +1,78 @@
+//! The spec keys by which NVIDIA's trainers are told their GPUs and nodes.
+//!
+//! Clients set whichever of them they know, so all are read, and then only the action's own are written, from one
+//! number.
+
+use serde_json::Value;
+
+use super::{Action, Kind, path};
+
+const COUNTS: [&str; 3] = ["gpus", "num_gpus", "num_gpu"];
+const ID_LISTS: [&str; 2] = ["gpu_ids", "gpu_id"];
+const NODES: &str = "num_nodes";
+
+impl Action {
+    /// Each name at the top of the spec, and in the action's own section.
+    fn keys_named(&self, names: &[&str]) -> Vec<String> {
+        let section = self.definition.section.as_deref().unwrap_or(self.sub_command());
+        names.iter().flat_map(|name| [(*name).to_owned(), format!("{section}.{name}")]).collect()
+    }
+
+    fn own_keys_named(&self, names: &[&str], kind: Kind) -> Vec<String> {
+        let mut keys = self.keys_named(names);
+        keys.retain(|key| self.parameter(key).is_some_and(|parameter| parameter.kind == kind));
+        keys
+    }
+
+    /// Takes the counting keys out of a user's spec, and gives the most GPUs and nodes that any of them asks for.
+    pub(super) fn take_counts(&self, spec: &mut Value) -> Result<(Option<u32>, Option<u32>), String> {
+        let mut id_lists = self.keys_named(&ID_LISTS);
+        // As a number, `gpu_id` picks a device and counts nothing.
+        id_lists.retain(|key| !key.ends_with("gpu_id") || path::get(spec, key).is_some_and(Value::is_array));
+        let gpus = take_largest(spec, &self.keys_named(&COUNTS), Value::as_f64, "a whole number of GPUs")?;
+        let length = |list: &Value| list.as_array().map(|ids| ids.len() as f64);
+        let listed = take_largest(spec, &id_lists, length, "a list of GPUs")?;
+        let nodes = take_largest(spec, &self.keys_named(&[NODES]), Value::as_f64, "a whole number of nodes")?;
+        Ok((gpus.max(listed), nodes))
+    }
+
+    /// What the action's own keys must say for it to run on these devices.
+    pub(super) fn count_settings(&self, ids: &[u32], nodes: u32) -> Vec<(String, Value)> {
+        let with = |keys: Vec<String>, value: Value| keys.into_iter().map(move |key| (key, value.clone()));
+        with(self.own_keys_named(&COUNTS, Kind::Integer), ids.len().into())
+            .chain(with(self.id_list_keys(), ids.into()))
+            .chain(with(self.own_keys_named(&[NODES], Kind::Integer), nodes.into()))
+            .collect()
+    }
+
+    pub(super) fn id_list_keys(&self) -> Vec<String> {
+        self.own_keys_named(&ID_LISTS, Kind::Array)
+    }
+
+    /// The keys of actions that run on one device.
+    pub(super) fn id_keys(&self) -> Vec<String> {
+        self.own_keys_named(&["gpu_id"], Kind::Integer)
+    }
+}
+
+fn take_largest(
+    spec: &mut Value,
+    keys: &[String],
+    count: fn(&Value) -> Option<f64>,
+    wanted: &str,
+) -> Result<Option<u32>, String> {
+    let mut largest = None;
+    for key in keys {
+        let Some(value) = path::remove(spec, key).filter(|value| !value.is_null()) else { continue };
+        let count = count(&value).filter(|count| *count >= 1.0 && count.fract() == 0.0);
+        let count = count.ok_or_else(|| format!("spec key `{key}` must be {wanted}, at least 1, not {value}"))?;
+        largest = largest.max(Some(count as u32));
+        // Leave no empty section behind, for the action may have none of that name.
+        if let Some((section, _)) = key.split_once('.')
+            && spec[section].as_object().is_some_and(serde_json::Map::is_empty)
+        {
+            path::remove(spec, section);
+        }
+    }
+    Ok(largest)
+}

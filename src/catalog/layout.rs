@@ -1,0 +1,237 @@
+//! What a dataset must hold, and what can be learnt from its files. Blocking.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::{self, File},
+    io::Read,
+    path::Path,
+    sync::LazyLock,
+};
+
+use serde::Deserialize;
+
+use super::{Role, tree};
+use crate::storage::text;
+
+const CLASSES_FILE: &str = "classes.txt";
+const LARGEST_TEXT: u64 = 16 << 20;
+/// Enough to meet every class of a usual dataset without holding up a request.
+const LABEL_FILES_READ: usize = 10_000;
+const NAMES_SHOWN: usize = 12;
+
+static RULES: LazyLock<BTreeMap<String, Vec<Rule>>> = LazyLock::new(|| {
+    tree::parse(tree::built_in("layouts").unwrap_or_default()).expect("the built-in layouts are valid, as a test shows")
+});
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Rule {
+    formats: Option<Vec<String>>,
+    roles: Option<Vec<Role>>,
+    has: Vec<String>,
+}
+
+/// What the dataset must hold; ` | ` parts alternatives. [`Role::Own`] gives what every role has in common.
+pub fn expected(dataset_type: &str, format: &str, role: Role) -> Vec<&'static str> {
+    let applies = |rule: &&Rule| {
+        rule.formats.as_ref().is_none_or(|formats| formats.iter().any(|known| known == format))
+            && rule.roles.as_ref().is_none_or(|roles| roles.contains(&role))
+    };
+    RULES
+        .get(dataset_type)
+        .into_iter()
+        .flatten()
+        .filter(applies)
+        .flat_map(|rule| &rule.has)
+        .map(String::as_str)
+        .collect()
+}
+
+/// The names that may stand at the top of such a dataset, and so are not a wrapping folder.
+pub fn expected_names(dataset_type: &str) -> Vec<String> {
+    let paths =
+        RULES.get(dataset_type).into_iter().flatten().flat_map(|rule| &rule.has).flat_map(|has| has.split(" | "));
+    let names: BTreeSet<_> = paths.filter_map(|path| path.split('/').next()).collect();
+    names.into_iter().map(str::to_owned).collect()
+}
+
+pub fn check(dataset_type: &str, format: &str, role: Role, dir: &Path) -> Result<(), String> {
+    if matches!(format, "raw" | "coco_raw") && matches!(role, Role::Train | Role::Eval) {
+        return Err(format!("a dataset of format `{format}` has no labels, so it cannot be in `{role}`"));
+    }
+    for wanted in expected(dataset_type, format, role) {
+        if wanted.split(" | ").any(|path| exists(dir, path)) {
+            continue;
+        }
+        let paths = wanted.split(" | ").map(|path| format!("`{}`", path.replace('*', "<class>")));
+        let mut found = describe(dir);
+        // If the right folder is there, what is wrong is inside it.
+        if let Some(top) =
+            wanted.split(" | ").filter_map(|path| path.split('/').next()).find(|top| dir.join(top).is_dir())
+        {
+            found += &format!(", and in `{top}/` {}", describe(&dir.join(top)));
+        }
+        let paths = paths.collect::<Vec<_>>().join(" or ");
+        return Err(format!(
+            "expected {paths} at the top of this {dataset_type} dataset in format `{format}`; found {found}"
+        ));
+    }
+    if dataset_type == "image_classification" && role == Role::Train && format != "custom" {
+        check_class_list(dir)?;
+    }
+    Ok(())
+}
+
+/// The names at the top of a dataset, and after them one image, for the trainers that take a single file.
+pub fn entries(dir: &Path) -> Vec<String> {
+    let mut entries: Vec<_> = list(dir, usize::MAX).into_iter().map(|(name, _)| name).collect();
+    let image = ["images_test", "images"].into_iter().find_map(|folder| {
+        let (name, _) = list(&dir.join(folder), NAMES_SHOWN).into_iter().find(|(_, is_dir)| !is_dir)?;
+        Some(format!("{folder}/{name}"))
+    });
+    entries.extend(image);
+    entries
+}
+
+/// The dataset's classes: those it lists, or else its class folders, or else those in its KITTI labels.
+pub fn classes(dir: &Path) -> Vec<String> {
+    if let Ok(listed) = listed_classes(dir) {
+        return listed;
+    }
+    let folders = class_folders(dir);
+    if !folders.is_empty() {
+        return folders;
+    }
+    let mut classes = BTreeSet::new();
+    for (name, _) in list(&dir.join("labels"), LABEL_FILES_READ) {
+        let labels = read_text(&dir.join("labels").join(name)).unwrap_or_default();
+        // NVIDIA's converter writes class names in lower case.
+        classes.extend(labels.lines().filter_map(|line| line.split_whitespace().next()).map(str::to_lowercase));
+    }
+    classes.into_iter().collect()
+}
+
+/// A class that is listed but has no images is harmless. Images of a class that is not listed would have no label.
+fn check_class_list(dir: &Path) -> Result<(), String> {
+    if !dir.join(CLASSES_FILE).exists() {
+        return Ok(());
+    }
+    let listed = listed_classes(dir).map_err(|error| format!("`{CLASSES_FILE}` cannot be read: {error}"))?;
+    let known: BTreeSet<_> = listed.iter().collect();
+    match class_folders(dir).into_iter().find(|folder| !known.contains(folder)) {
+        Some(folder) => Err(format!(
+            "expected `{CLASSES_FILE}` to name each class folder on a line of its own, but `{folder}` is missing; found {}",
+            shown(listed)
+        )),
+        None => Ok(()),
+    }
+}
+
+fn listed_classes(dir: &Path) -> Result<Vec<String>, String> {
+    let text = read_text(&dir.join(CLASSES_FILE))?;
+    Ok(text.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned).collect())
+}
+
+fn class_folders(dir: &Path) -> Vec<String> {
+    let top = if dir.join("images_train").is_dir() { "images_train" } else { "images" };
+    let folders =
+        list(&dir.join(top), usize::MAX).into_iter().filter(|(name, is_dir)| *is_dir && !name.starts_with('.'));
+    folders.map(|(name, _)| name).collect()
+}
+
+fn read_text(file: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    File::open(file)
+        .and_then(|file| file.take(LARGEST_TEXT).read_to_end(&mut bytes))
+        .map_err(|error| error.to_string())?;
+    text::decode(&bytes)
+}
+
+fn exists(dir: &Path, path: &str) -> bool {
+    match path.strip_suffix("*/") {
+        Some(parent) => {
+            fs::read_dir(dir.join(parent)).into_iter().flatten().flatten().any(|entry| entry.path().is_dir())
+        }
+        None if path.ends_with('/') => dir.join(path).is_dir(),
+        None => dir.join(path).is_file(),
+    }
+}
+
+/// Names, sorted, and whether each is a folder. A folder that cannot be read is empty.
+fn list(dir: &Path, most: usize) -> Vec<(String, bool)> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten().take(most);
+    let is_dir = |entry: &fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+    let mut names: Vec<_> =
+        entries.map(|entry| (entry.file_name().to_string_lossy().into_owned(), is_dir(&entry))).collect();
+    names.sort();
+    names
+}
+
+fn describe(dir: &Path) -> String {
+    shown(list(dir, NAMES_SHOWN + 1).into_iter().map(|(name, is_dir)| if is_dir { name + "/" } else { name }).collect())
+}
+
+fn shown(names: Vec<String>) -> String {
+    if names.is_empty() {
+        return "nothing".to_owned();
+    }
+    let quoted: Vec<_> = names.iter().take(NAMES_SHOWN).map(|name| format!("`{name}`")).collect();
+    quoted.join(", ") + if names.len() > NAMES_SHOWN { " and more" } else { "" }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn dataset(files: &[(&str, &str)]) -> tempfile::TempDir {
+        let dir = tempfile::tempdir().unwrap();
+        for (name, contents) in files {
+            fs::create_dir_all(dir.path().join(name).parent().unwrap()).unwrap();
+            fs::write(dir.path().join(name), contents).unwrap();
+        }
+        dir
+    }
+
+    fn check_training(files: &[(&str, &str)]) -> Result<(), String> {
+        check("image_classification", "classification_pyt", Role::Train, dataset(files).path())
+    }
+
+    #[test]
+    fn a_wrong_layout_says_what_was_expected_and_found() {
+        let error = check_training(&[("train/cat/1.png", ""), ("classes.txt", "cat")]).unwrap_err();
+        assert!(
+            error.contains("expected `images_train/<class>/`") && error.contains("found `classes.txt`, `train/`"),
+            "{error}"
+        );
+        let error = check_training(&[("images_train/1.png", ""), ("classes.txt", "cat")]).unwrap_err();
+        assert!(error.ends_with("and in `images_train/` `1.png`"), "{error}");
+        assert!(check_training(&[("images_train/cat/1.png", "")]).unwrap_err().contains("expected `classes.txt`"));
+        assert!(check_training(&[]).unwrap_err().ends_with("found nothing"));
+    }
+
+    #[test]
+    fn a_class_list_is_read_as_people_write_it() {
+        let files = [
+            ("images_train/cat/1.png", ""),
+            ("images_train/é b/1.png", ""),
+            ("classes.txt", "\u{feff}é b\r\n\r\ncat \r\n"),
+        ];
+        assert_eq!(check_training(&files), Ok(()));
+        assert_eq!(classes(dataset(&files).path()), ["é b", "cat"]);
+        let error = check_training(&[("images_train/dog/1.png", ""), ("classes.txt", "cat")]).unwrap_err();
+        assert!(error.contains("`dog` is missing"), "{error}");
+    }
+
+    #[test]
+    fn kitti_classes_come_from_the_labels() {
+        let dir = dataset(&[
+            ("images/1.png", ""),
+            ("labels/1.txt", "Car 0 0\n\nPedestrian 0 0\n"),
+            ("labels/2.txt", "car 1"),
+        ]);
+        assert_eq!(classes(dir.path()), ["car", "pedestrian"]);
+        assert_eq!(check("object_detection", "kitti", Role::Train, dir.path()), Ok(()));
+        assert_eq!(entries(dir.path()), ["images", "labels", "images/1.png"]);
+        assert!(check("object_detection", "raw", Role::Eval, dir.path()).unwrap_err().contains("has no labels"));
+    }
+}

@@ -1,0 +1,146 @@
+//! A network or a dataset type, with its actions.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    Action, Images, Parameter,
+    definition::{Layers, decode},
+    parameter,
+    tree::Tree,
+};
+
+#[derive(Clone, Debug)]
+pub struct Network {
+    /// Never an alias.
+    pub name: String,
+    pub release: String,
+    pub dataset_type: String,
+    /// A dataset type's formats. For a network, those it is known to read; it may be empty.
+    pub formats: Vec<String>,
+    pub metric: Option<Metric>,
+    pub keys: Keys,
+    pub automl: bool,
+    actions: Vec<Arc<Action>>,
+}
+
+/// The figure by which a training is judged, as `status.json` names it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Metric {
+    pub name: String,
+    #[serde(default)]
+    pub minimise: bool,
+}
+
+/// Where a train spec keeps the settings that every network has under its own name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Keys {
+    pub epochs: Option<String>,
+    pub batch_size: Option<String>,
+    pub learning_rate: Option<String>,
+    /// Epochs between checkpoints or validations; a short trial must lower them to get any.
+    pub intervals: Vec<String>,
+}
+
+/// What an action needs to know of its network.
+#[derive(Debug)]
+pub(super) struct Whole {
+    pub name: String,
+    pub keys: Keys,
+    /// The parameters of each action, sorted by path. Clients often post one action's spec to another.
+    pub parameters: Vec<Vec<Parameter>>,
+    pub train_defaults: Value,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Header {
+    dataset_type: String,
+    #[serde(default)]
+    formats: Vec<String>,
+    #[serde(default)]
+    actions: Vec<String>,
+    metric: Option<Metric>,
+    #[serde(default)]
+    keys: Keys,
+    automl: Option<bool>,
+}
+
+/// Actions that TAO 4.0 knew by another name.
+const OLD_NAMES: [(&str, &str); 2] =
+    [("convert", "gen_trt_engine"), ("convert_efficientdet", "convert_efficientdet_tf1")];
+
+impl Network {
+    pub(super) fn parse(tree: &Tree, images: &Images, release: &str, file: &str) -> Result<Self, String> {
+        let name = file.rsplit('/').next().unwrap_or(file).to_owned();
+        let layers = Layers::read(tree, file)?;
+        let header: Header = decode(layers.header.clone().into())?;
+        let (mut definitions, mut parameters) = (Vec::new(), Vec::new());
+        for action in &header.actions {
+            let in_action = |error| format!("action `{action}`: {error}");
+            let (definition, entries) = layers.action(action).map_err(in_action)?;
+            let parsed = entries.into_iter().map(|(path, entry)| Parameter::parse(&path, entry));
+            let mut list = parsed.collect::<Result<Vec<_>, _>>().map_err(in_action)?;
+            list.sort_by(|a, b| a.path.cmp(&b.path));
+            definitions.push(definition);
+            parameters.push(list);
+        }
+        let train = header.actions.iter().position(|action| action == "train");
+        let train_defaults = train.map(|train| parameter::default_spec(&parameters[train], &[])).unwrap_or_default();
+        let whole = Arc::new(Whole { name: name.clone(), keys: header.keys.clone(), parameters, train_defaults });
+        let actions = (header.actions.into_iter().zip(definitions).enumerate())
+            .map(|(index, (name, definition))| Action::new(name, definition, whole.clone(), index, images, release))
+            .map(|action| action.map(Arc::new))
+            .collect::<Result<_, _>>()?;
+        Ok(Self {
+            name,
+            release: release.to_owned(),
+            dataset_type: header.dataset_type,
+            formats: header.formats,
+            automl: header.automl.unwrap_or(true) && header.metric.is_some(),
+            metric: header.metric,
+            keys: header.keys,
+            actions,
+        })
+    }
+
+    /// A network with a dataset type of its own also defines that type.
+    pub(super) fn as_dataset_type(&self) -> Self {
+        let mut dataset_type = self.clone();
+        dataset_type.actions.retain(|action| action.name == "dataset_convert");
+        dataset_type
+    }
+
+    /// Unsupported ones too.
+    pub fn actions(&self) -> impl Iterator<Item = &Action> {
+        self.actions.iter().map(Arc::as_ref)
+    }
+
+    pub fn action_names(&self) -> Vec<String> {
+        self.actions().map(|action| action.name.clone()).collect()
+    }
+
+    /// The actions of a dataset in this format.
+    pub fn action_names_for(&self, format: &str) -> Vec<String> {
+        let is_raw = matches!(format, "raw" | "coco_raw");
+        self.actions().filter(|action| !is_raw && action.reads(format)).map(|action| action.name.clone()).collect()
+    }
+
+    /// An unsupported action is refused here, with the reason.
+    pub fn action(&self, name: &str) -> Result<&Action, String> {
+        let find = |name: &str| self.actions().find(|action| action.name == name);
+        let renamed = || OLD_NAMES.iter().find(|(old, _)| *old == name).and_then(|(_, new)| find(new));
+        let Some(action) = find(name).or_else(renamed) else {
+            let known = if self.actions.is_empty() { "none".to_owned() } else { self.action_names().join(", ") };
+            return Err(format!("`{}` has no action `{name}`; it has {known}", self.name));
+        };
+        match action.unsupported() {
+            Some(reason) => Err(format!("{action} is not supported in release {}: {reason}", self.release)),
+            None => Ok(action),
+        }
+    }
+}

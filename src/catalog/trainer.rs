@@ -1,0 +1,42 @@
+//! Puts the bundled trainer's source where jobs can run it.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use include_dir::Dir;
+use sha2::{Digest, Sha256};
+
+use super::tree::BUILT_IN;
+
+pub(super) const FOLDER: &str = "trainer";
+
+/// The folder is named after its contents, so an upgrade never changes the code under a running job.
+pub fn install(cache_dir: &Path) -> io::Result<PathBuf> {
+    let files = || BUILT_IN.get_dir(FOLDER).into_iter().flat_map(Dir::files);
+    let mut digest = Sha256::new();
+    for file in files() {
+        digest.update(file.path().as_os_str().as_encoded_bytes());
+        digest.update(file.contents());
+    }
+    let dir = cache_dir.join(format!("{FOLDER}-{}", hex::encode(&digest.finalize()[..8])));
+    if dir.is_dir() {
+        return Ok(dir);
+    }
+    fs::create_dir_all(cache_dir)?;
+    let staging = tempfile::tempdir_in(cache_dir)?;
+    for file in files() {
+        let mut copy = File::create(staging.path().join(file.path().file_name().unwrap_or_default()))?;
+        copy.write_all(file.contents())?;
+        copy.sync_all()?;
+    }
+    fs::set_permissions(staging.path(), Permissions::from_mode(0o755))?;
+    match fs::rename(staging.path(), &dir) {
+        // Another server on the same data folder may have been quicker.
+        Err(error) if !dir.is_dir() => Err(error),
+        _ => Ok(dir),
+    }
+}
