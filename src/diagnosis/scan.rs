@@ -5,6 +5,7 @@
 //! when one rank dies of a bug, the others' timeouts must not be blamed.
 
 use super::{
+    NO_CAUSE, is_retryable,
     rules::{Cause, Rule, Rules, Weight},
     shape::{Line, Shapes},
     text::quote,
@@ -20,6 +21,10 @@ const SUSTAINED_PROGRESS: u32 = 5;
 const LINES_TO_OUTLIVE_DOUBT: u32 = 12;
 /// How far "falling back" and the like may stand from the error that they excuse.
 const RECOVERY_REACH: u32 = 2;
+/// How far the message of an exception that ends in a colon runs on.
+const MESSAGE_LINES: u32 = 3;
+/// The most source that a traceback quotes for one frame.
+const SOURCE_LINES: u32 = 12;
 
 pub struct Scan<'a> {
     rules: &'a Rules,
@@ -36,16 +41,19 @@ pub struct Scan<'a> {
     context: Vec<u8>,
     previous: Vec<u8>,
     last_exception: Option<Vec<u8>>,
+    last_complaint: Option<Vec<u8>>,
     last_effect: Option<Vec<u8>>,
 }
 
+#[derive(Default)]
 struct Traceback {
     /// `None` until its first frame.
     uncaught: Option<bool>,
     /// The program announced it as something that it will survive.
     excused: bool,
-    /// The previous line named a frame, so this one is its source.
-    after_frame: bool,
+    /// The line before it spoke of going on, which may be a coincidence.
+    after_recovery: bool,
+    lines_since_frame: u32,
 }
 
 #[derive(Clone)]
@@ -58,6 +66,7 @@ struct Suspect<'a> {
     lines_since: u32,
     progress_since: u32,
     success_since: bool,
+    failure_since: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -84,6 +93,7 @@ impl<'a> Scan<'a> {
             context: Vec::new(),
             previous: Vec::new(),
             last_exception: None,
+            last_complaint: None,
             last_effect: None,
         }
     }
@@ -101,7 +111,8 @@ impl<'a> Scan<'a> {
         self.context.extend_from_slice(text);
 
         let structural = self.shapes.structure.is_match(text);
-        if structural && self.shapes.exception.is_match(text) && !self.shapes.frame.is_match(text) {
+        let fatal = structural && (self.shapes.exception.is_match(text) || self.shapes.death.is_match(text));
+        if fatal && !self.shapes.frame.is_match(text) {
             self.read_exception(&line);
         } else if !self.follow_traceback(text, structural) {
             self.read_message(&line);
@@ -113,12 +124,12 @@ impl<'a> Scan<'a> {
     /// The cause and the line that shows it.
     pub fn culprit(&self, exit_code: Option<i32>) -> Option<(&'a str, String)> {
         let suspect = self.suspect.as_ref()?;
-        let rule = suspect.rule?;
+        let rule = suspect.rule.filter(|rule| rule.cause != NO_CAUSE)?;
         // Buffered output lands after the traceback, so progress alone does not clear an uncaught exception.
         let died_of_it = suspect.certainty == Certainty::Uncaught
             && !suspect.success_since
             && !self.rules.cause_of(rule).often_caught
-            && exit_code.map_or(self.last_effect.is_some(), |code| code == 1);
+            && exit_code.map_or(suspect.failure_since, |code| code == 1);
         let stands = died_of_it || !suspect.was_survived();
         stands.then(|| (rule.cause.as_str(), quote(&suspect.line, rule.position_in(&suspect.line))))
     }
@@ -126,7 +137,8 @@ impl<'a> Scan<'a> {
     /// The last exception that is more than a launcher's summary, or else the nearest thing to it.
     pub fn last_words(&self) -> Option<String> {
         let last_line = Some(&self.previous).filter(|line| !line.is_empty());
-        self.last_exception.as_ref().or(self.last_effect.as_ref()).or(last_line).map(|line| quote(line, 0))
+        let candidates = [&self.last_exception, &self.last_complaint, &self.last_effect];
+        candidates.into_iter().flatten().chain(last_line).next().map(|line| quote(line, 0))
     }
 
     /// Whether the line is a traceback's heading, a frame or quoted source.
@@ -138,26 +150,25 @@ impl<'a> Scan<'a> {
         }
         if structural && shapes.traceback.is_match(text) {
             let introduced = self.previous.ends_with(b":") && shapes.is_warning(&self.previous);
-            let excused = introduced || shapes.is_warning(text) || shapes.recovery.is_match(&self.previous);
-            self.traceback = Some(Traceback { uncaught: None, excused, after_frame: false });
+            let excused = introduced || shapes.is_warning(text) || shapes.swallowed.is_match(&self.previous);
+            let after_recovery = shapes.recovery.is_match(&self.previous);
+            self.traceback = Some(Traceback { excused, after_recovery, ..Traceback::default() });
             if !self.chained {
                 self.context.clear();
             }
             return true;
         }
         if structural && shapes.frame.is_match(text) {
-            let unannounced = Traceback { uncaught: Some(false), excused: false, after_frame: true };
-            let traceback = self.traceback.get_or_insert(unannounced);
+            let traceback = self.traceback.get_or_insert(Traceback { uncaught: Some(false), ..Traceback::default() });
             traceback.uncaught.get_or_insert_with(|| shapes.outermost.is_match(text));
-            traceback.after_frame = true;
+            traceback.lines_since_frame = 0;
             return true;
         }
         // Pasted logs lose their indentation, and other ranks' lines land in the middle of a traceback.
         self.traceback.as_mut().is_some_and(|traceback| {
-            let indented = text.starts_with(b"    ");
-            let source = indented || (traceback.after_frame && text.ends_with(b")") && !text.contains(&b':'));
-            traceback.after_frame = false;
-            source
+            traceback.lines_since_frame = traceback.lines_since_frame.saturating_add(1);
+            let is_call = traceback.lines_since_frame == 1 && text.ends_with(b")") && !text.contains(&b':');
+            is_call || (traceback.lines_since_frame <= SOURCE_LINES && text.starts_with(b"    "))
         })
     }
 
@@ -167,14 +178,16 @@ impl<'a> Scan<'a> {
         let certainty = match traceback {
             Some(Traceback { excused: true, .. }) => Certainty::Doubtful,
             Some(Traceback { uncaught: Some(true), .. }) => Certainty::Uncaught,
+            Some(Traceback { after_recovery: true, .. }) => Certainty::Doubtful,
             None if self.continues_warning(text) => Certainty::Doubtful,
             _ => Certainty::Raised,
         };
         let matching = self.rules.matching(text, &self.context);
         let rule = matching.iter().copied().find(|rule| rule.then.is_none());
         let is_effect = rule.is_none() && self.shapes.effect.is_match(text);
-        *(if is_effect { &mut self.last_effect } else { &mut self.last_exception }) = Some(text.to_vec());
-        self.message_lines = if text.ends_with(b":") { 3 } else { 0 };
+        let is_silent = is_effect || !self.shapes.exception.is_match(text);
+        *(if is_silent { &mut self.last_effect } else { &mut self.last_exception }) = Some(text.to_vec());
+        self.message_lines = if text.ends_with(b":") { MESSAGE_LINES } else { 0 };
 
         if let Some(clue) = self.clue_to(text) {
             self.accuse(Suspect { certainty, ..clue });
@@ -190,6 +203,9 @@ impl<'a> Scan<'a> {
         let in_exception = self.message_lines > 0;
         self.message_lines = self.message_lines.saturating_sub(1);
         let matching = self.rules.matching(text, &self.context);
+        if shapes.complaint.is_match(text) && !shapes.effect.is_match(text) {
+            self.last_complaint = Some(text.to_vec());
+        }
         if matching.is_empty() || shapes.quotation.is_match(text) {
             return self.note_life(line);
         }
@@ -207,6 +223,9 @@ impl<'a> Scan<'a> {
             Certainty::Reported
         };
         let suspect = self.clue_to(text).unwrap_or_else(|| Suspect::new(Some(rule), line, certainty));
+        if let Some(old) = self.suspect.as_mut().filter(|old| old.rule.is_some_and(|old| old.cause != rule.cause)) {
+            old.lines_since = old.lines_since.saturating_add(1);
+        }
         self.accuse(Suspect { certainty, ..suspect });
     }
 
@@ -234,11 +253,18 @@ impl<'a> Scan<'a> {
         suspect.lines_since = suspect.lines_since.saturating_add(1);
         suspect.progress_since = suspect.progress_since.saturating_add(progress.into());
         suspect.success_since |= shapes.success.is_match(text);
+        suspect.failure_since |= shapes.failed.is_match(text);
         if suspect.lines_since <= RECOVERY_REACH
             && suspect.certainty < Certainty::Final
             && shapes.recovery.is_match(text)
         {
-            suspect.certainty = Certainty::Doubtful;
+            suspect.success_since |= suspect.certainty == Certainty::Doubtful;
+            let often_caught = suspect.rule.is_none_or(|rule| self.rules.cause_of(rule).often_caught);
+            let firm = suspect.certainty == Certainty::Uncaught && !often_caught;
+            suspect.certainty = if firm { Certainty::Raised } else { Certainty::Doubtful };
+        }
+        if suspect.certainty != Certainty::Uncaught && suspect.was_survived() {
+            self.suspect = None;
         }
     }
 
@@ -262,38 +288,43 @@ impl<'a> Scan<'a> {
         }
     }
 
+    /// Whether the later error is the better explanation. The first test that tells them apart decides.
     fn displaces(&self, new: &Suspect, old: &Suspect) -> bool {
-        let restarted = old.certainty == Certainty::Final && old.progress_since > STRAY_PROGRESS;
-        if old.was_survived() || (restarted && new.certainty >= Certainty::Uncaught) {
+        let cause = |suspect: &Suspect| -> Option<&Cause> { suspect.rule.map(|rule| self.rules.cause_of(rule)) };
+        if old.was_survived() {
             return true;
         }
-        let cause = |suspect: &Suspect| -> Option<&Cause> { suspect.rule.map(|rule| self.rules.cause_of(rule)) };
-        let (new_cause, old_cause) = (cause(new), cause(old));
-        if let (Some(cause), Some(old_rule), Some(new_rule)) = (new_cause, old.rule, new.rule) {
+        if let (Some(old_rule), Some(new_rule)) = (old.rule, new.rule) {
             if old_rule.cause == new_rule.cause {
                 return new.certainty > old.certainty || old.progress_since > 0;
             }
-            if cause.explains.contains(&old_rule.cause) {
+            if self.rules.cause_of(new_rule).explains.contains(&old_rule.cause) {
                 return new.certainty > Certainty::Doubtful;
             }
+            if old_rule.cause == NO_CAUSE || new_rule.cause == NO_CAUSE {
+                return new.certainty == Certainty::Final;
+            }
         }
-        if new.certainty == Certainty::Doubtful {
-            return old.certainty == Certainty::Doubtful && old.rule.is_none();
+        match (old.certainty, new.certainty) {
+            (_, Certainty::Doubtful) => return old.certainty == Certainty::Doubtful && old.rule.is_none(),
+            (Certainty::Doubtful, _) => return new.rule.is_some() || !self.chained,
+            (Certainty::Final, _) => return new.certainty >= Certainty::Uncaught && old.may_have_restarted(),
+            _ => {}
         }
-        if old.certainty == Certainty::Doubtful {
-            return new.rule.is_some() || !self.chained;
-        }
-        if new_cause.is_some_and(|cause| cause.secondary) {
-            let same_exception = self.chained || (old.lines_since == 0 && old.line.ends_with(b":"));
-            return old.rule.is_none() && same_exception;
-        }
+        let same_exception = self.chained || (old.lines_since < MESSAGE_LINES && old.line.ends_with(b":"));
         let went_on = old.progress_since > 0 && old.certainty < Certainty::Uncaught;
-        match (old_cause, new_cause) {
-            (None, Some(_)) => true,
+        match (cause(old), cause(new)) {
+            (old_cause, Some(new_cause)) if new_cause.secondary => old_cause.is_none() && same_exception,
             (None, None) => went_on,
+            // Cleaning up after a crash raises errors of its own, in common words.
+            (None, Some(_)) => {
+                let common = new.rule.is_some_and(|rule| rule.weight == Weight::Weak);
+                same_exception || !(common && old.certainty == Certainty::Uncaught && new.certainty < old.certainty)
+            }
             (Some(old_cause), Some(_)) => went_on || old_cause.often_caught,
             (Some(old_cause), None) => {
-                let caught = old_cause.often_caught && old.lines_since > 0 && old.rank == new.rank;
+                let unrelated = old.certainty < Certainty::Uncaught && self.shapes.bug.is_match(&new.line);
+                let caught = (old_cause.often_caught || unrelated) && old.lines_since > 0 && old.rank == new.rank;
                 !self.chained && new.certainty == Certainty::Uncaught && (went_on || caught)
             }
         }
@@ -311,23 +342,33 @@ impl<'a> Suspect<'a> {
             lines_since: 0,
             progress_since: 0,
             success_since: false,
+            failure_since: false,
         }
     }
 
     fn was_survived(&self) -> bool {
         match self.certainty {
             Certainty::Doubtful => {
-                self.success_since || self.progress_since > 0 || self.lines_since > LINES_TO_OUTLIVE_DOUBT
+                let outlived = self.lines_since > LINES_TO_OUTLIVE_DOUBT && !self.failure_since;
+                self.success_since || self.progress_since > 0 || outlived
             }
             Certainty::Reported | Certainty::Raised => self.success_since || self.progress_since > STRAY_PROGRESS,
             Certainty::Uncaught => {
                 self.progress_since >= SUSTAINED_PROGRESS || (self.success_since && self.progress_since > 0)
             }
-            // Only a job that was started again gets this far.
+            // A job goes on for a while after Slurm's notice, so it takes much to show that it was requeued.
             Certainty::Final => {
-                self.progress_since >= 10 * SUSTAINED_PROGRESS
-                    || (self.success_since && self.progress_since > STRAY_PROGRESS)
+                let finished = self.success_since && self.progress_since > STRAY_PROGRESS;
+                self.is_retryable() && (finished || self.progress_since >= 10 * SUSTAINED_PROGRESS)
             }
         }
+    }
+
+    fn may_have_restarted(&self) -> bool {
+        self.progress_since >= if self.is_retryable() { 1 } else { SUSTAINED_PROGRESS }
+    }
+
+    fn is_retryable(&self) -> bool {
+        self.rule.is_some_and(|rule| is_retryable(&rule.cause))
     }
 }

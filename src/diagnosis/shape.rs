@@ -31,11 +31,23 @@ const EXCEPTION: &str = r"^[\s|]*(E\ \ \ )?(
     ([A-Za-z_][\w]*\.)*(\w+(Error|Exception)|Exception|KeyboardInterrupt|StopIteration)(:|\s*$|\ \(see\ above)
   | ([a-z_]\w*\.)+([A-Z][a-z]\w*|error|timeout|gaierror)(:\ |\s*$)
   | what\(\): | Error\ detected\ in | F\d{4}\ | F\ [\w/]+\.cc:
-) | Fatal\ Python\ error | Segmentation\ fault | Illegal\ instruction | panicked\ at";
+) | Fatal\ Python\ error | panicked\ at";
+/// A process died with no word of its own.
+const DEATH: &str = r"Segmentation\ fault | Illegal\ instruction | (^|\d:?\ +)Killed(\s\s|$) | on\ signal\ 9\ ";
+/// Mistakes in the program itself, which no fault of its surroundings raises.
+const BUG: &str = r"^(Type|Value|Key|Index|Name|Attribute|ZeroDivision|UnboundLocal|NotImplemented|Syntax)Error\b";
+/// The nearest thing to an exception in a log that has none.
+const COMPLAINT: &str = r"(?i)^(\S+\ )?(error|fatal)\b";
+/// A launcher reports that the program failed.
+const FAILED: &str =
+    r"Exited\ with\ exit\ code\ 1\b | Execution\ status:\ FAIL | exitcode\s*:\ 1\b | non-zero\ (exit|status)";
+/// Python introduces an exception that it swallows.
+const SWALLOWED: &str = r"^(Exception\ ignored|Error\ in\ atexit|---\ Logging\ error)";
 
 /// Errors that only report another: a launcher's summary, a lost peer, a signal, a library's catch-all.
 const EFFECT: &str = r"(?i)ChildFailedError | CalledProcessError | ProcessRaisedException | ProcessExitedException
-  | SignalException | KeyboardInterrupt | SystemExit | SIGTERM | exited\ unexpectedly | exited\ with\ (non-zero|exit\ code)
+  | SignalException | KeyboardInterrupt | SystemExit | SIGTERM | signal:\ (Terminated|Aborted)
+  | exited\ unexpectedly | exited\ with\ (non-zero|exit\ code)
   | Connection\ ?(reset|closed|aborted) | Broken\ ?pipe | EOFError\s*$ | queue\.Empty | ncclRemoteError | remote\ process\ exit
   | unhandled\ (cuda|system)\ error | NCCL\ error | nccl[A-Z]\w+Error | ncclInvalidUsage | communicator\ was\ aborted
   | Horovod\ has\ been\ shut\ down | Caught\ \w+\ in\ (DataLoader|replica|pin\ memory) | Pin\ memory\ thread\ exited
@@ -49,9 +61,8 @@ const REMARK: &str = r"\bINFO\b | (^|[\s\[])I(\d{4}|\ [\w/.]+[.]cc:)";
 
 /// The program says that it goes on.
 const RECOVERY: &str = r"(?i)\b(retrying|will\ (be\ )?retr(y|ied)|trying\ again|sleeping\ and\ retry|fall(ing|s)?[\ -]?back
-  | skipp(ing|ed) | ignor(ing|ed) | continuing | proceeding | recover(ed|ing) | resuming | disabling | optional
-  | (reducing|halving|lowering)\ (the\ )?batch | trying\ (batch|port|next|another|the\ (next|previous)) | (using|use)\ .*\ instead)\b
-  | ---\ Logging\ error";
+  | will\ continue | created\ a\ temporary | skipp(ing|ed) | ignor(ing|ed) | continuing | proceeding | recover(ed|ing) | resuming | disabling | optional
+  | (reducing|halving|lowering)\ (the\ )?batch | trying\ (batch|port|next|another|the\ (next|previous)) | (using|use)\ .*\ instead)\b";
 
 /// Source code, echoed commands, settings and advice: they mention errors that did not happen.
 const QUOTATION: &str = r#"^\s*(
@@ -60,12 +71,12 @@ const QUOTATION: &str = r#"^\s*(
   | [A-Z][A-Z0-9_]+= | ["']?[a-z][a-z0-9.]*_[a-z0-9_.]+["']?\s*(:\ |=) | [a-z_.]+\ =\ 
   | ["']?(name|description|notes?|comment|help|patterns?|tags?|cmd|command|args)["']?:\ 
   | (?i:tip|hint|note|usage|if\ you|in\ case)\b
-) | Namespace\( | (?i:if\ you\ (see|get|hit|encounter|run\ into)|(running|executing)\ command)"#;
+) | Namespace\( | \ \ raise\ [A-Z][\w.]*\( | (?i:if\ you\ (see|get|hit|encounter|run\ into)|(running|executing)\ command)"#;
 
 /// Training moves on.
-const PROGRESS: &str = r"(?i)\b(epoch|step|iter|iteration|batch|global_step)(\(\w+\))?[\s:=\[\#']*\d | \bloss['\s]*[:=\ ]\s*\d
+const PROGRESS: &str = r"(?i)\b(epoch|step|iter|iteration|batch|global_step)(\(\w+\))?[\s:=\[\#']*\d | loss\w*['\s]*[:=\ ]\s*\d | \[\ *\d+/\d+\]
   | \d(it/s|s/it|ms/step|s/step) | \d+/\d+\ \[[=>.]";
-const NOT_A_NUMBER: &str = r"(?i)loss\W{1,4}(nan|inf)\b";
+const NO_PROGRESS: &str = r"(?i)loss\W{1,4}(nan|inf)\b | \?it/s";
 /// What had failed has now worked. TAO's `Execution status: PASS` proves nothing and is not here.
 const SUCCESS: &str = r"(?i)(training|run|job|evaluation)\ (has\ )?(is\ )?(complete|finished|done|succeeded) | finished\ training
   | (completed|finished)\ successfully | Trainer.fit.\ stopped | Submitted\ batch\ job | has\ been\ allocated\ resources
@@ -81,6 +92,11 @@ pub struct Shapes {
     pub frame: Regex,
     pub outermost: Regex,
     pub exception: Regex,
+    pub death: Regex,
+    pub bug: Regex,
+    pub complaint: Regex,
+    pub failed: Regex,
+    pub swallowed: Regex,
     pub effect: Regex,
     warning: Regex,
     not_a_warning: Regex,
@@ -88,7 +104,7 @@ pub struct Shapes {
     pub recovery: Regex,
     pub quotation: Regex,
     progress: Regex,
-    not_a_number: Regex,
+    no_progress: Regex,
     pub success: Regex,
     /// Any line of a traceback's skeleton, or an exception: one test that most lines fail.
     pub structure: Regex,
@@ -126,6 +142,11 @@ impl Shapes {
             frame: compile(FRAME),
             outermost: compile(OUTERMOST),
             exception: compile(EXCEPTION),
+            death: compile(DEATH),
+            bug: compile(BUG),
+            complaint: compile(COMPLAINT),
+            failed: compile(FAILED),
+            swallowed: compile(SWALLOWED),
             effect: compile(EFFECT),
             warning: compile(WARNING),
             not_a_warning: compile(NOT_A_WARNING),
@@ -133,14 +154,18 @@ impl Shapes {
             recovery: compile(RECOVERY),
             quotation: compile(QUOTATION),
             progress: compile(PROGRESS),
-            not_a_number: compile(NOT_A_NUMBER),
+            no_progress: compile(NO_PROGRESS),
             success: compile(SUCCESS),
-            structure: compile(&[TRACEBACK, CHAIN, FRAME, EXCEPTION].join("|")),
+            structure: compile(&[TRACEBACK, CHAIN, FRAME, EXCEPTION, DEATH].join("|")),
         }
     }
 
     pub fn clean<'a>(&self, raw: &'a [u8]) -> Line<'a> {
-        let mut line = Line { whole: self.colour.replace_all(raw, b""), rank: 0..0, start: 0 };
+        let whole = match unwrap_docker_record(raw) {
+            Some(text) => Cow::Owned(self.colour.replace_all(text.as_bytes(), b"").into_owned()),
+            None => self.colour.replace_all(raw, b""),
+        };
+        let mut line = Line { whole, rank: 0..0, start: 0 };
         // Prefixes nest: a collector's time, srun's task, torchrun's rank.
         for _ in 0..4 {
             let rest = &line.whole[line.start..];
@@ -162,6 +187,12 @@ impl Shapes {
     }
 
     pub fn is_progress(&self, text: &[u8]) -> bool {
-        self.progress.is_match(text) && !self.not_a_number.is_match(text)
+        self.progress.is_match(text) && !self.no_progress.is_match(text)
     }
+}
+
+/// Docker's own log files hold each line as JSON.
+fn unwrap_docker_record(raw: &[u8]) -> Option<String> {
+    let text = raw.strip_prefix(br#"{"log":"#)?;
+    serde_json::Deserializer::from_slice(text).into_iter().next()?.ok()
 }
