@@ -1,8 +1,14 @@
 //! The things the service is about, and the rules that hold between them. No I/O.
 
+pub mod about;
+pub mod dataset;
 pub mod failure;
 pub mod ids;
+pub mod job;
+pub mod lifecycle;
+pub mod model;
 pub mod program;
 pub mod resources;
 pub mod secret;
 pub mod time;
+pub mod user;

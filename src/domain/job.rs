@@ -1,0 +1,158 @@
+//! Jobs, which are what a user asked for, and attempts, each of which is one launch of a job.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    about::Environment,
+    ids::{AttemptId, DatasetId, JobId, ModelId, UserId},
+    lifecycle::{State, Status},
+    model::{CheckpointChoice, ModelDatasets},
+    resources::{Device, Resources},
+    secret::Secret,
+    time::Timestamp,
+};
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub id: JobId,
+    pub owner: UserId,
+    pub name: String,
+    pub description: String,
+    /// `None` for a command.
+    pub subject: Option<Subject>,
+    pub action: Option<String>,
+    /// Must succeed first; its results are this job's input.
+    pub parent: Option<JobId>,
+    pub pool: String,
+    pub priority: i32,
+    pub resources: Resources,
+    /// How many new attempts faults of the infrastructure may cause.
+    pub retries: u32,
+    /// Where the program may report progress, relative to its results folder; the first that exists counts.
+    pub status_files: Vec<String>,
+    pub created_at: Timestamp,
+    pub status: Status,
+}
+
+/// What an action is performed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Model(ModelId),
+    Dataset(DatasetId),
+}
+
+impl Subject {
+    pub fn uuid(self) -> uuid::Uuid {
+        match self {
+            Self::Model(id) => id.0,
+            Self::Dataset(id) => id.0,
+        }
+    }
+}
+
+impl Job {
+    pub fn model(&self) -> Option<ModelId> {
+        if let Some(Subject::Model(id)) = self.subject { Some(id) } else { None }
+    }
+
+    pub fn dataset(&self) -> Option<DatasetId> {
+        if let Some(Subject::Dataset(id)) = self.subject { Some(id) } else { None }
+    }
+}
+
+/// What a job runs. Copied from its model at submission, so that later edits change no queued job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Work {
+    pub task: Task,
+    pub env: Environment,
+    pub stop_grace: Duration,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Task {
+    Action(Box<ActionTask>),
+    Command(CommandTask),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ActionTask {
+    pub release: String,
+    /// The network, or the type of the dataset that is acted on.
+    pub network: String,
+    pub action: String,
+    /// Merged over the defaults; without what the server fills in.
+    pub spec: Value,
+    pub spec_text: Option<String>,
+    pub encryption_key: Secret,
+    pub datasets: ModelDatasets,
+    /// The dataset that a dataset's action works on.
+    pub target: Option<DatasetId>,
+    pub pretrained: Vec<ModelId>,
+    pub metric: Option<String>,
+    pub checkpoint: CheckpointChoice,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CommandTask {
+    pub argv: Vec<String>,
+    pub image: Option<String>,
+    /// Written into the results folder before the first attempt.
+    pub files: BTreeMap<String, String>,
+    pub datasets: BTreeMap<String, DatasetId>,
+}
+
+impl CommandTask {
+    /// The variable in which the program finds the dataset with this name.
+    pub fn dataset_variable(name: &str) -> String {
+        format!("TAOD_DATASET_{}", name.to_ascii_uppercase().replace('-', "_"))
+    }
+}
+
+impl Task {
+    /// Without repeats, in a fixed order.
+    pub fn datasets(&self) -> Vec<DatasetId> {
+        let mut ids: Vec<_> = match self {
+            Self::Action(task) => task.datasets.by_field().map(|(_, id)| id).chain(task.target).collect(),
+            Self::Command(task) => task.datasets.values().copied().collect(),
+        };
+        ids.sort();
+        ids.dedup();
+        ids
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Attempt {
+    pub id: AttemptId,
+    pub job: JobId,
+    /// From 1.
+    pub number: u32,
+    pub nodes: u32,
+    pub devices: Vec<Device>,
+    /// Where this attempt's part of the log and of the status file begins.
+    pub log_offset: u64,
+    pub status_offset: u64,
+}
+
+/// One line of a job's timeline.
+#[derive(Clone, Debug, Serialize, utoipa::ToSchema)]
+pub struct Event {
+    pub at: Timestamp,
+    /// The job's state after it.
+    pub state: State,
+    pub message: String,
+}
+
+/// Why a queued job is not running.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, utoipa::ToSchema)]
+pub struct Waiting {
+    /// A name from an open set, such as `parent`.
+    pub code: String,
+    pub reason: String,
+    /// From 1, among the queued jobs of its pool.
+    pub position: usize,
+}

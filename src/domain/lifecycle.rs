@@ -1,0 +1,323 @@
+//! The one function through which a job's status changes.
+//!
+//! Users say what is desired; the scheduler says what it saw. A job with a live attempt never ends on a user's word
+//! alone: it is `stopping` until the attempt is seen to have ended, which is what makes "ended" mean that the
+//! processes are gone.
+
+use serde::{Deserialize, Serialize};
+
+use super::{failure::Failure, ids::AttemptId, time::Timestamp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Queued,
+    Starting,
+    Running,
+    Stopping,
+    Paused,
+    Succeeded,
+    Failed,
+    Canceled,
+}
+
+impl State {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Canceled)
+    }
+
+    /// Nothing runs, and nothing will unless a user resumes it.
+    pub fn is_at_rest(self) -> bool {
+        self.has_ended() || self == Self::Paused
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Queued => "queued",
+            Self::Starting => "starting",
+            Self::Running => "running",
+            Self::Stopping => "stopping",
+            Self::Paused => "paused",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Canceled => "canceled",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Desired {
+    Run,
+    Pause,
+    Cancel,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub state: State,
+    pub desired: Desired,
+    /// The live attempt. A queued job has one while it is pending in a cluster's own queue.
+    pub attempt: Option<AttemptId>,
+    pub attempts: u32,
+    pub retries_used: u32,
+    /// The backend's word on why the attempt is pending, or what it is preparing.
+    pub note: Option<String>,
+    /// Of the latest attempt.
+    pub devices: Vec<String>,
+    pub exit_code: Option<i32>,
+    pub failure: Option<Failure>,
+    pub queued_at: Timestamp,
+    pub started_at: Option<Timestamp>,
+    pub ended_at: Option<Timestamp>,
+    pub updated_at: Timestamp,
+}
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    Cancel,
+    Pause,
+    Resume,
+    /// With `placed`, the attempt has its devices; without, it goes to a cluster's own queue.
+    Dispatch {
+        attempt: AttemptId,
+        devices: Vec<String>,
+        placed: bool,
+    },
+    /// A queued job can never start.
+    Abandon(Failure),
+    Seen(AttemptId, Sighting),
+}
+
+#[derive(Clone, Debug)]
+pub enum Sighting {
+    Pending(String),
+    Preparing(String),
+    Running(Timestamp),
+    Ended(Outcome),
+}
+
+#[derive(Clone, Debug)]
+pub struct Outcome {
+    pub exit_code: Option<i32>,
+    pub failure: Option<Failure>,
+    /// The failure is the infrastructure's, and the job has retries left.
+    pub retry: bool,
+    pub started_at: Option<Timestamp>,
+    pub ended_at: Timestamp,
+}
+
+/// A new status, and the line that the timeline gets for it.
+#[derive(Debug)]
+pub struct Change {
+    pub status: Status,
+    pub message: String,
+}
+
+impl Status {
+    pub fn queued(now: Timestamp) -> Self {
+        Self {
+            state: State::Queued,
+            desired: Desired::Run,
+            attempt: None,
+            attempts: 0,
+            retries_used: 0,
+            note: None,
+            devices: Vec::new(),
+            exit_code: None,
+            failure: None,
+            queued_at: now,
+            started_at: None,
+            ended_at: None,
+            updated_at: now,
+        }
+    }
+
+    /// `Ok(None)` if the input changes nothing: it is a repeat, or the scheduler's news is out of date.
+    /// `Err` refuses a user's request, with the reason.
+    pub fn apply(&self, input: Input, now: Timestamp) -> Result<Option<Change>, String> {
+        let mut next = self.clone();
+        let awaits_dispatch = self.state == State::Queued && self.attempt.is_none();
+        let message = match input {
+            Input::Cancel => next.stop(Desired::Cancel, now)?,
+            Input::Pause => next.stop(Desired::Pause, now)?,
+            Input::Resume => next.resume(now)?,
+            Input::Dispatch { attempt, devices, placed } if awaits_dispatch => next.dispatch(attempt, devices, placed),
+            Input::Abandon(failure) if awaits_dispatch => next.fail(failure, now),
+            Input::Seen(attempt, sighting) if self.attempt == Some(attempt) => next.see(sighting, now),
+            Input::Dispatch { .. } | Input::Abandon(_) | Input::Seen(..) => return Ok(None),
+        };
+        Ok((next != *self).then_some(Change { status: Self { updated_at: now, ..next }, message }))
+    }
+
+    fn stop(&mut self, desired: Desired, now: Timestamp) -> Result<String, String> {
+        let verb = if desired == Desired::Cancel { "cancel" } else { "pause" };
+        if self.desired == desired {
+            return Ok(String::new());
+        }
+        if self.state.has_ended() {
+            return Err(format!("cannot {verb} a job that has already ended as {}", self.state.name()));
+        }
+        if self.desired == Desired::Cancel {
+            return Err("cannot pause a job that is being canceled".to_owned());
+        }
+        self.desired = desired;
+        self.note = None;
+        if self.attempt.is_some() {
+            self.state = State::Stopping;
+            return Ok(format!("asked to {verb}"));
+        }
+        Ok(self.stopped(now))
+    }
+
+    fn stopped(&mut self, at: Timestamp) -> String {
+        if self.desired == Desired::Pause {
+            self.state = State::Paused;
+        } else {
+            self.state = State::Canceled;
+            self.ended_at = Some(at);
+        }
+        self.state.name().to_owned()
+    }
+
+    fn resume(&mut self, now: Timestamp) -> Result<String, String> {
+        if !self.state.is_at_rest() {
+            return Err(format!("the job is {}; only a paused or ended job can be resumed", self.state.name()));
+        }
+        *self = Self { attempts: self.attempts, started_at: self.started_at, ..Self::queued(now) };
+        Ok("resumed".to_owned())
+    }
+
+    fn dispatch(&mut self, attempt: AttemptId, devices: Vec<String>, placed: bool) -> String {
+        self.attempt = Some(attempt);
+        self.attempts += 1;
+        self.devices = devices;
+        if !placed {
+            return format!("attempt {} handed to the cluster", self.attempts);
+        }
+        self.state = State::Starting;
+        let on = if self.devices.is_empty() { String::new() } else { format!(" on GPU {}", self.devices.join(", ")) };
+        format!("attempt {} starting{on}", self.attempts)
+    }
+
+    fn fail(&mut self, failure: Failure, at: Timestamp) -> String {
+        let message = format!("failed ({}): {}", failure.cause, failure.evidence);
+        self.state = State::Failed;
+        self.failure = Some(failure);
+        self.ended_at = Some(at);
+        message
+    }
+
+    fn see(&mut self, sighting: Sighting, now: Timestamp) -> String {
+        let (state, note) = match sighting {
+            Sighting::Ended(outcome) => return self.end(outcome, now),
+            _ if self.state == State::Stopping => return String::new(),
+            Sighting::Pending(reason) => (State::Queued, Some(reason)),
+            Sighting::Preparing(step) => (State::Starting, Some(step)),
+            Sighting::Running(since) => {
+                self.started_at.get_or_insert(since);
+                (State::Running, None)
+            }
+        };
+        self.state = state;
+        self.note.clone_from(&note);
+        note.unwrap_or_else(|| state.name().to_owned())
+    }
+
+    fn end(&mut self, outcome: Outcome, now: Timestamp) -> String {
+        self.attempt = None;
+        self.note = None;
+        self.started_at = self.started_at.or(outcome.started_at);
+        self.exit_code = outcome.exit_code;
+        // An interrupted trainer may exit 0, so a stopped job has never succeeded.
+        if self.desired != Desired::Run {
+            return self.stopped(outcome.ended_at);
+        }
+        match outcome.failure {
+            None => {
+                self.state = State::Succeeded;
+                self.ended_at = Some(outcome.ended_at);
+                "succeeded".to_owned()
+            }
+            Some(Failure { cause, evidence, .. }) if outcome.retry => {
+                let (attempts, retries_used) = (self.attempts, self.retries_used + 1);
+                // It keeps its age in the queue: the fault was not its own.
+                *self = Self { attempts, retries_used, started_at: self.started_at, ..Self::queued(self.queued_at) };
+                self.updated_at = now;
+                format!("attempt {attempts} failed ({cause}: {evidence}); queued for retry {retries_used}")
+            }
+            Some(failure) => self.fail(failure, outcome.ended_at),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const NOW: Timestamp = Timestamp(1);
+
+    fn failure() -> Failure {
+        Failure { cause: "lost".into(), evidence: String::new(), remedy: String::new() }
+    }
+
+    fn ended(failure: Option<Failure>, retry: bool) -> Sighting {
+        Sighting::Ended(Outcome { exit_code: Some(0), failure, retry, started_at: Some(NOW), ended_at: NOW })
+    }
+
+    fn after(status: &Status, input: Input) -> Status {
+        status.apply(input, NOW).unwrap().map_or_else(|| status.clone(), |change| change.status)
+    }
+
+    fn started() -> (Status, AttemptId) {
+        let attempt = AttemptId::random();
+        (after(&Status::queued(NOW), Input::Dispatch { attempt, devices: vec![], placed: true }), attempt)
+    }
+
+    #[test]
+    fn a_canceled_job_is_not_a_success_even_if_it_exits_zero() {
+        let (status, attempt) = started();
+        let stopping = after(&status, Input::Cancel);
+        assert_eq!(stopping.state, State::Stopping);
+        assert_eq!(after(&stopping, Input::Seen(attempt, ended(None, false))).state, State::Canceled);
+    }
+
+    #[test]
+    fn news_of_an_earlier_attempt_changes_nothing() {
+        let (status, first) = started();
+        let requeued = after(&status, Input::Seen(first, ended(Some(failure()), true)));
+        assert_eq!((requeued.state, requeued.retries_used), (State::Queued, 1));
+        assert!(requeued.apply(Input::Seen(first, ended(None, false)), NOW).unwrap().is_none());
+    }
+
+    proptest! {
+        #[test]
+        fn a_job_at_rest_has_no_live_attempt_and_only_a_user_moves_it(steps in prop::collection::vec(0..10u8, 0..40)) {
+            let mut status = Status::queued(NOW);
+            for step in steps {
+                let attempt = status.attempt.unwrap_or_else(AttemptId::random);
+                let input = match step {
+                    0 => Input::Cancel,
+                    1 => Input::Pause,
+                    2 => Input::Resume,
+                    3 => Input::Dispatch { attempt: AttemptId::random(), devices: vec![], placed: true },
+                    4 => Input::Abandon(failure()),
+                    5 => Input::Seen(attempt, Sighting::Pending("busy".into())),
+                    6 => Input::Seen(attempt, Sighting::Running(NOW)),
+                    7 => Input::Seen(attempt, ended(None, false)),
+                    _ => Input::Seen(attempt, ended(Some(failure()), step == 8)),
+                };
+                let Ok(Some(Change { status: next, message })) = status.apply(input, NOW) else { continue };
+                prop_assert!(!message.is_empty());
+                prop_assert!(!status.state.is_at_rest() || step <= 2);
+                prop_assert!(!next.state.is_at_rest() || next.attempt.is_none());
+                prop_assert!(status.attempt.is_none() || next.attempt == status.attempt || step >= 7);
+                prop_assert_eq!(next.state.has_ended(), next.ended_at.is_some());
+                prop_assert_eq!(next.state == State::Failed, next.failure.is_some());
+                status = next;
+            }
+        }
+    }
+}

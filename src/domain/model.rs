@@ -1,0 +1,73 @@
+//! Models: a network, the data to train it on, and the jobs that follow. TAO also calls one an experiment.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    about::About,
+    ids::{DatasetId, JobId, ModelId, UserId},
+    secret::Secret,
+    time::Timestamp,
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Model {
+    pub id: ModelId,
+    pub owner: UserId,
+    pub about: About,
+    /// As its creator spelt it, which may be an alias.
+    pub network: String,
+    /// Fixed at creation, because spec defaults must fit the image.
+    pub release: String,
+    pub encryption_key: Secret,
+    pub datasets: ModelDatasets,
+    /// Models whose weights training starts from.
+    pub pretrained: Vec<ModelId>,
+    /// Picks the best epoch; the network's main metric if unset.
+    pub metric: Option<String>,
+    pub checkpoint: CheckpointChoice,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+}
+
+/// What TAO's trainers use when given no key.
+pub const DEFAULT_ENCRYPTION_KEY: &str = "tlt_encode";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModelDatasets {
+    pub train: Vec<DatasetId>,
+    pub eval: Option<DatasetId>,
+    pub inference: Option<DatasetId>,
+    pub calibration: Option<DatasetId>,
+}
+
+impl ModelDatasets {
+    /// Each dataset with the name of the field that holds it.
+    pub fn by_field(&self) -> impl Iterator<Item = (&'static str, DatasetId)> + '_ {
+        let single = [
+            ("eval_dataset", self.eval),
+            ("inference_dataset", self.inference),
+            ("calibration_dataset", self.calibration),
+        ];
+        let train = self.train.iter().map(|id| ("train_datasets", *id));
+        train.chain(single.into_iter().filter_map(|(field, id)| Some((field, id?))))
+    }
+}
+
+/// Which of a parent's checkpoints a child job gets.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CheckpointChoice {
+    pub method: CheckpointMethod,
+    /// For [`CheckpointMethod::Epoch`], by parent job.
+    pub epochs: BTreeMap<JobId, u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum CheckpointMethod {
+    #[default]
+    Best,
+    Latest,
+    Epoch,
+}
