@@ -2,14 +2,23 @@
 
 mod api;
 mod catalog;
+mod cli;
+mod config;
 mod diagnosis;
 mod domain;
 mod executor;
+mod installation;
 mod logs;
+mod metrics;
 mod progress;
 mod scheduler;
+mod server;
+mod service;
 mod storage;
+mod store;
 mod supervisor;
 mod tls;
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    cli::run()
+}

@@ -1,3 +1,54 @@
-//! The HTTP API.
+//! The HTTP API: our own, TAO's dialects, and the routes for operators.
+//!
+//! A handler parses, calls the service, and renders.
 
+mod documents;
+pub mod extract;
+mod native;
+mod operations;
+pub mod problem;
+pub mod routes;
+mod trace;
 pub mod transfer;
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    extract::OriginalUri,
+    http::{Method, StatusCode},
+    middleware,
+};
+use tower_http::catch_panic::CatchPanicLayer;
+
+use self::problem::Problem;
+use crate::service::Service;
+
+pub type App = axum::extract::State<Arc<Service>>;
+
+pub fn app(service: Arc<Service>) -> Router {
+    let mut router = Router::new();
+    let mut documents = Vec::new();
+    for routes in [native::routes()] {
+        let (routes, document) = routes.finish();
+        router = router.merge(routes);
+        documents.push(document);
+    }
+    router
+        .merge(operations::router())
+        .merge(documents::router(documents))
+        .fallback(no_such_route)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(CatchPanicLayer::custom(problem::panicked))
+        .layer(middleware::map_response(|response| async { problem::render(response, native::render_problem) }))
+        .layer(middleware::from_fn_with_state(service.clone(), trace::trace))
+        .with_state(service)
+}
+
+async fn no_such_route(OriginalUri(uri): OriginalUri) -> Problem {
+    Problem::new(StatusCode::NOT_FOUND, format!("there is no route {}; /swagger lists them all", uri.path()))
+}
+
+async fn wrong_method(method: Method) -> Problem {
+    Problem::new(StatusCode::METHOD_NOT_ALLOWED, format!("this route does not take {method}; see /swagger"))
+}

@@ -7,13 +7,10 @@ use axum::{
     http::{HeaderMap, Method, StatusCode, header},
     response::{IntoResponse, Response},
 };
-use futures_util::stream;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::spawn_blocking;
 
-use crate::storage::{Bundle, FileChunks};
-
-type Chunks = Box<dyn Iterator<Item = io::Result<Vec<u8>>> + Send>;
+use crate::storage::{Bundle, Chunks, FileChunks, read_ahead};
 
 /// Always an attachment of no particular type: a job's HTML must not run as a page of this server.
 pub async fn file(file: File, name: &str, method: &Method, headers: &HeaderMap) -> Response {
@@ -71,7 +68,7 @@ impl Download<'_> {
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
             (header::ETAG, tag),
         ];
-        let body = if method == Method::HEAD { Body::empty() } else { read_ahead(open(range)) };
+        let body = if method == Method::HEAD { Body::empty() } else { Body::from_stream(read_ahead(open(range))) };
         (status, content_range, described, body).into_response()
     }
 }
@@ -96,18 +93,6 @@ fn attachment(path: &str) -> String {
     } else {
         format!("attachment; filename=\"{plain}\"; filename*=UTF-8''{}", utf8_percent_encode(name, NON_ALPHANUMERIC))
     }
-}
-
-/// Reads one chunk while the one before it is sent. No thread waits for a slow client.
-fn read_ahead(chunks: Chunks) -> Body {
-    fn read(mut chunks: Chunks) -> JoinHandle<Option<(io::Result<Vec<u8>>, Chunks)>> {
-        spawn_blocking(move || Some((chunks.next()?, chunks)))
-    }
-    Body::from_stream(stream::try_unfold(read(chunks), |reading| async {
-        let Some((chunk, rest)) = reading.await? else { return Ok(None) };
-        let chunk = chunk.inspect_err(|error| tracing::warn!(%error, "a download was cut short"))?;
-        io::Result::Ok(Some((chunk, read(rest))))
-    }))
 }
 
 #[cfg(test)]

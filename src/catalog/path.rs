@@ -2,6 +2,18 @@
 
 use serde_json::{Map, Value};
 
+/// Lays `changes` over `spec`: objects member by member, anything else whole.
+pub fn merge(spec: &mut Value, changes: &Value) {
+    match (spec, changes) {
+        (Value::Object(members), Value::Object(changes)) => {
+            for (name, change) in changes {
+                merge(members.entry(name).or_insert(Value::Null), change);
+            }
+        }
+        (spec, changes) => spec.clone_from(changes),
+    }
+}
+
 /// Below a list, the first element's value.
 pub fn get<'a>(spec: &'a Value, path: &str) -> Option<&'a Value> {
     path.split('.').try_fold(spec, |value, key| match value {

@@ -5,10 +5,14 @@
 pub mod archive;
 mod bundle;
 mod folder;
+mod layout;
+mod streaming;
 pub mod text;
 
 pub use bundle::Bundle;
 pub use folder::{Entry, FileChunks, Folder};
+pub use layout::{Layout, if_present};
+pub use streaming::{Chunks, read_ahead};
 
 /// The longest name of one file or folder on Linux file systems, in bytes.
 const MAX_NAME_BYTES: usize = 255;

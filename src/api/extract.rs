@@ -1,0 +1,110 @@
+//! Extractors whose refusals are the service's own errors, and name the field at fault.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::{self, FromRequest, FromRequestParts, Request},
+    http::{HeaderMap, header, request::Parts},
+};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
+use serde::de::DeserializeOwned;
+
+use crate::{
+    domain::user::Caller,
+    service::{Error, Result, Service},
+    storage,
+};
+
+const MAX_JSON_BYTES: usize = 16 << 20;
+const JSON_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The secret in `Authorization: Bearer …`.
+pub fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, secret) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| secret.trim())
+}
+
+impl FromRequestParts<Arc<Service>> for Caller {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self> {
+        let missing = || Error::Unauthorized("send your key in the header `Authorization: Bearer KEY`".to_owned());
+        service.authenticate(bearer(&parts.headers).ok_or_else(missing)?).await
+    }
+}
+
+pub struct Path<T>(pub T);
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let path = extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Self(path.0)).map_err(|why| Error::Invalid(why.body_text()))
+    }
+}
+
+pub struct Query<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let query = extract::Query::try_from_uri(&parts.uri);
+        query.map(|query| Self(query.0)).map_err(|why| Error::Invalid(why.body_text()))
+    }
+}
+
+/// JSON, whatever `Content-Type` says: NVIDIA's clients send none, and `curl -d` sends a form's. No body is `{}`.
+pub struct JsonBody<T>(pub T);
+
+impl<T: DeserializeOwned, S: Send + Sync> FromRequest<S> for JsonBody<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        parse_json(&read_text(request.into_body()).await?).map(Self)
+    }
+}
+
+pub fn chunks(body: Body) -> BoxStream<'static, Result<Bytes>> {
+    body.into_data_stream()
+        .map_err(|why| Error::Invalid(format!("the request was cut off ({why}); send it again")))
+        .boxed()
+}
+
+pub async fn read_text(body: Body) -> Result<String> {
+    let read = chunks(body).try_fold(Vec::new(), |mut bytes, chunk| async move {
+        if bytes.len() + chunk.len() > MAX_JSON_BYTES {
+            let mebibytes = MAX_JSON_BYTES >> 20;
+            return Err(Error::TooLarge(format!("the body is over {mebibytes} MiB; upload large files as a dataset")));
+        }
+        bytes.extend_from_slice(&chunk);
+        Ok(bytes)
+    });
+    let stalled = |_| Error::Invalid(format!("the body did not arrive within {} seconds", JSON_PATIENCE.as_secs()));
+    let bytes = tokio::time::timeout(JSON_PATIENCE, read).await.map_err(stalled)??;
+    storage::text::decode(&bytes).map_err(|why| Error::Invalid(format!("the body: {why}")))
+}
+
+pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    let text = text.trim_start();
+    // Serde would also fill a struct from an array, by position.
+    if text.starts_with('[') {
+        return Err(Error::Invalid("the body must be a JSON object, not an array".to_owned()));
+    }
+    let mut reader = serde_json::Deserializer::from_str(if text.is_empty() { "{}" } else { text });
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(refusal)?;
+    reader.end().map_err(|why| Error::Invalid(format!("the body is not valid JSON: {why}")))?;
+    Ok(value)
+}
+
+fn refusal(error: serde_path_to_error::Error<serde_json::Error>) -> Error {
+    let (path, why) = (error.path().to_string(), error.inner());
+    Error::Invalid(match (why.is_data(), path.as_str()) {
+        (false, _) => format!("the body is not valid JSON: {why}"),
+        (true, ".") => why.to_string(),
+        (true, _) => format!("`{path}`: {why}"),
+    })
+}

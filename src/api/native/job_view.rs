@@ -1,0 +1,160 @@
+//! A job as this API shows it.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::Serialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::{Variables, variables};
+use crate::{
+    domain::{
+        failure::Failure,
+        ids::{DatasetId, JobId, ModelId, UserId},
+        job::{Job, Task, Waiting},
+        lifecycle::State,
+        time::Timestamp,
+        user::Caller,
+    },
+    progress::Progress,
+    service::{JobReport, Result, Service},
+};
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Job)]
+pub struct JobView {
+    id: JobId,
+    name: String,
+    state: State,
+    /// Set exactly when the job is queued.
+    waiting: Option<Waiting>,
+    /// What a starting job is doing, such as pulling its image.
+    preparing: Option<String>,
+    progress: Option<ProgressView>,
+    /// Set when a running job has logged nothing for a long time. It is not stopped for that.
+    silent_seconds: Option<u64>,
+    /// 128 + N after signal N.
+    exit_code: Option<i32>,
+    failure: Option<Failure>,
+    owner: UserId,
+    model: Option<ModelId>,
+    dataset: Option<DatasetId>,
+    action: Option<String>,
+    after: Option<JobId>,
+    pool: String,
+    /// On each node.
+    gpus: u32,
+    nodes: u32,
+    /// The GPUs of the latest attempt, in a local pool.
+    devices: Vec<String>,
+    gpu_type: Option<String>,
+    cpus: Option<u32>,
+    memory_mb: Option<u64>,
+    priority: i32,
+    time_limit: Option<f64>,
+    retries: u32,
+    attempts: u32,
+    created_at: Timestamp,
+    started_at: Option<Timestamp>,
+    ended_at: Option<Timestamp>,
+    /// Left out of lists.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    work: Option<WorkView>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = JobProgress)]
+struct ProgressView {
+    epoch: Option<i64>,
+    max_epoch: Option<i64>,
+    step: Option<i64>,
+    max_step: Option<i64>,
+    eta: Option<String>,
+    message: Option<String>,
+    /// The latest value of each.
+    metrics: BTreeMap<String, f64>,
+}
+
+/// What the job runs: a command, or a network's action.
+#[derive(Default, Serialize, ToSchema)]
+#[schema(as = JobWork)]
+struct WorkView {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    command: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    image: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    network: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    release: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    spec: Option<Value>,
+    #[schema(value_type = BTreeMap<String, String>)]
+    env: Variables,
+}
+
+impl From<&Progress> for ProgressView {
+    fn from(progress: &Progress) -> Self {
+        let curves = progress.graphical.iter().chain(&progress.kpi);
+        Self {
+            epoch: progress.epoch,
+            max_epoch: progress.max_epoch,
+            step: progress.step.or(progress.cur_iter),
+            max_step: progress.max_step,
+            eta: progress.eta.clone(),
+            message: progress.message.clone(),
+            metrics: curves.filter_map(|(name, curve)| Some((name.clone(), curve.latest?))).collect(),
+        }
+    }
+}
+
+impl From<JobReport> for JobView {
+    fn from(JobReport { job, waiting, progress, silent_for, .. }: JobReport) -> Self {
+        Self {
+            model: job.model(),
+            dataset: job.dataset(),
+            id: job.id,
+            name: job.name,
+            state: job.status.state,
+            waiting,
+            preparing: job.status.note.filter(|_| job.status.state == State::Starting),
+            progress: progress.as_deref().map(ProgressView::from),
+            silent_seconds: silent_for.map(|silence| silence.as_secs()),
+            exit_code: job.status.exit_code,
+            failure: job.status.failure,
+            owner: job.owner,
+            action: job.action,
+            after: job.parent,
+            pool: job.pool,
+            gpus: job.resources.gpus,
+            nodes: job.resources.nodes,
+            devices: job.status.devices,
+            gpu_type: job.resources.gpu_type,
+            cpus: job.resources.cpus,
+            memory_mb: job.resources.memory_mb,
+            priority: job.priority,
+            time_limit: job.resources.time_limit.map(|limit| limit.as_secs_f64()),
+            retries: job.retries,
+            attempts: job.status.attempts,
+            created_at: job.created_at,
+            started_at: job.status.started_at,
+            ended_at: job.status.ended_at,
+            work: None,
+        }
+    }
+}
+
+impl JobView {
+    pub async fn in_full(service: &Arc<Service>, caller: &Caller, job: Job) -> Result<Self> {
+        let work = service.work(caller, &job).await?;
+        let env = variables(&work.env, caller, job.owner);
+        let work = match work.task {
+            Task::Command(task) => WorkView { command: Some(task.argv), image: task.image, env, ..WorkView::default() },
+            Task::Action(task) => {
+                let (network, release, spec) = (Some(task.network), Some(task.release), Some(task.spec));
+                WorkView { network, release, spec, env, ..WorkView::default() }
+            }
+        };
+        Ok(Self { work: Some(work), ..service.report(job).await?.into() })
+    }
+}

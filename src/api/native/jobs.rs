@@ -1,0 +1,173 @@
+//! Reading and steering jobs.
+
+use axum::{Json, extract::State};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{job_view::JobView, submit::seconds};
+use crate::{
+    api::{
+        App,
+        extract::{JsonBody, Path, Query},
+    },
+    domain::{
+        ids::{DatasetId, JobId, ModelId, UserId},
+        job::{Event, Subject},
+        lifecycle,
+        user::Caller,
+    },
+    service::{Error, JobReport, Result},
+    store::{Cursor, JobFilter},
+};
+
+const DEFAULT_PAGE: u32 = 100;
+const LARGEST_PAGE: u32 = 1000;
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Filters {
+    /// One state, or several with commas between.
+    state: Option<String>,
+    owner: Option<UserId>,
+    model: Option<ModelId>,
+    dataset: Option<DatasetId>,
+    /// The jobs that follow this one.
+    after: Option<JobId>,
+    pool: Option<String>,
+    action: Option<String>,
+    name: Option<String>,
+    id_prefix: Option<String>,
+    /// The `next` of the page before.
+    cursor: Option<String>,
+    #[param(minimum = 1, maximum = 1000)]
+    limit: Option<u32>,
+}
+
+impl Filters {
+    /// Asks for one more than the page, which shows whether another follows.
+    fn into_filter(self, page: u32) -> std::result::Result<JobFilter, String> {
+        if !(1..=LARGEST_PAGE).contains(&page) {
+            return Err(format!("`limit` must be from 1 to {LARGEST_PAGE}"));
+        }
+        if self.model.is_some() && self.dataset.is_some() {
+            return Err("give `model` or `dataset`, not both".to_owned());
+        }
+        let state = |name: &str| {
+            serde_json::from_value::<lifecycle::State>(name.into()).map_err(|why| format!("`state`: {why}"))
+        };
+        let cursor = |text: String| text.parse().map_err(|()| "`cursor` must be the `next` of an earlier page");
+        Ok(JobFilter {
+            states: self
+                .state
+                .iter()
+                .flat_map(|names| names.split(','))
+                .map(state)
+                .collect::<std::result::Result<_, _>>()?,
+            owner: self.owner,
+            subject: self.model.map(Subject::Model).or(self.dataset.map(Subject::Dataset)),
+            parent: self.after,
+            pool: self.pool,
+            action: self.action,
+            name: self.name,
+            id_prefix: self.id_prefix.map(|prefix| prefix.to_lowercase()),
+            older_than: self.cursor.map(cursor).transpose()?,
+            limit: Some(page + 1),
+        })
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct JobPage {
+    jobs: Vec<JobView>,
+    /// The cursor of the next page; null on the last.
+    next: Option<String>,
+}
+
+/// List jobs, newest first
+#[utoipa::path(get, path = "/taod/v1/jobs", tag = "jobs", params(Filters), responses((status = 200, body = JobPage)))]
+pub async fn list(State(service): App, caller: Caller, Query(filters): Query<Filters>) -> Result<Json<JobPage>> {
+    let page = filters.limit.unwrap_or(DEFAULT_PAGE);
+    let mut jobs = service.jobs(&caller, filters.into_filter(page).map_err(Error::Invalid)?).await?;
+    let more = jobs.len() > page as usize;
+    jobs.truncate(page as usize);
+    let next = jobs.last().filter(|_| more).map(|last| Cursor::from(last).to_string());
+    Ok(Json(JobPage { jobs: service.reports(jobs).await?.into_iter().map(JobView::from).collect(), next }))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Patience {
+    /// Answer as soon as the job has ended, or after this many seconds.
+    wait: Option<f64>,
+}
+
+/// Get a job, or wait for it to end
+#[utoipa::path(get, path = "/taod/v1/jobs/{id}", tag = "jobs", params(("id" = JobId, Path), Patience),
+    responses((status = 200, body = JobView)))]
+pub async fn get(
+    State(service): App,
+    caller: Caller,
+    Path(id): Path<JobId>,
+    Query(patience): Query<Patience>,
+) -> Result<Json<JobView>> {
+    let patience = seconds("wait", patience.wait).map_err(Error::Invalid)?.unwrap_or_default();
+    let job = service.await_job(&caller, id, patience).await?;
+    JobView::in_full(&service, &caller, job).await.map(Json)
+}
+
+/// Cancel a job; it is `stopping` until its processes are gone
+#[utoipa::path(post, path = "/taod/v1/jobs/{id}/cancel", tag = "jobs", params(("id" = JobId, Path)),
+    responses((status = 200, body = JobView)))]
+pub async fn cancel(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<JobView>> {
+    JobView::in_full(&service, &caller, service.cancel_job(&caller, id).await?).await.map(Json)
+}
+
+/// Stop a job and free its GPUs, to resume it later
+#[utoipa::path(post, path = "/taod/v1/jobs/{id}/pause", tag = "jobs", params(("id" = JobId, Path)),
+    responses((status = 200, body = JobView)))]
+pub async fn pause(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<JobView>> {
+    JobView::in_full(&service, &caller, service.pause_job(&caller, id).await?).await.map(Json)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Resumption {
+    /// Merged over the job's spec, as to train for more epochs.
+    #[schema(value_type = Option<Object>)]
+    spec: Option<Map<String, Value>>,
+}
+
+/// Queue a paused or ended job again, from its last checkpoint
+#[utoipa::path(post, path = "/taod/v1/jobs/{id}/resume", tag = "jobs", params(("id" = JobId, Path)),
+    request_body = Option<Resumption>, responses((status = 200, body = JobView)))]
+pub async fn resume(
+    State(service): App,
+    caller: Caller,
+    Path(id): Path<JobId>,
+    JsonBody(body): JsonBody<Resumption>,
+) -> Result<Json<JobView>> {
+    let job = service.resume_job(&caller, id, body.spec.map(Value::Object)).await?;
+    JobView::in_full(&service, &caller, job).await.map(Json)
+}
+
+/// Delete a job that is not running, with its results and log
+#[utoipa::path(delete, path = "/taod/v1/jobs/{id}", tag = "jobs", params(("id" = JobId, Path)),
+    responses((status = 200, description = "The job as it was", body = JobView)))]
+pub async fn delete(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<JobView>> {
+    Ok(Json(JobReport::bare(service.delete_job(&caller, id).await?).into()))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Timeline {
+    events: Vec<Event>,
+}
+
+/// A job's timeline, oldest first
+#[utoipa::path(get, path = "/taod/v1/jobs/{id}/events", tag = "jobs", params(("id" = JobId, Path)),
+    responses((status = 200, body = Timeline)))]
+pub async fn events(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<Timeline>> {
+    Ok(Json(Timeline { events: service.events(&caller, id).await? }))
+}

@@ -1,0 +1,130 @@
+//! `/taod/v1`: our own API, with everything that TAO's lacks. Made for curl; unknown fields are refused by name.
+
+mod datasets;
+mod job_view;
+mod jobs;
+mod logs;
+mod models;
+mod networks;
+mod outputs;
+mod pools;
+mod submit;
+mod users;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::{problem::Problem, routes::Routes};
+use crate::domain::{
+    about::{About, Environment},
+    ids::UserId,
+    secret::HIDDEN,
+    user::Caller,
+};
+
+pub fn routes() -> Routes {
+    Routes::new::<ErrorReply>("taod", "taod", render_problem)
+        .with(routes!(submit::submit, jobs::list))
+        .with(routes!(jobs::get, jobs::delete))
+        .with(routes!(jobs::cancel))
+        .with(routes!(jobs::pause))
+        .with(routes!(jobs::resume))
+        .with(routes!(jobs::events))
+        .with(routes!(logs::get))
+        .with(routes!(outputs::metrics))
+        .with(routes!(outputs::plan))
+        .with(routes!(outputs::files))
+        .with(routes!(outputs::file))
+        .with(routes!(outputs::archive))
+        .with(routes!(datasets::create, datasets::list))
+        .with(routes!(datasets::get, datasets::update, datasets::delete))
+        .with(routes!(datasets::upload))
+        .with(routes!(datasets::files))
+        .with(routes!(datasets::file))
+        .with(routes!(datasets::schema))
+        .with(routes!(models::create, models::list))
+        .with(routes!(models::get, models::update, models::delete))
+        .with(routes!(models::schema))
+        .with(routes!(networks::list))
+        .with(routes!(networks::get))
+        .with(routes!(networks::schema))
+        .with(routes!(pools::list))
+        .with(routes!(pools::get))
+        .with(routes!(pools::drain))
+        .with(routes!(pools::undrain))
+        .with(routes!(pools::usage))
+        .with(routes!(users::me))
+        .with(routes!(users::create, users::list))
+        .with(routes!(users::get, users::update))
+        .with(routes!(users::create_key, users::keys))
+        .with(routes!(users::revoke_key))
+}
+
+#[derive(Serialize, ToSchema)]
+struct ErrorReply {
+    error: ErrorDetail,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ErrorDetail {
+    code: &'static str,
+    /// What was wrong, and what to do.
+    message: String,
+}
+
+pub fn render_problem(Problem { status, message }: Problem) -> Value {
+    let code = match status.as_u16() {
+        401 => "unauthorized",
+        403 => "forbidden",
+        404 => "not_found",
+        405 => "method_not_allowed",
+        409 => "conflict",
+        413 => "too_large",
+        429 => "over_limit",
+        503 => "unavailable",
+        500.. => "internal",
+        _ => "invalid",
+    };
+    json!(ErrorReply { error: ErrorDetail { code, message } })
+}
+
+type Variables = BTreeMap<String, String>;
+
+fn environment(variables: Variables) -> Environment {
+    variables.into_iter().map(|(name, value)| (name, value.into())).collect()
+}
+
+/// Values are shown to their owner alone.
+fn variables(env: &Environment, caller: &Caller, owner: UserId) -> Variables {
+    let shown = |value| if caller.user.id == owner { value } else { HIDDEN };
+    env.iter().map(|(name, value)| (name.clone(), shown(value.expose()).to_owned())).collect()
+}
+
+/// The fields that datasets and models share. One that is left out keeps its value.
+struct AboutChanges {
+    name: Option<String>,
+    description: Option<String>,
+    public: Option<bool>,
+    read_only: Option<bool>,
+    env: Option<Variables>,
+}
+
+impl AboutChanges {
+    fn apply(self, about: &mut About) {
+        replace(&mut about.name, self.name);
+        replace(&mut about.description, self.description);
+        replace(&mut about.public, self.public);
+        replace(&mut about.read_only, self.read_only);
+        replace(&mut about.env, self.env.map(environment));
+    }
+}
+
+fn replace<T>(field: &mut T, value: Option<T>) {
+    if let Some(value) = value {
+        *field = value;
+    }
+}

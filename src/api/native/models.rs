@@ -1,0 +1,203 @@
+//! Models.
+
+use std::collections::BTreeMap;
+
+use axum::{Json, extract::State, http::StatusCode};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::{IntoParams, ToSchema};
+
+use super::{AboutChanges, replace, variables};
+use crate::{
+    api::{
+        App,
+        extract::{JsonBody, Path, Query},
+    },
+    domain::{
+        ids::{DatasetId, JobId, ModelId, UserId},
+        job::Subject,
+        model::{CheckpointMethod, Model},
+        time::Timestamp,
+        user::Caller,
+    },
+    service::{Error, NewModel, Result, Service, nullable},
+};
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Model)]
+pub struct ModelView {
+    id: ModelId,
+    name: String,
+    description: String,
+    network: String,
+    release: String,
+    actions: Vec<String>,
+    train_datasets: Vec<DatasetId>,
+    eval_dataset: Option<DatasetId>,
+    inference_dataset: Option<DatasetId>,
+    calibration_dataset: Option<DatasetId>,
+    pretrained: Vec<ModelId>,
+    metric: Option<String>,
+    checkpoint: CheckpointMethod,
+    checkpoint_epochs: BTreeMap<JobId, u32>,
+    /// Shown to the model's owner alone.
+    encryption_key: Option<String>,
+    env: BTreeMap<String, String>,
+    owner: UserId,
+    public: bool,
+    read_only: bool,
+    created_at: Timestamp,
+    updated_at: Timestamp,
+}
+
+fn view(service: &Service, caller: &Caller, model: Model) -> ModelView {
+    ModelView {
+        actions: service.network_of_model(&model).map(|network| network.action_names()).unwrap_or_default(),
+        env: variables(&model.about.env, caller, model.owner),
+        encryption_key: (caller.user.id == model.owner).then(|| model.encryption_key.expose().to_owned()),
+        id: model.id,
+        name: model.about.name,
+        description: model.about.description,
+        network: model.network,
+        release: model.release,
+        train_datasets: model.datasets.train,
+        eval_dataset: model.datasets.eval,
+        inference_dataset: model.datasets.inference,
+        calibration_dataset: model.datasets.calibration,
+        pretrained: model.pretrained,
+        metric: model.metric,
+        checkpoint: model.checkpoint.method,
+        checkpoint_epochs: model.checkpoint.epochs,
+        owner: model.owner,
+        public: model.about.public,
+        read_only: model.about.read_only,
+        created_at: model.created_at,
+        updated_at: model.updated_at,
+    }
+}
+
+/// `network` is required at creation; it and `release` are then fixed. Null clears a dataset or the metric.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ModelFields {
+    name: Option<String>,
+    description: Option<String>,
+    #[schema(example = "classification_timm")]
+    network: Option<String>,
+    /// By default the newest that has the network.
+    release: Option<String>,
+    train_datasets: Option<Vec<DatasetId>>,
+    #[serde(default, deserialize_with = "nullable")]
+    eval_dataset: Option<Option<DatasetId>>,
+    #[serde(default, deserialize_with = "nullable")]
+    inference_dataset: Option<Option<DatasetId>>,
+    #[serde(default, deserialize_with = "nullable")]
+    calibration_dataset: Option<Option<DatasetId>>,
+    /// Models whose weights training starts from.
+    pretrained: Option<Vec<ModelId>>,
+    /// Picks the best epoch; by default the network's main metric.
+    #[serde(default, deserialize_with = "nullable")]
+    metric: Option<Option<String>>,
+    /// Which of its parent's checkpoints a job gets.
+    checkpoint: Option<CheckpointMethod>,
+    /// For `checkpoint: "epoch"`, by parent job.
+    checkpoint_epochs: Option<BTreeMap<JobId, u32>>,
+    encryption_key: Option<String>,
+    /// For each of the model's jobs.
+    env: Option<BTreeMap<String, String>>,
+    public: Option<bool>,
+    /// Guards against deletion.
+    read_only: Option<bool>,
+}
+
+impl ModelFields {
+    fn apply(self, model: &mut Model) -> Result<()> {
+        let Self { name, description, public, read_only, env, .. } = self;
+        AboutChanges { name, description, public, read_only, env }.apply(&mut model.about);
+        replace(&mut model.network, self.network);
+        replace(&mut model.release, self.release);
+        replace(&mut model.datasets.train, self.train_datasets);
+        replace(&mut model.datasets.eval, self.eval_dataset);
+        replace(&mut model.datasets.inference, self.inference_dataset);
+        replace(&mut model.datasets.calibration, self.calibration_dataset);
+        replace(&mut model.pretrained, self.pretrained);
+        replace(&mut model.metric, self.metric);
+        replace(&mut model.checkpoint.method, self.checkpoint);
+        replace(&mut model.checkpoint.epochs, self.checkpoint_epochs);
+        replace(&mut model.encryption_key, self.encryption_key.map(Into::into));
+        Ok(())
+    }
+}
+
+/// Create a model
+#[utoipa::path(post, path = "/taod/v1/models", tag = "models", request_body = ModelFields,
+    responses((status = 201, body = ModelView)))]
+pub async fn create(
+    State(service): App,
+    caller: Caller,
+    JsonBody(mut fields): JsonBody<ModelFields>,
+) -> Result<(StatusCode, Json<ModelView>)> {
+    let missing = || Error::Invalid("`network` is missing; GET /taod/v1/networks lists them".to_owned());
+    let new = NewModel { network: fields.network.take().ok_or_else(missing)?, release: fields.release.take() };
+    let model = service.create_model(&caller, new, |model| fields.apply(model)).await?;
+    Ok((StatusCode::CREATED, Json(view(&service, &caller, model))))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ModelList {
+    models: Vec<ModelView>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Filters {
+    network: Option<String>,
+    owner: Option<UserId>,
+}
+
+/// List your own and the public models
+#[utoipa::path(get, path = "/taod/v1/models", tag = "models", params(Filters), responses((status = 200, body = ModelList)))]
+pub async fn list(State(service): App, caller: Caller, Query(filters): Query<Filters>) -> Result<Json<ModelList>> {
+    let mut models = service.models(&caller).await?;
+    models.retain(|model| filters.network.as_ref().is_none_or(|network| *network == model.network));
+    models.retain(|model| filters.owner.is_none_or(|owner| owner == model.owner));
+    Ok(Json(ModelList { models: models.into_iter().map(|model| view(&service, &caller, model)).collect() }))
+}
+
+/// Get a model
+#[utoipa::path(get, path = "/taod/v1/models/{id}", tag = "models", params(("id" = ModelId, Path)),
+    responses((status = 200, body = ModelView)))]
+pub async fn get(State(service): App, caller: Caller, Path(id): Path<ModelId>) -> Result<Json<ModelView>> {
+    Ok(Json(view(&service, &caller, service.model(&caller, id).await?)))
+}
+
+/// Change some of a model's fields; jobs already submitted are not affected
+#[utoipa::path(patch, path = "/taod/v1/models/{id}", tag = "models", params(("id" = ModelId, Path)),
+    request_body = ModelFields, responses((status = 200, body = ModelView)))]
+pub async fn update(
+    State(service): App,
+    caller: Caller,
+    Path(id): Path<ModelId>,
+    JsonBody(fields): JsonBody<ModelFields>,
+) -> Result<Json<ModelView>> {
+    Ok(Json(view(&service, &caller, service.update_model(&caller, id, |model| fields.apply(model)).await?)))
+}
+
+/// Delete a model with all its jobs, none of which may be running
+#[utoipa::path(delete, path = "/taod/v1/models/{id}", tag = "models", params(("id" = ModelId, Path)),
+    responses((status = 200, description = "The model as it was", body = ModelView)))]
+pub async fn delete(State(service): App, caller: Caller, Path(id): Path<ModelId>) -> Result<Json<ModelView>> {
+    Ok(Json(view(&service, &caller, service.delete_model(&caller, id).await?)))
+}
+
+/// The parameters and default spec of one of a model's actions
+#[utoipa::path(get, path = "/taod/v1/models/{id}/schemas/{action}", tag = "models",
+    params(("id" = ModelId, Path), ("action" = String, Path)), responses((status = 200, body = Object)))]
+pub async fn schema(
+    State(service): App,
+    caller: Caller,
+    Path((id, action)): Path<(ModelId, String)>,
+) -> Result<Json<Value>> {
+    service.schema(&caller, Subject::Model(id), &action).await.map(Json)
+}

@@ -1,0 +1,92 @@
+//! The catalogue of networks.
+
+use axum::{Json, extract::State};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::{IntoParams, ToSchema};
+
+use crate::{
+    api::{
+        App,
+        extract::{Path, Query},
+    },
+    catalog::Network,
+    domain::user::Caller,
+    service::{Error, Result},
+};
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Network)]
+pub struct NetworkView {
+    name: String,
+    release: String,
+    dataset_type: String,
+    formats: Vec<String>,
+    actions: Vec<String>,
+    /// What picks its best epoch.
+    metric: Option<String>,
+}
+
+impl From<&Network> for NetworkView {
+    fn from(network: &Network) -> Self {
+        Self {
+            name: network.name.clone(),
+            release: network.release.clone(),
+            dataset_type: network.dataset_type.clone(),
+            formats: network.formats.clone(),
+            actions: network.action_names(),
+            metric: network.metric.as_ref().map(|metric| metric.name.clone()),
+        }
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Release {
+    /// By default, each network is shown as in the newest release that has it.
+    release: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct NetworkList {
+    networks: Vec<NetworkView>,
+    /// Newest first.
+    releases: Vec<String>,
+}
+
+/// List the networks
+#[utoipa::path(get, path = "/taod/v1/networks", tag = "networks", params(Release), responses((status = 200, body = NetworkList)))]
+pub async fn list(
+    State(service): App,
+    _: Caller,
+    Query(Release { release }): Query<Release>,
+) -> Result<Json<NetworkList>> {
+    let networks = service.networks(release).await?.iter().map(|network| NetworkView::from(&**network)).collect();
+    Ok(Json(NetworkList { networks, releases: service.releases_newest_first() }))
+}
+
+/// Get a network
+#[utoipa::path(get, path = "/taod/v1/networks/{name}", tag = "networks", params(("name" = String, Path), Release),
+    responses((status = 200, body = NetworkView)))]
+pub async fn get(
+    State(service): App,
+    _: Caller,
+    Path(name): Path<String>,
+    Query(Release { release }): Query<Release>,
+) -> Result<Json<NetworkView>> {
+    Ok(Json(NetworkView::from(&*service.network(&name, release).map_err(Error::NotFound)?)))
+}
+
+/// The parameters and default spec of one of a network's actions
+#[utoipa::path(get, path = "/taod/v1/networks/{name}/schemas/{action}", tag = "networks",
+    params(("name" = String, Path), ("action" = String, Path), Release), responses((status = 200, body = Object)))]
+pub async fn schema(
+    State(service): App,
+    _: Caller,
+    Path((name, action)): Path<(String, String)>,
+    Query(Release { release }): Query<Release>,
+) -> Result<Json<Value>> {
+    let network = service.network(&name, release).map_err(Error::NotFound)?;
+    Ok(Json(network.action(&action).map_err(Error::NotFound)?.schema(&[])))
+}

@@ -1,0 +1,190 @@
+//! Submitting a job.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use axum::{
+    Json,
+    body::Body,
+    extract::State,
+    http::{HeaderMap, StatusCode, header},
+    response::{IntoResponse, Response},
+};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
+use utoipa::{IntoParams, ToSchema};
+
+use super::{environment, job_view::JobView};
+use crate::{
+    api::{
+        App,
+        extract::{Query, parse_json, read_text},
+    },
+    domain::{
+        ids::{DatasetId, JobId, ModelId},
+        job::{CommandTask, Subject},
+        user::Caller,
+    },
+    service::{Error, JobRequest, Plan, Result, TaskRequest},
+    store::Receipt,
+};
+
+const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
+const MAX_SECONDS: f64 = 1e9;
+
+/// Exactly one of `model`, `dataset` and `command`.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct NewJob {
+    model: Option<ModelId>,
+    dataset: Option<DatasetId>,
+    /// With `model` or `dataset`.
+    action: Option<String>,
+    /// Merged over the action's defaults.
+    #[schema(value_type = Option<Object>)]
+    spec: Option<Map<String, Value>>,
+    /// A spec file as written, in place of `spec`.
+    spec_text: Option<String>,
+
+    /// A program and its arguments; no shell reads them.
+    #[schema(example = json!(["python", "train.py"]))]
+    command: Option<Vec<String>>,
+    image: Option<String>,
+    /// Text files for the command's working folder, by relative name.
+    files: Option<BTreeMap<String, String>>,
+    /// Each becomes the variable `TAOD_DATASET_<NAME>`.
+    datasets: Option<BTreeMap<String, DatasetId>>,
+
+    name: Option<String>,
+    env: Option<BTreeMap<String, String>>,
+    /// On each node. A command gets none unless it asks; an action takes the count from its spec.
+    gpus: Option<u32>,
+    nodes: Option<u32>,
+    cpus: Option<u32>,
+    memory_mb: Option<u64>,
+    /// A GPU model or a MIG profile.
+    gpu_type: Option<String>,
+    pool: Option<String>,
+    /// Higher goes first. Only admins may go above 0.
+    priority: Option<i32>,
+    /// Seconds for each attempt.
+    time_limit: Option<f64>,
+    /// Seconds between TERM and KILL.
+    stop_grace: Option<f64>,
+    /// New attempts after faults of the infrastructure.
+    retries: Option<u32>,
+    /// A job that must succeed first, and whose results this one reads.
+    after: Option<JobId>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Options {
+    /// Check the request and show its launch plan; queue nothing.
+    dry_run: Option<bool>,
+}
+
+/// Submit a job
+#[utoipa::path(post, path = "/taod/v1/jobs", tag = "jobs", request_body = NewJob,
+    params(Options, ("Idempotency-Key" = Option<String>, Header, description = "Makes a retry give the same job")),
+    responses(
+        (status = 201, description = "Queued, and on disk", body = JobView),
+        (status = 200, description = "The launch plan of a dry run", body = Plan)))]
+pub async fn submit(
+    State(service): App,
+    caller: Caller,
+    Query(options): Query<Options>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response> {
+    let text = read_text(body).await?;
+    let request = parse_json::<NewJob>(&text)?.into_request().map_err(Error::Invalid)?;
+    if options.dry_run == Some(true) {
+        return Ok(Json(service.draft(&caller, request, &[]).await?.plan).into_response());
+    }
+    let job = service.submit(&caller, request, receipt(&headers, &text)?).await?;
+    let location = [(header::LOCATION, format!("/taod/v1/jobs/{}", job.id))];
+    Ok((StatusCode::CREATED, location, Json(JobView::in_full(&service, &caller, job).await?)).into_response())
+}
+
+fn receipt(headers: &HeaderMap, body: &str) -> Result<Option<Receipt>> {
+    let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
+    let key = key.to_str().ok().filter(|key| (1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()));
+    let refusal =
+        || Error::Invalid(format!("Idempotency-Key must be 1 to {MAX_IDEMPOTENCY_KEY_BYTES} ASCII characters"));
+    // A retry may be spaced or ordered differently.
+    let mut request: Value = parse_json(body)?;
+    request.sort_all_objects();
+    Ok(Some(Receipt {
+        key: key.ok_or_else(refusal)?.to_owned(),
+        request_hash: hex::encode(Sha256::digest(request.to_string())),
+    }))
+}
+
+impl NewJob {
+    fn into_request(mut self) -> std::result::Result<JobRequest, String> {
+        Ok(JobRequest {
+            task: self.take_task()?,
+            name: self.name,
+            description: String::new(),
+            env: environment(self.env.unwrap_or_default()),
+            gpus: self.gpus,
+            nodes: self.nodes,
+            cpus: self.cpus,
+            memory_mb: self.memory_mb,
+            gpu_type: self.gpu_type,
+            pool: self.pool,
+            priority: self.priority.unwrap_or(0),
+            time_limit: seconds("time_limit", self.time_limit)?,
+            stop_grace: seconds("stop_grace", self.stop_grace)?,
+            retries: self.retries,
+            after: self.after,
+        })
+    }
+
+    fn take_task(&mut self) -> std::result::Result<TaskRequest, String> {
+        let refuse = |fields: [(&str, bool); 3], belongs_with: &str| match fields.iter().find(|(_, given)| *given) {
+            Some((field, _)) => Err(format!("`{field}` goes only with {belongs_with}")),
+            None => Ok(()),
+        };
+        let subject = match (self.model, self.dataset, self.command.take()) {
+            (Some(model), None, None) => Subject::Model(model),
+            (None, Some(dataset), None) => Subject::Dataset(dataset),
+            (None, None, Some(argv)) => {
+                let of_actions = [
+                    ("action", self.action.is_some()),
+                    ("spec", self.spec.is_some()),
+                    ("spec_text", self.spec_text.is_some()),
+                ];
+                refuse(of_actions, "`model` or `dataset`")?;
+                let (files, datasets) =
+                    (self.files.take().unwrap_or_default(), self.datasets.take().unwrap_or_default());
+                return Ok(TaskRequest::Command(CommandTask { argv, image: self.image.take(), files, datasets }));
+            }
+            _ => return Err("give exactly one of `model`, `dataset` and `command`".to_owned()),
+        };
+        let of_commands =
+            [("image", self.image.is_some()), ("files", self.files.is_some()), ("datasets", self.datasets.is_some())];
+        refuse(of_commands, "`command`")?;
+        if self.spec.is_some() && self.spec_text.is_some() {
+            return Err("give `spec` or `spec_text`, not both".to_owned());
+        }
+        let action = self.action.take().ok_or("`action` is missing; give one, such as \"train\"")?;
+        Ok(TaskRequest::Action {
+            subject,
+            action,
+            spec: self.spec.take().map(Value::Object),
+            spec_text: self.spec_text.take(),
+        })
+    }
+}
+
+pub fn seconds(field: &str, value: Option<f64>) -> std::result::Result<Option<Duration>, String> {
+    match value {
+        Some(seconds) if !(0.0..=MAX_SECONDS).contains(&seconds) => {
+            Err(format!("`{field}` must be a number of seconds from 0 to {MAX_SECONDS}"))
+        }
+        _ => Ok(value.map(Duration::from_secs_f64)),
+    }
+}

@@ -1,0 +1,49 @@
+//! The command line.
+
+mod diagnose;
+mod serve;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the server
+    Serve(serve::Args),
+    /// Say why a training log ended in failure, and what to change
+    Diagnose(diagnose::Args),
+    /// Hold one attempt of a job; only the server starts this
+    #[command(hide = true)]
+    Supervise { attempt_dir: PathBuf },
+}
+
+pub fn run() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Serve(args) => block_on(serve::run(args)).map(|()| ExitCode::SUCCESS),
+        Command::Diagnose(args) => diagnose::run(&args).map(|()| ExitCode::SUCCESS),
+        Command::Supervise { attempt_dir } => Ok(crate::supervisor::run(&attempt_dir)),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("taod: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Only commands that need a runtime get one, which keeps a supervisor small.
+fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    #[expect(deprecated, reason = "the other provider is a long C build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(command);
+    // File work that is still going on is safe to cut short, as a crash would.
+    runtime.shutdown_background();
+    outcome
+}

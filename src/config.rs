@@ -1,0 +1,220 @@
+//! The configuration file. Every setting is optional, and an unknown key is an error that names it.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, anyhow, bail};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use crate::{executor, storage};
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub default_pool: Option<String>,
+    #[serde(rename = "pools")]
+    pool_tables: BTreeMap<String, toml::Table>,
+    #[serde(skip)]
+    pub pools: BTreeMap<String, PoolConfig>,
+    /// A ready interpreter for the bundled trainer.
+    pub python: Option<String>,
+    pub catalog_dir: Option<PathBuf>,
+    pub registry: Option<String>,
+    pub diagnosis_rules: Option<PathBuf>,
+    pub lease_seconds: u32,
+    pub jobs: JobDefaults,
+    pub limits: Limits,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            default_pool: None,
+            pool_tables: BTreeMap::new(),
+            pools: BTreeMap::new(),
+            python: None,
+            catalog_dir: None,
+            registry: None,
+            diagnosis_rules: None,
+            lease_seconds: 10,
+            jobs: JobDefaults::default(),
+            limits: Limits::default(),
+        }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobDefaults {
+    pub retries: u32,
+    pub stop_grace_seconds: u32,
+    /// A running job that logs nothing for this long is flagged.
+    pub silence_seconds: u32,
+}
+
+impl Default for JobDefaults {
+    fn default() -> Self {
+        Self { retries: 0, stop_grace_seconds: 10, silence_seconds: 1800 }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub max_gpus_per_user: Option<u32>,
+    pub max_queued_per_user: Option<u32>,
+    pub max_upload_bytes: u64,
+    pub max_unpacked_bytes: u64,
+    pub max_archive_entries: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        const TEBIBYTE: u64 = 1 << 40;
+        Self {
+            max_gpus_per_user: None,
+            max_queued_per_user: None,
+            max_upload_bytes: TEBIBYTE,
+            max_unpacked_bytes: TEBIBYTE,
+            max_archive_entries: 20_000_000,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct PoolConfig {
+    pub backend: Backend,
+    /// Images that untrusted users may name; `*` stands for any text.
+    pub allow_images: Vec<String>,
+    pub mpirun_args: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Backend {
+    Local(Box<executor::local::Settings>),
+    Slurm(Box<executor::slurm::Settings>),
+    #[cfg(feature = "kubernetes")]
+    Kubernetes(Box<executor::kubernetes::Settings>),
+}
+
+impl Backend {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Local(_) => "local",
+            Self::Slurm(_) => "slurm",
+            #[cfg(feature = "kubernetes")]
+            Self::Kubernetes(_) => "kubernetes",
+        }
+    }
+}
+
+impl Config {
+    pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(file) = file else { return Self::parse("") };
+        let read = || {
+            let text = storage::text::decode(&std::fs::read(file)?).map_err(anyhow::Error::msg)?;
+            let mut config = Self::parse(&text)?;
+            for path in [&mut config.catalog_dir, &mut config.diagnosis_rules].into_iter().flatten() {
+                *path = file.with_file_name("").join(&*path);
+            }
+            anyhow::Ok(config)
+        };
+        read().with_context(|| format!("configuration file {}", file.display()))
+    }
+
+    fn parse(text: &str) -> anyhow::Result<Self> {
+        let mut config: Self = toml::from_str(text)?;
+        let mut tables = std::mem::take(&mut config.pool_tables);
+        if tables.is_empty() {
+            tables.insert("local".to_owned(), toml::Table::new());
+        }
+        for (name, table) in tables {
+            if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+                bail!("pool name {name:?} may hold only letters, digits, `-`, `_` and `.`");
+            }
+            let pool = PoolConfig::parse(table).with_context(|| format!("[pools.{name}]"))?;
+            config.pools.insert(name, pool);
+        }
+        match &config.default_pool {
+            Some(name) if !config.pools.contains_key(name) => {
+                bail!("`default_pool` is {name:?}, but the pools are: {}", config.pool_names())
+            }
+            None if config.pools.len() == 1 => config.default_pool = config.pools.keys().next().cloned(),
+            _ => {}
+        }
+        if config.lease_seconds == 0 {
+            bail!("`lease_seconds` must be at least 1");
+        }
+        Ok(config)
+    }
+
+    pub fn pool_names(&self) -> String {
+        self.pools.keys().map(String::as_str).collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl PoolConfig {
+    fn parse(mut table: toml::Table) -> anyhow::Result<Self> {
+        let executor: Option<String> = take(&mut table, "executor")?;
+        let allow_images = take(&mut table, "allow_images")?.unwrap_or_default();
+        let mpirun_args = take(&mut table, "mpirun_args")?.unwrap_or_default();
+        let backend = match executor.as_deref().unwrap_or("local") {
+            "local" => Backend::Local(table.try_into()?),
+            "slurm" => Backend::Slurm(table.try_into()?),
+            #[cfg(feature = "kubernetes")]
+            "kubernetes" => Backend::Kubernetes(table.try_into()?),
+            #[cfg(not(feature = "kubernetes"))]
+            "kubernetes" => bail!("this taod was built without the `kubernetes` feature"),
+            other => bail!("`executor` is {other:?}; use local, slurm or kubernetes"),
+        };
+        Ok(Self { backend, allow_images, mpirun_args })
+    }
+
+    pub fn allows_image(&self, image: &str) -> bool {
+        // `..` would lead a pattern such as `/images/*` out of its folder.
+        let climbs = image.split('/').any(|part| part == "..");
+        !climbs && self.allow_images.iter().any(|pattern| matches(pattern, image))
+    }
+}
+
+fn take<T: DeserializeOwned>(table: &mut toml::Table, key: &str) -> anyhow::Result<Option<T>> {
+    table.remove(key).map(|value| value.try_into().map_err(|why| anyhow!("`{key}`: {why}"))).transpose()
+}
+
+fn matches(pattern: &str, text: &str) -> bool {
+    let literals: Vec<_> = pattern.split('*').map(regex::escape).collect();
+    regex::Regex::new(&format!("^{}$", literals.join(".*"))).is_ok_and(|pattern| pattern.is_match(text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn refusal(text: &str) -> String {
+        format!("{:#}", Config::parse(text).unwrap_err())
+    }
+
+    #[test]
+    fn no_configuration_means_one_local_pool() {
+        assert_eq!(Config::parse("").unwrap().default_pool.as_deref(), Some("local"));
+    }
+
+    #[test]
+    fn a_wrong_key_or_value_is_named() {
+        assert!(refusal("defualt_pool = 'a'").contains("defualt_pool"));
+        let nested = refusal("[pools.dgx]\ngpu = []");
+        assert!(nested.contains("pools.dgx") && nested.contains("`gpu`"), "{nested}");
+        assert!(refusal("[pools.dgx]\nmax_cpu_jobs = 'many'").contains("max_cpu_jobs"));
+        assert!(refusal("default_pool = 'hpc'\n[pools.dgx]").contains("the pools are: dgx"));
+    }
+
+    #[test]
+    fn image_patterns_match_the_whole_name() {
+        let config = Config::parse("[pools.a]\nallow_images = ['nvcr.io/nvidia/*', '/images/*.sif']").unwrap();
+        let allows = |image| config.pools["a"].allows_image(image);
+        assert!(allows("nvcr.io/nvidia/pytorch:24.04-py3") && allows("/images/a.sif"));
+        assert!(!allows("example.org/nvcr.io/nvidia/x") && !allows("nvcrxio/nvidia/x") && !allows("/images/../a.sif"));
+    }
+}

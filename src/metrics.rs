@@ -1,0 +1,102 @@
+//! Prometheus metrics. Totals only: no label names a user or a job.
+//!
+//! Whatever the database knows is read from it at each scrape, so it is the same on every replica and survives a
+//! restart. Only the two histograms are this server's own.
+
+use std::{collections::HashMap, time::Duration};
+
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use crate::{
+    domain::lifecycle::State,
+    executor::Capacity,
+    store::{self, Session},
+};
+
+type Labels = Vec<(&'static str, String)>;
+type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
+
+pub struct Metrics {
+    requests: Histograms,
+    waits: Histograms,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            requests: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 8))),
+            waits: Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.1, 4.0, 11))),
+        }
+    }
+}
+
+impl Metrics {
+    /// `route` is a pattern, never a path with ids in it.
+    pub fn request_answered(&self, method: &str, route: &str, status: u16, took: Duration) {
+        let labels = vec![("method", method.to_owned()), ("route", route.to_owned()), ("status", status.to_string())];
+        self.requests.get_or_create(&labels).observe(took.as_secs_f64());
+    }
+
+    pub fn job_waited(&self, pool: &str, wait: Duration) {
+        self.waits.get_or_create(&vec![("pool", pool.to_owned())]).observe(wait.as_secs_f64());
+    }
+
+    pub async fn render(&self, session: &mut Session, pools: Vec<String>) -> store::Result<String> {
+        let mut registry = Registry::with_prefix("taod");
+        let mut gauge = |name, help| {
+            let family = Family::<Labels, Gauge>::default();
+            registry.register(name, help, family.clone());
+            move |labels: &Labels, value: u32| {
+                family.get_or_create(labels).set(value.into());
+            }
+        };
+        let jobs = gauge("jobs", "Jobs that have not ended; the queued ones are the queue's depth");
+        let gpus = gauge("gpus", "GPUs and MIG slices in the pool");
+        let gpus_in_use = gauge("gpus_in_use", "GPUs and MIG slices held by jobs");
+        let pool_up = gauge("pool_up", "Whether the pool's backend answers");
+
+        let counts: HashMap<_, _> = session
+            .count_unended()
+            .await?
+            .into_iter()
+            .map(|(pool, state, jobs)| ((pool, state.name()), jobs))
+            .collect();
+        for pool in pools {
+            let labels = vec![("pool", pool.clone())];
+            for state in [State::Queued, State::Starting, State::Running, State::Stopping, State::Paused] {
+                let count = counts.get(&(pool.clone(), state.name())).copied().unwrap_or(0);
+                jobs(&vec![("pool", pool.clone()), ("state", state.name().to_owned())], count);
+            }
+            let report = session.pool_report(&pool).await?;
+            pool_up(&labels, report.problem.is_none().into());
+            match report.capacity {
+                Some(Capacity::Host { devices, .. }) => gpus(&labels, devices.len() as u32),
+                Some(Capacity::Cluster { gpus: by_type, .. }) => gpus(&labels, by_type.values().sum()),
+                None => {}
+            }
+            let open = session.open_attempts(&pool).await?;
+            let placed = open.iter().filter(|open| open.job.status.state != State::Queued);
+            gpus_in_use(&labels, placed.map(|open| open.job.resources.total_gpus()).sum());
+        }
+
+        let outcomes = Family::<Labels, Counter>::default();
+        for (pool, outcome, count) in session.count_outcomes().await? {
+            outcomes.get_or_create(&vec![("pool", pool), ("outcome", outcome)]).inc_by(count);
+        }
+        registry.register("attempts", "Ended attempts, by outcome or cause of failure", outcomes);
+        registry.register("queue_wait_seconds", "From being queued to starting", self.waits.clone());
+        registry.register("http_request_duration_seconds", "Until a reply's headers", self.requests.clone());
+        let mut text = String::new();
+        encode(&mut text, &registry).expect("writing to a string cannot fail");
+        Ok(text)
+    }
+}

@@ -1,0 +1,140 @@
+//! Reads a pool's queue and decides each job's lot.
+//!
+//! The scheduler acts on this, and the API explains from it, so the reason that a user reads is the real one.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use super::plan::{self, Live, Queued, Share, Verdict, View};
+use crate::{
+    config::Limits,
+    domain::{
+        failure::Finding,
+        ids::{JobId, UserId},
+        lifecycle::State,
+        resources::Device,
+        time::Timestamp,
+    },
+    executor::Capacity,
+    store::{self, PoolReport, QueuedJob, Session},
+};
+
+/// GPU time older than this no longer counts against a user's share.
+const FAIR_SHARE_WINDOW: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Debug)]
+pub enum Lot {
+    Start(Vec<Device>),
+    Wait { code: &'static str, reason: Arc<str> },
+    Abandon(Finding),
+}
+
+fn wait(code: &'static str, reason: impl Into<Arc<str>>) -> Lot {
+    Lot::Wait { code, reason: reason.into() }
+}
+
+/// In order: jobs that a cluster already holds, those that are ready, those that wait for an input.
+pub async fn decide(session: &mut Session, pool: &str, limits: &Limits) -> store::Result<Vec<(JobId, Lot)>> {
+    let jobs = session.queue(pool).await?;
+    if jobs.is_empty() {
+        return Ok(Vec::new());
+    }
+    let report = session.pool_report(pool).await?;
+    let unreachable = report.problem.as_ref().map(|problem| format!("pool `{pool}` is unreachable: {problem}"));
+    let (mut lots, mut ready, mut held) = (Vec::new(), Vec::new(), Vec::new());
+    for job in jobs {
+        if job.status.attempt.is_some() {
+            let pending = job.status.note.as_deref().unwrap_or("being handed to the cluster");
+            lots.push((
+                job.id,
+                unreachable.as_deref().map_or_else(|| wait("cluster", pending), |why| wait("pool", why)),
+            ));
+        } else if let Some(lot) = hold(&job) {
+            held.push((job.id, lot));
+        } else {
+            let QueuedJob { id, owner, priority, resources, status, .. } = job;
+            ready.push(Queued {
+                job: id,
+                user: owner,
+                priority: priority.into(),
+                submitted_at: status.queued_at,
+                resources,
+            });
+        }
+    }
+    if !ready.is_empty() {
+        lots.extend(place(session, pool, limits, report, unreachable, &ready).await?);
+    }
+    lots.extend(held);
+    Ok(lots)
+}
+
+fn hold(job: &QueuedJob) -> Option<Lot> {
+    let parent_failed = |parent, how: &str| Lot::Abandon(Finding::new("parent-failed", format!("job {parent} {how}")));
+    match job.parent {
+        None | Some((_, Some(State::Succeeded))) => {
+            job.arriving_dataset.map(|dataset| wait("dataset", format!("dataset {dataset} is still arriving")))
+        }
+        Some((parent, Some(State::Failed))) => Some(parent_failed(parent, "had to succeed first, and it failed")),
+        Some((parent, Some(State::Canceled))) => Some(parent_failed(parent, "had to succeed first, and was canceled")),
+        Some((parent, None)) => Some(parent_failed(parent, "holds this job's input, and has been deleted")),
+        Some((parent, Some(state))) => {
+            Some(wait("parent", format!("waiting for job {parent}, which is {}", state.name())))
+        }
+    }
+}
+
+async fn place(
+    session: &mut Session,
+    pool: &str,
+    limits: &Limits,
+    report: PoolReport,
+    unreachable: Option<String>,
+    queued: &[Queued],
+) -> store::Result<Vec<(JobId, Lot)>> {
+    let Some(mut capacity) = report.capacity else {
+        let reason = unreachable.unwrap_or_else(|| format!("pool `{pool}` has not reported its capacity yet"));
+        return Ok(queued.iter().map(|job| (job.job, wait("pool", reason.as_str()))).collect());
+    };
+    if let Capacity::Host { used_outside, .. } = &mut capacity {
+        used_outside.extend(session.devices_claimed_elsewhere(&report.host, pool).await?);
+    }
+    let (mut drained, mut unavailable) = (Vec::new(), unreachable);
+    for drain in session.drains(pool).await? {
+        match drain.device {
+            Some(device) => drained.push(device),
+            None => unavailable = Some(format!("pool `{pool}` is drained: {}", drain.reason)),
+        }
+    }
+    let live: Vec<_> = (session.open_attempts(pool).await?.into_iter())
+        .map(|open| Live {
+            user: open.job.owner,
+            pending: open.job.status.state == State::Queued,
+            resources: open.job.resources,
+            devices: open.job.status.devices,
+            started_at: open.started_at,
+        })
+        .collect();
+    let now = Timestamp::now();
+    let shares = shares(session, limits, now).await?;
+    let view = View { now, capacity: &capacity, unavailable, drained: &drained, queued, live: &live, shares: &shares };
+    let lot = |verdict| match verdict {
+        Verdict::Start(devices) => Lot::Start(devices),
+        Verdict::Wait { code, reason } => Lot::Wait { code, reason },
+    };
+    Ok(plan::plan(&view).into_iter().map(|decision| (decision.job, lot(decision.verdict))).collect())
+}
+
+async fn shares(session: &mut Session, limits: &Limits, now: Timestamp) -> store::Result<HashMap<UserId, Share>> {
+    let in_use = session.gpus_in_use().await?;
+    let mut shares: HashMap<_, _> = (session.users().await?.into_iter())
+        .map(|user| {
+            let gpus_in_use = in_use.get(&user.id).copied().unwrap_or(0);
+            let gpu_limit = user.max_gpus.or(limits.max_gpus_per_user);
+            (user.id, Share { recent_gpu_seconds: 0.0, gpus_in_use, gpu_limit })
+        })
+        .collect();
+    for usage in session.usage(now - FAIR_SHARE_WINDOW, now).await? {
+        shares.entry(usage.user).and_modify(|share| share.recent_gpu_seconds += usage.gpu_time.as_secs_f64());
+    }
+    Ok(shares)
+}

@@ -1,0 +1,160 @@
+//! Creating, reading, changing and deleting datasets.
+
+use std::sync::Arc;
+
+use super::{Error, Result, Service, check_about, require_deletable, require_owner, scope};
+use crate::{
+    catalog,
+    domain::{
+        about::About,
+        dataset::{Dataset, PLAIN_FILES},
+        ids::DatasetId,
+        job::Subject,
+        time::Timestamp,
+        user::Caller,
+    },
+    storage::Folder,
+};
+
+#[derive(Debug)]
+pub struct NewDataset {
+    pub about: About,
+    pub kind: String,
+    /// The type's first format if unset.
+    pub format: Option<String>,
+    /// The newest release with this type and format if unset.
+    pub release: Option<String>,
+}
+
+pub(super) fn visible(caller: &Caller, id: DatasetId, dataset: Option<Dataset>) -> Result<Dataset> {
+    let may_see = |dataset: &Dataset| dataset.about.public || caller.user.acts_for(dataset.owner);
+    let mut dataset = dataset.filter(may_see).ok_or_else(|| Error::missing("dataset", id))?;
+    if !caller.user.acts_for(dataset.owner) {
+        dataset.about.env.clear();
+    }
+    Ok(dataset)
+}
+
+impl Service {
+    pub async fn create_dataset(&self, caller: &Caller, new: NewDataset) -> Result<Dataset> {
+        check_about(caller, &new.about, false)?;
+        let (release, format) = self.resolve_dataset_type(&new).map_err(Error::Invalid)?;
+        let now = Timestamp::now();
+        let dataset = Dataset {
+            id: DatasetId::random(),
+            owner: caller.user.id,
+            about: new.about,
+            kind: new.kind,
+            format,
+            release,
+            filled: false,
+            arriving: false,
+            created_at: now,
+            updated_at: now,
+        };
+        tokio::fs::create_dir_all(self.layout.dataset(&dataset)).await?;
+        let mut session = self.store.write().await?;
+        session.save_dataset(&dataset).await?;
+        session.commit().await?;
+        Ok(dataset)
+    }
+
+    /// The release and the format.
+    fn resolve_dataset_type(&self, new: &NewDataset) -> std::result::Result<(String, String), String> {
+        if new.kind == PLAIN_FILES {
+            return Ok((String::new(), "raw".to_owned()));
+        }
+        let releases = new.release.clone().map_or_else(|| self.releases_newest_first(), |release| vec![release]);
+        let (mut unknown_type, mut wrong_format) = (None, None);
+        for release in releases {
+            let (release, formats) = match self.catalog.dataset_type(&release, &new.kind) {
+                Ok(kind) => (kind.release.clone(), kind.formats.clone()),
+                Err(why) => {
+                    unknown_type.get_or_insert(format!("`type`: {why}"));
+                    continue;
+                }
+            };
+            match new.format.as_ref().or(formats.first()) {
+                Some(format) if formats.contains(format) => return Ok((release, format.clone())),
+                _ => wrong_format.get_or_insert(format!(
+                    "`format` of {} must be one of: {}",
+                    new.kind,
+                    formats.join(", ")
+                )),
+            };
+        }
+        Err(wrong_format.or(unknown_type).unwrap_or_default())
+    }
+
+    pub async fn dataset(&self, caller: &Caller, id: DatasetId) -> Result<Dataset> {
+        visible(caller, id, self.store.read().await?.dataset(id).await?)
+    }
+
+    /// Newest first.
+    pub async fn datasets(&self, caller: &Caller) -> Result<Vec<Dataset>> {
+        let datasets = self.store.read().await?.datasets(scope(caller)).await?;
+        datasets.into_iter().map(|dataset| visible(caller, dataset.id, Some(dataset))).collect()
+    }
+
+    pub async fn dataset_folder(self: &Arc<Self>, caller: &Caller, id: DatasetId) -> Result<Folder> {
+        let dir = self.layout.dataset(&self.dataset(caller, id).await?);
+        self.blocking(move |_| Ok(Folder::open(&dir)?)).await
+    }
+
+    /// The classes of some datasets together, in the order in which they are first named.
+    pub async fn classes(self: &Arc<Self>, datasets: Vec<Dataset>) -> Result<Vec<String>> {
+        let classes = self.blocking(move |service| {
+            let mut seen = std::collections::HashSet::new();
+            let named = datasets.iter().flat_map(|set| catalog::layout::classes(&service.layout.dataset(set)));
+            Ok(named.filter(|class| seen.insert(class.clone())).collect())
+        });
+        classes.await
+    }
+
+    pub async fn update_dataset(
+        &self,
+        caller: &Caller,
+        id: DatasetId,
+        edit: impl FnOnce(&mut Dataset) -> Result<()> + Send,
+    ) -> Result<Dataset> {
+        let mut session = self.store.write().await?;
+        let before = visible(caller, id, session.lock_dataset(id).await?)?;
+        require_owner(caller, before.owner, "dataset")?;
+        let mut dataset = Dataset { updated_at: Timestamp::now(), ..before.clone() };
+        edit(&mut dataset)?;
+        if (&dataset.kind, &dataset.format, &dataset.release) != (&before.kind, &before.format, &before.release) {
+            return Err(Error::Invalid(
+                "a dataset's type, format and release cannot change; create a new dataset".to_owned(),
+            ));
+        }
+        check_about(caller, &dataset.about, before.about.public)?;
+        session.save_dataset(&dataset).await?;
+        session.commit().await?;
+        Ok(dataset)
+    }
+
+    /// Deletes its files, and its own jobs with their results.
+    pub async fn delete_dataset(self: &Arc<Self>, caller: &Caller, id: DatasetId) -> Result<Dataset> {
+        let mut session = self.store.write().await?;
+        let dataset = visible(caller, id, session.lock_dataset(id).await?)?;
+        require_owner(caller, dataset.owner, "dataset")?;
+        require_deletable(&dataset.about, "dataset")?;
+        let obstacle = if dataset.arriving {
+            Some("data is still arriving in the dataset; wait for that to end")
+        } else if session.dataset_has_models(id).await? {
+            Some("a model uses the dataset; delete that model or take the dataset out of it first")
+        } else if session.dataset_has_unended_jobs(id).await? {
+            Some("a job that has not ended uses the dataset; cancel it first")
+        } else {
+            None
+        };
+        if let Some(obstacle) = obstacle {
+            return Err(Error::Conflict(obstacle.to_owned()));
+        }
+        let mut folders = self.delete_jobs_of(&mut session, Subject::Dataset(id)).await?;
+        folders.extend([self.layout.dataset(&dataset), self.layout.dataset_outputs(dataset.owner, id)]);
+        session.delete_dataset(id).await?;
+        self.commit_deletion(session, folders).await?;
+        Ok(dataset)
+    }
+}

@@ -1,0 +1,139 @@
+//! Creating, reading, changing and deleting models.
+
+use std::sync::Arc;
+
+use super::{Error, Result, Service, check_about, datasets, require_deletable, require_owner, scope};
+use crate::{
+    domain::{
+        about::About,
+        ids::ModelId,
+        job::Subject,
+        model::{CheckpointChoice, DEFAULT_ENCRYPTION_KEY, Model, ModelDatasets},
+        secret::HIDDEN,
+        time::Timestamp,
+        user::Caller,
+    },
+    store::Session,
+};
+
+/// What is fixed once a model exists.
+#[derive(Debug)]
+pub struct NewModel {
+    pub network: String,
+    /// The newest release with this network if unset.
+    pub release: Option<String>,
+}
+
+fn visible(caller: &Caller, id: ModelId, model: Option<Model>) -> Result<Model> {
+    let may_see = |model: &Model| model.about.public || caller.user.acts_for(model.owner);
+    let mut model = model.filter(may_see).ok_or_else(|| Error::missing("model", id))?;
+    if !caller.user.acts_for(model.owner) {
+        model.about.env.clear();
+        model.encryption_key = HIDDEN.to_owned().into();
+    }
+    Ok(model)
+}
+
+impl Service {
+    /// `edit` sets everything else, as it would on a later change.
+    pub async fn create_model(
+        &self,
+        caller: &Caller,
+        new: NewModel,
+        edit: impl FnOnce(&mut Model) -> Result<()> + Send,
+    ) -> Result<Model> {
+        let release = self.network(&new.network, new.release).map_err(Error::Invalid)?.release.clone();
+        let now = Timestamp::now();
+        let blank = Model {
+            id: ModelId::random(),
+            owner: caller.user.id,
+            about: About::default(),
+            network: new.network,
+            release,
+            encryption_key: DEFAULT_ENCRYPTION_KEY.to_owned().into(),
+            datasets: ModelDatasets::default(),
+            pretrained: Vec::new(),
+            metric: None,
+            checkpoint: CheckpointChoice::default(),
+            created_at: now,
+            updated_at: now,
+        };
+        let mut model = blank.clone();
+        edit(&mut model)?;
+        self.save_model(self.store.write().await?, caller, &blank, model).await
+    }
+
+    pub async fn model(&self, caller: &Caller, id: ModelId) -> Result<Model> {
+        visible(caller, id, self.store.read().await?.model(id).await?)
+    }
+
+    /// Newest first.
+    pub async fn models(&self, caller: &Caller) -> Result<Vec<Model>> {
+        let models = self.store.read().await?.models(scope(caller)).await?;
+        models.into_iter().map(|model| visible(caller, model.id, Some(model))).collect()
+    }
+
+    pub async fn update_model(
+        &self,
+        caller: &Caller,
+        id: ModelId,
+        edit: impl FnOnce(&mut Model) -> Result<()> + Send,
+    ) -> Result<Model> {
+        let mut session = self.store.write().await?;
+        let before = visible(caller, id, session.lock_model(id).await?)?;
+        require_owner(caller, before.owner, "model")?;
+        let mut model = Model { updated_at: Timestamp::now(), ..before.clone() };
+        edit(&mut model)?;
+        self.save_model(session, caller, &before, model).await
+    }
+
+    async fn save_model(&self, mut session: Session, caller: &Caller, before: &Model, model: Model) -> Result<Model> {
+        if (&model.network, &model.release) != (&before.network, &before.release) {
+            return Err(Error::Invalid("a model's network and release cannot change; create a new model".to_owned()));
+        }
+        check_about(caller, &model.about, before.about.public)?;
+        if model.datasets != before.datasets {
+            self.check_model_datasets(&mut session, caller, &model).await?;
+        }
+        session.save_model(&model).await?;
+        session.commit().await?;
+        Ok(model)
+    }
+
+    async fn check_model_datasets(&self, session: &mut Session, caller: &Caller, model: &Model) -> Result<()> {
+        let network = self.catalog.network(&model.release, &model.network).map_err(Error::Invalid)?;
+        let mut used: Vec<_> = model.datasets.by_field().collect();
+        // Locks taken in one order cannot deadlock.
+        used.sort_by_key(|(_, id)| *id);
+        for (field, id) in used {
+            let dataset = datasets::visible(caller, id, session.lock_dataset(id).await?);
+            let dataset = dataset.map_err(|error| error.in_field(field))?;
+            if dataset.kind != network.dataset_type {
+                return Err(Error::Invalid(format!(
+                    "`{field}`: dataset {id} has type {}, but {} needs {}",
+                    dataset.kind, model.network, network.dataset_type
+                )));
+            }
+            if matches!(field, "train_datasets" | "eval_dataset") && matches!(&*dataset.format, "raw" | "coco_raw") {
+                return Err(Error::Invalid(format!(
+                    "`{field}`: dataset {id} has format {}, which has no labels; use it as `inference_dataset`",
+                    dataset.format
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes its jobs too, with their results and logs.
+    pub async fn delete_model(self: &Arc<Self>, caller: &Caller, id: ModelId) -> Result<Model> {
+        self.model(caller, id).await.and_then(|model| require_owner(caller, model.owner, "model"))?;
+        let mut session = self.store.write().await?;
+        let model = visible(caller, id, session.lock_model(id).await?)?;
+        require_deletable(&model.about, "model")?;
+        let mut folders = self.delete_jobs_of(&mut session, Subject::Model(id)).await?;
+        folders.push(self.layout.model(model.owner, id));
+        session.delete_model(id).await?;
+        self.commit_deletion(session, folders).await?;
+        Ok(model)
+    }
+}

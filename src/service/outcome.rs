@@ -1,0 +1,114 @@
+//! Decides whether an attempt succeeded, and if not, why.
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io::{self, BufRead, BufReader, Seek, SeekFrom, Write},
+    sync::Arc,
+};
+
+use super::{Error, Result, Service};
+use crate::{
+    diagnosis::{self, Hints},
+    domain::{
+        failure::{Failure, Finding},
+        ids::JobId,
+        job::{Attempt, Job, Task},
+        lifecycle::Desired,
+    },
+    executor::Ending,
+};
+
+#[derive(Debug, Default)]
+pub struct Judgement {
+    pub failure: Option<Failure>,
+    pub retry: bool,
+    pub gpus_are_faulty: bool,
+}
+
+/// What a file holds from `offset` on. One that a job has removed or spoilt holds nothing.
+fn from_offset(file: Option<File>, offset: u64) -> Box<dyn BufRead> {
+    match file.and_then(|mut file| file.seek(SeekFrom::Start(offset)).ok().map(|_| file)) {
+        Some(file) => Box::new(BufReader::with_capacity(1 << 16, file)),
+        None => Box::new(io::empty()),
+    }
+}
+
+impl Service {
+    pub async fn judge(self: &Arc<Self>, job: &Job, attempt: &Attempt, ending: Ending) -> Result<Judgement> {
+        if job.status.desired != Desired::Run {
+            return Ok(Judgement::default());
+        }
+        let mut session = self.store.read().await?;
+        let task = session.work(job.id).await?.ok_or_else(|| Error::missing("job", job.id))?.task;
+        let trusted = session.user(job.owner).await?.is_some_and(|owner| owner.is_trusted());
+        drop(session);
+        let (job, attempt) = (job.clone(), attempt.clone());
+        self.blocking(move |service| {
+            let Some(failure) = service.failure(&job, &attempt, &task, &ending) else {
+                return Ok(Judgement::default());
+            };
+            service.log_failure_if_silent(job.id, attempt.log_offset, &failure, ending.started_at.is_some());
+            // Otherwise anyone could take every GPU out of service by printing a line.
+            let believable = trusted || matches!(&task, Task::Action(task) if task.spec_text.is_none());
+            Ok(Judgement {
+                retry: diagnosis::is_retryable(&failure.cause) && job.status.retries_used < job.retries,
+                gpus_are_faulty: believable && failure.cause == "gpu-hardware-fault",
+                failure: Some(failure),
+            })
+        })
+        .await
+    }
+
+    fn failure(&self, job: &Job, attempt: &Attempt, task: &Task, ending: &Ending) -> Option<Failure> {
+        let log = || from_offset(File::open(self.layout.log(job.id)).ok(), attempt.log_offset);
+        let finding = match (&ending.finding, task, ending.exit_code) {
+            (Some(finding), ..) => Some(finding.clone()),
+            (None, Task::Command(_), Some(0)) => return None,
+            // Some trainers exit 0 when they fail.
+            (None, Task::Action(task), Some(0)) => {
+                let status = from_offset(self.open_status_file(job), attempt.status_offset);
+                let network = self.network_of_task(task).ok()?;
+                let doubt = network.action(&task.action).ok()?.judge(0, log(), status).err()?;
+                Some(Finding::new(diagnosis::NO_CAUSE, doubt))
+            }
+            (None, ..) => None,
+        };
+        let slice = attempt.devices.iter().find(|device| device.is_slice());
+        let hints = Hints {
+            exit_code: ending.exit_code,
+            finding: finding.as_ref(),
+            gpus: Some(job.resources.total_gpus()),
+            slice: slice.map(|slice| slice.kind.as_deref().unwrap_or(&slice.id)),
+            spec: if let Task::Action(task) = task { Some(&task.spec) } else { None },
+            pool: Some(&job.pool),
+        };
+        Some(self.diagnoser.diagnose(log(), &hints))
+    }
+
+    /// The failure of a job that has no attempt.
+    pub async fn explain_unstarted(self: &Arc<Self>, job: JobId, finding: Finding) -> Result<Failure> {
+        self.blocking(move |service| {
+            let failure =
+                service.diagnoser.diagnose(io::empty(), &Hints { finding: Some(&finding), ..Hints::default() });
+            service.log_failure_if_silent(job, 0, &failure, false);
+            Ok(failure)
+        })
+        .await
+    }
+
+    /// A job whose program never ran would otherwise fail with an empty log. Doing this twice writes once.
+    fn log_failure_if_silent(&self, job: JobId, offset: u64, failure: &Failure, ran: bool) {
+        let write = || {
+            fs::create_dir_all(self.layout.records(job))?;
+            let mut log = OpenOptions::new().create(true).append(true).open(self.layout.log(job))?;
+            if log.metadata()?.len() == offset {
+                log.write_all(format!("[taod] {}: {}\n", failure.cause, failure.evidence).as_bytes())?;
+                log.sync_data()?;
+            }
+            io::Result::Ok(())
+        };
+        if !ran && let Err(error) = write() {
+            tracing::warn!(%job, %error, "cannot write the failure to the job's log");
+        }
+    }
+}

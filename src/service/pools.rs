@@ -1,0 +1,235 @@
+//! Pools: what they hold, taking them out of service, and what has been used.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::Serialize;
+use tokio::sync::{Mutex, Notify};
+
+use super::{Error, Result, Service, require_admin, waiting::QueueReading};
+use crate::{
+    config::{Backend, PoolConfig},
+    domain::{
+        ids::{InstallationId, JobId, UserId},
+        lifecycle::State,
+        time::Timestamp,
+        user::Caller,
+    },
+    executor::{Capacity, Executor, Site, local::Local, slurm::Slurm},
+    storage::Layout,
+    store::{Drain, PoolReport},
+};
+
+/// A configured executor.
+#[derive(Clone)]
+pub struct Pool {
+    pub name: String,
+    pub config: PoolConfig,
+    pub executor: Arc<dyn Executor>,
+    /// The executor's way to wake the pool's scheduler.
+    pub wake: Arc<Notify>,
+    pub(super) queue_reading: Arc<Mutex<Option<QueueReading>>>,
+}
+
+impl Pool {
+    pub async fn open(
+        name: &str,
+        config: &PoolConfig,
+        installation: InstallationId,
+        layout: &Layout,
+    ) -> anyhow::Result<Self> {
+        let wake = Arc::new(Notify::new());
+        let site = Site { installation, pool: name.to_owned(), data_dir: layout.root().to_owned(), wake: wake.clone() };
+        let executor: Arc<dyn Executor> = match config.backend.clone() {
+            Backend::Local(settings) => Arc::new(Local::new(*settings, site)?),
+            Backend::Slurm(settings) => Arc::new(Slurm::new(*settings, site)?),
+            #[cfg(feature = "kubernetes")]
+            Backend::Kubernetes(settings) => {
+                Arc::new(crate::executor::kubernetes::Kubernetes::new(*settings, site).await?)
+            }
+        };
+        Ok(Self { name: name.to_owned(), config: config.clone(), executor, wake, queue_reading: Arc::default() })
+    }
+}
+
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+pub struct PoolStatus {
+    pub name: String,
+    /// `local`, `slurm` or `kubernetes`.
+    pub executor: &'static str,
+    /// Jobs that name no pool go here.
+    pub default: bool,
+    pub health: Health,
+    /// Why an admin took it out of service.
+    pub drained: Option<String>,
+    /// Each GPU and MIG slice of a local pool. A cluster places work itself, and lists none.
+    pub devices: Vec<DeviceStatus>,
+    /// How many GPUs there are of each type.
+    pub gpu_types: BTreeMap<String, u32>,
+    pub gpus_in_use: u32,
+    pub queued: u32,
+    /// Starting, running or stopping.
+    pub running: u32,
+}
+
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+pub struct Health {
+    pub ok: bool,
+    /// Why its backend cannot be reached.
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+pub struct DeviceStatus {
+    pub id: String,
+    /// The GPU's model or the slice's profile.
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
+    pub mig: bool,
+    /// `free`, `held`, `drained`, or `outside` when a process that is not ours is using it.
+    pub state: &'static str,
+    /// The job that holds it and its owner, shown to that owner and to admins.
+    pub job: Option<JobId>,
+    pub user: Option<String>,
+    /// Why it is out of service; in full only for admins.
+    pub drained: Option<String>,
+}
+
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+pub struct GpuUsage {
+    pub user: UserId,
+    pub user_name: String,
+    pub pool: String,
+    pub gpu_hours: f64,
+}
+
+impl Service {
+    pub fn pool_for(&self, name: Option<&str>) -> Result<&Pool> {
+        let pools = self.config.pool_names();
+        let name = name.or(self.config.default_pool.as_deref());
+        let name =
+            name.ok_or_else(|| Error::Invalid(format!("there is no default pool; set `pool` to one of: {pools}")))?;
+        self.pools
+            .get(name)
+            .ok_or_else(|| Error::Invalid(format!("`pool`: there is no pool {name:?}; use one of: {pools}")))
+    }
+
+    pub async fn pool_statuses(&self, caller: &Caller) -> Result<Vec<PoolStatus>> {
+        let mut statuses = Vec::new();
+        for name in self.pools.keys() {
+            statuses.push(self.pool_status(caller, name).await?);
+        }
+        Ok(statuses)
+    }
+
+    pub async fn pool_status(&self, caller: &Caller, name: &str) -> Result<PoolStatus> {
+        let pool = self.pools.get(name).ok_or_else(|| Error::missing("pool", format_args!("{name:?}")))?;
+        let PoolReport { capacity, problem, .. } = self.pool_report(pool).await?;
+        let mut session = self.store.read().await?;
+        let (open, drains) = (session.open_attempts(name).await?, session.drains(name).await?);
+        let (users, counts) = (session.users().await?, session.count_unended().await?);
+        let drained = |id: Option<&String>| drains.iter().find(|drain| drain.device.as_ref() == id);
+        let count = |states: &[State]| {
+            counts.iter().filter(|(pool, state, _)| pool == name && states.contains(state)).map(|(.., jobs)| jobs).sum()
+        };
+
+        let (devices, used_outside, mut gpu_types) = match capacity {
+            Some(Capacity::Host { devices, used_outside, .. }) => (devices, used_outside, BTreeMap::new()),
+            Some(Capacity::Cluster { gpus, .. }) => (Vec::new(), Vec::new(), gpus),
+            None => Default::default(),
+        };
+        let devices = devices.into_iter().map(|device| {
+            *gpu_types.entry(device.kind.clone().unwrap_or_else(|| "gpu".to_owned())).or_default() += 1;
+            let holder = open.iter().map(|open| &open.job).find(|job| job.status.devices.contains(&device.id));
+            let drain = drained(Some(&device.id));
+            let state = match (holder, drain) {
+                (Some(_), _) => "held",
+                (None, Some(_)) => "drained",
+                (None, None) if used_outside.contains(&device.id) => "outside",
+                (None, None) => "free",
+            };
+            let holder = holder.filter(|job| caller.user.acts_for(job.owner));
+            DeviceStatus {
+                mig: device.is_slice(),
+                state,
+                job: holder.map(|job| job.id),
+                user: holder
+                    .and_then(|job| users.iter().find(|user| user.id == job.owner))
+                    .map(|user| user.name.clone()),
+                // The reason may quote another user's log.
+                drained: drain.map(|drain| if caller.user.admin { &drain.reason } else { "out of service" }.to_owned()),
+                id: device.id,
+                kind: device.kind,
+            }
+        });
+        let placed = open.iter().filter(|open| open.job.status.state != State::Queued);
+        Ok(PoolStatus {
+            name: name.to_owned(),
+            executor: pool.config.backend.name(),
+            default: self.config.default_pool.as_deref() == Some(name),
+            health: Health { ok: problem.is_none(), problem },
+            drained: drained(None).map(|drain| drain.reason.clone()),
+            devices: devices.collect(),
+            gpu_types,
+            gpus_in_use: placed.map(|open| open.job.resources.total_gpus()).sum(),
+            queued: count(&[State::Queued]),
+            running: count(&[State::Starting, State::Running, State::Stopping]),
+        })
+    }
+
+    /// What the pool's scheduler last saw, with this host's own devices as they are now.
+    async fn pool_report(&self, pool: &Pool) -> Result<PoolReport> {
+        let mut report = self.store.read().await?.pool_report(&pool.name).await?;
+        let is_own_host = matches!(pool.config.backend, Backend::Local(_)) && report.host == self.identity.host;
+        if is_own_host || report == PoolReport::default() {
+            match pool.executor.capacity().await {
+                Ok(capacity) => report.capacity = Some(capacity),
+                Err(unreachable) => report.problem = Some(unreachable.0),
+            }
+        }
+        Ok(report)
+    }
+
+    /// With a reason, nothing new starts on the pool or device, and what runs there goes on. Without, it is back
+    /// in service.
+    pub async fn set_drain(
+        &self,
+        caller: &Caller,
+        pool: &str,
+        device: Option<String>,
+        reason: Option<String>,
+    ) -> Result<PoolStatus> {
+        require_admin(caller, "drain a pool or a GPU")?;
+        let devices: Vec<_> =
+            self.pool_status(caller, pool).await?.devices.into_iter().map(|device| device.id).collect();
+        if let Some(device) = device.as_ref().filter(|device| !devices.contains(device)) {
+            let known = if devices.is_empty() { "none".to_owned() } else { devices.join(", ") };
+            return Err(Error::Invalid(format!("`device`: pool `{pool}` has no device {device:?}; it has {known}")));
+        }
+        let mut session = self.store.write().await?;
+        match reason {
+            Some(reason) => session.drain(pool, &Drain { device, reason }).await?,
+            None => session.undrain(pool, device.as_deref()).await?,
+        }
+        session.commit().await?;
+        self.pool_status(caller, pool).await
+    }
+
+    /// Everyone's for an admin; otherwise the caller's own. Largest first.
+    pub async fn usage(&self, caller: &Caller, from: Timestamp, to: Timestamp) -> Result<Vec<GpuUsage>> {
+        if from > to {
+            return Err(Error::Invalid("`from` must not be later than `to`".to_owned()));
+        }
+        let users = self.users(caller).await?;
+        let now = Timestamp::now();
+        let usage = self.store.read().await?.usage(from.min(now), to.min(now)).await?;
+        let mut rows: Vec<_> = (usage.into_iter())
+            .filter_map(|usage| {
+                let user_name = users.iter().find(|user| user.id == usage.user)?.name.clone();
+                let gpu_hours = usage.gpu_time.as_secs_f64() / 3600.0;
+                Some(GpuUsage { user: usage.user, user_name, pool: usage.pool, gpu_hours })
+            })
+            .collect();
+        rows.sort_by(|a, b| b.gpu_hours.total_cmp(&a.gpu_hours));
+        Ok(rows)
+    }
+}

@@ -1,0 +1,376 @@
+//! Turns a request into a queued job, refusing now whatever is sure to fail later.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::Value;
+
+use super::{
+    Error, Plan, Pool, Result, Service,
+    request_checks::{check_command, check_request, check_trust},
+    specs::Loaded,
+};
+use crate::{
+    catalog::{Need, Role, Submission},
+    domain::{
+        about::Environment,
+        ids::{DatasetId, JobId, UserId},
+        job::{ActionTask, CommandTask, Job, Subject, Task, Work},
+        lifecycle::Status,
+        model::{CheckpointChoice, DEFAULT_ENCRYPTION_KEY, ModelDatasets},
+        resources::Resources,
+        time::Timestamp,
+        user::Caller,
+    },
+    executor::Capacity,
+    store::{Receipt, Session},
+};
+
+#[derive(Clone, Debug)]
+pub struct JobRequest {
+    pub task: TaskRequest,
+    pub name: Option<String>,
+    pub description: String,
+    pub env: Environment,
+    pub gpus: Option<u32>,
+    pub nodes: Option<u32>,
+    pub cpus: Option<u32>,
+    pub memory_mb: Option<u64>,
+    pub gpu_type: Option<String>,
+    pub pool: Option<String>,
+    pub priority: i32,
+    pub time_limit: Option<Duration>,
+    pub stop_grace: Option<Duration>,
+    pub retries: Option<u32>,
+    pub after: Option<JobId>,
+}
+
+#[derive(Clone, Debug)]
+pub enum TaskRequest {
+    Action { subject: Subject, action: String, spec: Option<Value>, spec_text: Option<String> },
+    Command(CommandTask),
+}
+
+impl From<TaskRequest> for JobRequest {
+    fn from(task: TaskRequest) -> Self {
+        Self {
+            task,
+            name: None,
+            description: String::new(),
+            env: Environment::new(),
+            gpus: None,
+            nodes: None,
+            cpus: None,
+            memory_mb: None,
+            gpu_type: None,
+            pool: None,
+            priority: 0,
+            time_limit: None,
+            stop_grace: None,
+            retries: None,
+            after: None,
+        }
+    }
+}
+
+/// A job that has passed every check and is not yet stored.
+#[derive(Clone, Debug)]
+pub struct Draft {
+    pub job: Job,
+    pub(super) work: Work,
+    pub plan: Plan,
+}
+
+/// The part of a job that depends on the kind of its task.
+struct Resolved {
+    owner: UserId,
+    task: Task,
+    env: Environment,
+    gpus: u32,
+    nodes: u32,
+    status_files: Vec<String>,
+}
+
+impl Service {
+    /// With a receipt, a repeat of the request gives the job that it made the first time.
+    pub async fn submit(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: JobRequest,
+        receipt: Option<Receipt>,
+    ) -> Result<Job> {
+        // Keys are the caller's own, even when an admin submits to another user's model.
+        let receipt = receipt.map(|receipt| Receipt { key: format!("{}/{}", caller.user.id, receipt.key), ..receipt });
+        if let Some(job) = self.job_for_receipt(receipt.as_ref()).await? {
+            return Ok(job);
+        }
+        let draft = self.draft(caller, request, &[]).await?;
+        let mut session = self.store.write().await?;
+        if self.insert_draft(&mut session, &draft, receipt.as_ref()).await? {
+            session.commit().await?;
+            return Ok(draft.job);
+        }
+        drop(session);
+        let raced = self.job_for_receipt(receipt.as_ref()).await?;
+        raced.ok_or_else(|| Error::Conflict("the job that this Idempotency-Key made has just been deleted".to_owned()))
+    }
+
+    /// Queues all of them or none.
+    pub async fn submit_drafts(&self, drafts: Vec<Draft>) -> Result<Vec<Job>> {
+        let mut session = self.store.write().await?;
+        for draft in &drafts {
+            self.insert_draft(&mut session, draft, None).await?;
+        }
+        session.commit().await?;
+        Ok(drafts.into_iter().map(|draft| draft.job).collect())
+    }
+
+    async fn job_for_receipt(&self, receipt: Option<&Receipt>) -> Result<Option<Job>> {
+        let Some(receipt) = receipt else { return Ok(None) };
+        match self.store.read().await?.job_by_receipt(&receipt.key).await? {
+            Some((job, hash)) if hash != receipt.request_hash => Err(Error::Conflict(format!(
+                "this Idempotency-Key made job {} from a different request; use a new key",
+                job.id
+            ))),
+            found => Ok(found.map(|(job, _)| job)),
+        }
+    }
+
+    /// Locks what the job refers to, so that none of it is deleted in the meantime.
+    pub(super) async fn insert_draft(
+        &self,
+        session: &mut Session,
+        draft: &Draft,
+        receipt: Option<&Receipt>,
+    ) -> Result<bool> {
+        let Draft { job, work, .. } = draft;
+        self.check_queue_limit(session, job.owner).await?;
+        if let Some(id) = job.model() {
+            session.lock_model(id).await?.ok_or_else(|| Error::missing("model", id))?;
+        }
+        if let Some(id) = job.parent {
+            session.lock_job(id).await?.ok_or_else(|| Error::missing("job", id))?;
+        }
+        for id in work.task.datasets() {
+            session.lock_dataset(id).await?.ok_or_else(|| Error::missing("dataset", id))?;
+        }
+        Ok(session.insert_job(job, work, receipt).await?)
+    }
+
+    pub(super) async fn check_queue_limit(&self, session: &mut Session, owner: UserId) -> Result<()> {
+        let limit = session.user(owner).await?.and_then(|user| user.max_queued);
+        let Some(limit) = limit.or(self.config.limits.max_queued_per_user) else { return Ok(()) };
+        session.lock_user(owner).await?;
+        if session.count_queued(owner).await? >= limit {
+            return Err(Error::OverLimit(format!(
+                "you may have {limit} jobs queued at once (`max_queued`); wait for one to start, or cancel one"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Checks a request and works out its launch plan. Its parent may be one of the `earlier` drafts.
+    pub async fn draft(self: &Arc<Self>, caller: &Caller, request: JobRequest, earlier: &[Draft]) -> Result<Draft> {
+        check_request(caller, &request)?;
+        let pool = self.pool_for(request.pool.as_deref())?;
+        let parent = match (request.after, earlier.iter().find(|draft| Some(draft.job.id) == request.after)) {
+            (_, Some(draft)) => Some(draft.job.clone()),
+            (Some(id), None) => Some(self.job(caller, id).await.map_err(|error| error.in_field("after"))?),
+            (None, None) => None,
+        };
+        let (subject, action) = match &request.task {
+            TaskRequest::Action { subject, action, .. } => (Some(*subject), Some(action.clone())),
+            TaskRequest::Command(_) => (None, None),
+        };
+        let resolved = self.resolve(caller, pool, &request, parent.as_ref()).await?;
+        let now = Timestamp::now();
+        let job = Job {
+            id: JobId::random(),
+            owner: resolved.owner,
+            name: request.name.unwrap_or_else(|| default_name(&resolved.task)),
+            description: request.description,
+            subject,
+            action,
+            parent: request.after,
+            pool: pool.name.clone(),
+            priority: request.priority,
+            resources: Resources {
+                gpus: resolved.gpus,
+                nodes: resolved.nodes,
+                cpus: request.cpus,
+                memory_mb: request.memory_mb,
+                gpu_type: request.gpu_type,
+                time_limit: request.time_limit,
+            },
+            retries: request.retries.unwrap_or(self.config.jobs.retries),
+            status_files: resolved.status_files,
+            created_at: now,
+            status: Status::queued(now),
+        };
+        let stop_grace = request.stop_grace.unwrap_or(Duration::from_secs(self.config.jobs.stop_grace_seconds.into()));
+        let work = Work { task: resolved.task, env: resolved.env, stop_grace };
+        let plan = self.admit(caller, pool, &job, &work, earlier).await?;
+        Ok(Draft { job, work, plan })
+    }
+
+    pub(super) async fn admit(
+        self: &Arc<Self>,
+        caller: &Caller,
+        pool: &Pool,
+        job: &Job,
+        work: &Work,
+        earlier: &[Draft],
+    ) -> Result<Plan> {
+        let built = self.rehearse_launch(pool, job, work, earlier).await?;
+        check_trust(&caller.user, pool, work, built.launch.program.image.as_deref())?;
+        pool.executor.admit(&built.launch.program, &job.resources).await.map_err(Error::Invalid)?;
+        let owner = self.user(caller, job.owner).await?;
+        let wanted = job.resources.total_gpus();
+        if let Some(limit) = owner.max_gpus.or(self.config.limits.max_gpus_per_user).filter(|limit| wanted > *limit) {
+            return Err(Error::Invalid(format!(
+                "the job needs {wanted} GPUs, but you may use {limit} at once (`max_gpus`); ask for fewer"
+            )));
+        }
+        built.plan(pool).map_err(Error::Invalid)
+    }
+
+    async fn resolve(
+        self: &Arc<Self>,
+        caller: &Caller,
+        pool: &Pool,
+        request: &JobRequest,
+        parent: Option<&Job>,
+    ) -> Result<Resolved> {
+        let (subject, action, spec, spec_text) = match &request.task {
+            TaskRequest::Action { subject, action, spec, spec_text } => (*subject, action, spec, spec_text),
+            TaskRequest::Command(command) => {
+                check_command(command).map_err(Error::Invalid)?;
+                for id in command.datasets.values() {
+                    self.dataset(caller, *id).await.map_err(|error| error.in_field("datasets"))?;
+                }
+                return Ok(Resolved {
+                    owner: caller.user.id,
+                    task: Task::Command(command.clone()),
+                    env: request.env.clone(),
+                    gpus: request.gpus.unwrap_or(0),
+                    nodes: request.nodes.unwrap_or(1),
+                    status_files: vec!["status.json".to_owned()],
+                });
+            }
+        };
+        let (owner, mut env, mut task) = task_for(self.load_own(caller, subject).await?, action);
+        env.extend(request.env.clone());
+        task.spec = spec.clone().unwrap_or_else(|| Value::Object(Default::default()));
+        task.spec_text.clone_from(spec_text);
+        // The model that trained the parent says which of its checkpoints to build on.
+        if let Some(theirs) = parent.and_then(Job::model).filter(|theirs| subject != Subject::Model(*theirs)) {
+            let model = self.model(caller, theirs).await?;
+            (task.checkpoint, task.metric) = (model.checkpoint, model.metric);
+        }
+        let (gpus, nodes, status_files) =
+            self.prepare(caller, pool, &mut task, request.gpus, request.nodes, parent).await?;
+        Ok(Resolved { owner, task: Task::Action(Box::new(task)), env, gpus, nodes, status_files })
+    }
+
+    /// Completes the task's spec and keeps only the datasets that its action reads. Gives its GPUs, its nodes and
+    /// where it reports.
+    pub(super) async fn prepare(
+        self: &Arc<Self>,
+        caller: &Caller,
+        pool: &Pool,
+        task: &mut ActionTask,
+        gpus: Option<u32>,
+        nodes: Option<u32>,
+        parent: Option<&Job>,
+    ) -> Result<(u32, u32, Vec<String>)> {
+        let network = self.network_of_task(task).map_err(Error::Invalid)?;
+        let action = network.action(&task.action).map_err(Error::Invalid)?;
+        let class_sources: Vec<_> = task.datasets.train.iter().copied().chain(task.target).collect();
+        let classes = self.visible_classes(caller, &class_sources).await?;
+        let pool_has_gpus = match pool.executor.capacity().await {
+            Ok(Capacity::Host { devices, .. }) => !devices.is_empty(),
+            Ok(Capacity::Cluster { gpus, .. }) => gpus.is_empty() || gpus.values().any(|count| *count > 0),
+            Err(_) => true,
+        };
+        let submission = Submission {
+            spec: &task.spec,
+            spec_text: task.spec_text.as_deref(),
+            gpus,
+            nodes,
+            pool_has_gpus,
+            trusted: caller.user.is_trusted(),
+            classes: &classes,
+            parent_action: parent.and_then(|parent| parent.action.as_deref()),
+        };
+        let prepared = action.prepare(&submission).map_err(Error::Invalid)?;
+        task.spec = prepared.spec;
+        task.action.clone_from(&action.name);
+
+        // A spec written by hand may read any of the model's datasets, or none.
+        if task.spec_text.is_none() {
+            task.datasets = needed_datasets(&task.datasets, &action.datasets_needed()).map_err(|field| {
+                Error::Invalid(format!("`{}` needs data; set the model's `{field}` first", task.action))
+            })?;
+        }
+        for (field, id) in task.datasets.by_field().collect::<Vec<_>>() {
+            self.dataset(caller, id).await.map_err(|error| error.in_field(field))?;
+        }
+        Ok((prepared.gpus, prepared.nodes, action.status_files()))
+    }
+}
+
+/// Fails with the field of one that is required and missing.
+fn needed_datasets(all: &ModelDatasets, needs: &[Need]) -> std::result::Result<ModelDatasets, &'static str> {
+    let keep = |role, field, present: bool| match needs.iter().find(|need| need.role == role) {
+        Some(need) if need.required && !present => Err(field),
+        need => Ok(need.is_some()),
+    };
+    let single = |role, field, id: Option<DatasetId>| keep(role, field, id.is_some()).map(|keep| id.filter(|_| keep));
+    let train = keep(Role::Train, "train_datasets", !all.train.is_empty())?;
+    Ok(ModelDatasets {
+        train: if train { all.train.clone() } else { Vec::new() },
+        eval: single(Role::Eval, "eval_dataset", all.eval)?,
+        inference: single(Role::Inference, "inference_dataset", all.inference)?,
+        calibration: single(Role::Calibration, "calibration_dataset", all.calibration)?,
+    })
+}
+
+/// The owner, environment and task that a job takes from its subject.
+fn task_for(subject: Loaded, action: &str) -> (UserId, Environment, ActionTask) {
+    let task = |release, network| ActionTask {
+        release,
+        network,
+        action: action.to_owned(),
+        spec: Value::Null,
+        spec_text: None,
+        encryption_key: DEFAULT_ENCRYPTION_KEY.to_owned().into(),
+        datasets: ModelDatasets::default(),
+        target: None,
+        pretrained: Vec::new(),
+        metric: None,
+        checkpoint: CheckpointChoice::default(),
+    };
+    match subject {
+        Loaded::Model(model) => {
+            let task = ActionTask {
+                encryption_key: model.encryption_key,
+                datasets: model.datasets,
+                pretrained: model.pretrained,
+                metric: model.metric,
+                checkpoint: model.checkpoint,
+                ..task(model.release, model.network)
+            };
+            (model.owner, model.about.env, task)
+        }
+        Loaded::Dataset(dataset) => {
+            let task = ActionTask { target: Some(dataset.id), ..task(dataset.release, dataset.kind) };
+            (dataset.owner, dataset.about.env, task)
+        }
+    }
+}
+
+fn default_name(task: &Task) -> String {
+    match task {
+        Task::Action(task) => format!("{} {}", task.network, task.action),
+        Task::Command(task) => task.argv.join(" ").lines().next().unwrap_or_default().chars().take(60).collect(),
+    }
+}

@@ -1,0 +1,112 @@
+//! Adds to jobs what is worked out on each read and never stored: why they wait, and how far they are.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use super::{Result, Service};
+use crate::{
+    domain::{
+        ids::JobId,
+        job::{Job, Waiting},
+        lifecycle::State,
+        time::Timestamp,
+    },
+    progress::Progress,
+    scheduler::queue::{self, Lot},
+};
+
+pub struct JobReport {
+    pub job: Job,
+    /// Set exactly when the job is queued.
+    pub waiting: Option<Waiting>,
+    /// `None` until the program has reported any.
+    pub progress: Option<Arc<Progress>>,
+    /// How long a running job has logged nothing, once that is longer than the configured time.
+    pub silent_for: Option<Duration>,
+}
+
+impl JobReport {
+    pub fn bare(job: Job) -> Self {
+        Self { job, waiting: None, progress: None, silent_for: None }
+    }
+}
+
+/// One pool's queue, as it was when the store's count of changes was `changes`.
+#[derive(Debug)]
+pub struct QueueReading {
+    changes: u64,
+    taken: std::time::Instant,
+    lots: Arc<HashMap<JobId, (usize, Lot)>>,
+}
+
+/// A reading also ages with the clock, and another replica's change may go unannounced.
+const READING_LIFE: Duration = Duration::from_millis(500);
+
+impl Service {
+    pub async fn report(self: &Arc<Self>, job: Job) -> Result<JobReport> {
+        Ok(self.reports(vec![job]).await?.pop().expect("there is one report for each job"))
+    }
+
+    pub async fn reports(self: &Arc<Self>, jobs: Vec<Job>) -> Result<Vec<JobReport>> {
+        let mut queues = HashMap::new();
+        let mut reports = Vec::with_capacity(jobs.len());
+        for job in jobs {
+            let mut waiting = None;
+            if job.status.state == State::Queued {
+                if !queues.contains_key(&job.pool) {
+                    queues.insert(job.pool.clone(), self.read_queue(&job.pool).await?);
+                }
+                waiting = Some(explain(&job, queues[&job.pool].as_deref()));
+            }
+            reports.push(JobReport { waiting, ..JobReport::bare(job) });
+        }
+        if reports.iter().all(|report| report.job.status.started_at.is_none()) {
+            return Ok(reports);
+        }
+        self.blocking(move |service| {
+            for report in reports.iter_mut().filter(|report| report.job.status.started_at.is_some()) {
+                report.progress = service.read_progress(&report.job);
+                report.silent_for = service.silence(&report.job);
+            }
+            Ok(reports)
+        })
+        .await
+    }
+
+    /// Readers that arrive together share one reading, as long as nothing has changed since it began.
+    async fn read_queue(&self, pool: &str) -> Result<Option<Arc<HashMap<JobId, (usize, Lot)>>>> {
+        let Some(pool) = self.pools.get(pool) else { return Ok(None) };
+        let counter = self.store.changes().count();
+        let wanted = *counter.borrow();
+        let mut latest = pool.queue_reading.lock().await;
+        if let Some(reading) = latest.as_ref().filter(|r| r.changes >= wanted && r.taken.elapsed() < READING_LIFE) {
+            return Ok(Some(reading.lots.clone()));
+        }
+        let (changes, taken) = (*counter.borrow(), std::time::Instant::now());
+        let lots = queue::decide(&mut self.store.read().await?, &pool.name, &self.config.limits).await?;
+        let lots: Arc<HashMap<_, _>> =
+            Arc::new(lots.into_iter().zip(1..).map(|((job, lot), place)| (job, (place, lot))).collect());
+        *latest = Some(QueueReading { changes, taken, lots: lots.clone() });
+        Ok(Some(lots))
+    }
+
+    fn silence(&self, job: &Job) -> Option<Duration> {
+        if job.status.state != State::Running {
+            return None;
+        }
+        let logged = Timestamp::from(std::fs::metadata(self.layout.log(job.id)).ok()?.modified().ok()?);
+        let silence = Timestamp::now().since(logged.max(job.status.updated_at));
+        (silence.as_secs() >= self.config.jobs.silence_seconds.into()).then_some(silence)
+    }
+}
+
+fn explain(job: &Job, queue: Option<&HashMap<JobId, (usize, Lot)>>) -> Waiting {
+    let (position, code, reason) = match queue.map(|queue| queue.get(&job.id)) {
+        None => (1, "pool", format!("pool `{}` is no longer in the server's configuration", job.pool)),
+        Some(Some((place, Lot::Wait { code, reason }))) => (*place, *code, reason.to_string()),
+        Some(Some((place, Lot::Abandon(finding)))) => (*place, "parent", finding.evidence.clone()),
+        Some(Some((place, Lot::Start(_)))) => (*place, "dispatching", "about to start".to_owned()),
+        // It has left the queue since it was read.
+        Some(None) => (1, "dispatching", "about to start".to_owned()),
+    };
+    Waiting { code: code.to_owned(), reason, position }
+}

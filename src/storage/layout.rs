@@ -1,0 +1,113 @@
+//! Where everything is in the data folder.
+//!
+//! A job can write only its results. Its log and its attempts' records lie apart, under `jobs/`.
+
+use std::{
+    fs::{self, OpenOptions},
+    io,
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    domain::{
+        dataset::Dataset,
+        ids::{DatasetId, JobId, ModelId, UploadId, UserId},
+        job::{Attempt, Job, Subject},
+    },
+    executor::AttemptRef,
+};
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    root: PathBuf,
+}
+
+impl Layout {
+    /// `root` is absolute.
+    pub fn new(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// As the database stores a path, so that the data folder can be moved.
+    pub fn relative(&self, path: &Path) -> Option<String> {
+        path.strip_prefix(&self.root).ok()?.to_str().map(str::to_owned)
+    }
+
+    pub fn cache(&self) -> PathBuf {
+        self.root.join("cache")
+    }
+
+    pub fn upload(&self, id: UploadId) -> PathBuf {
+        self.root.join(format!("uploads/{id}"))
+    }
+
+    pub fn dataset(&self, dataset: &Dataset) -> PathBuf {
+        self.root.join(format!("users/{}/datasets/{}", dataset.owner, dataset.id))
+    }
+
+    /// Holds the results of a dataset's own jobs, and its derived folder.
+    pub fn dataset_outputs(&self, owner: UserId, id: DatasetId) -> PathBuf {
+        self.root.join(format!("users/{owner}/dataset-outputs/{id}"))
+    }
+
+    /// What a dataset's actions make for later jobs, such as TFRecords.
+    pub fn derived(&self, dataset: &Dataset) -> PathBuf {
+        self.dataset_outputs(dataset.owner, dataset.id).join("derived")
+    }
+
+    pub fn model(&self, owner: UserId, id: ModelId) -> PathBuf {
+        self.root.join(format!("users/{owner}/models/{id}"))
+    }
+
+    pub fn results(&self, job: &Job) -> PathBuf {
+        let folder = match job.subject {
+            Some(Subject::Model(id)) => self.model(job.owner, id),
+            Some(Subject::Dataset(id)) => self.dataset_outputs(job.owner, id),
+            None => self.root.join(format!("users/{}/commands", job.owner)),
+        };
+        folder.join(job.id.to_string())
+    }
+
+    /// The log and the attempts.
+    pub fn records(&self, job: JobId) -> PathBuf {
+        self.root.join(format!("jobs/{job}"))
+    }
+
+    pub fn log(&self, job: JobId) -> PathBuf {
+        self.records(job).join("log")
+    }
+
+    /// The launch plan of the latest attempt.
+    pub fn plan(&self, job: JobId) -> PathBuf {
+        self.records(job).join("plan.json")
+    }
+
+    pub fn attempt_ref(&self, attempt: &Attempt) -> AttemptRef {
+        AttemptRef {
+            id: attempt.id,
+            job: attempt.job,
+            dir: self.records(attempt.job).join(format!("attempt-{}", attempt.number)),
+            log: self.log(attempt.job),
+            log_offset: attempt.log_offset,
+            nodes: attempt.nodes,
+        }
+    }
+
+    /// Makes what an executor may take for granted.
+    pub fn create_attempt(&self, attempt: &AttemptRef) -> io::Result<()> {
+        fs::create_dir_all(&attempt.dir)?;
+        OpenOptions::new().create(true).append(true).open(&attempt.log).map(drop)
+    }
+}
+
+/// Turns "there is no such file" into `None`.
+pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,124 @@
+//! Attempts, the GPUs that they hold, and the GPU time that they used.
+
+use std::{collections::HashMap, time::Duration};
+
+use super::{Result, Row, Session, args, jobs::job, sql::Json};
+use crate::domain::{
+    ids::{AttemptId, UserId},
+    job::{Attempt, Job},
+    time::Timestamp,
+};
+
+#[derive(Debug)]
+pub struct OpenAttempt {
+    pub attempt: Attempt,
+    pub started_at: Option<Timestamp>,
+    pub job: Job,
+}
+
+#[derive(Debug)]
+pub struct Usage {
+    pub user: UserId,
+    pub pool: String,
+    pub gpu_time: Duration,
+}
+
+const COLUMNS: &str = "attempts.id AS attempt, job_id, number, nodes, devices, log_offset, status_offset, started_at";
+
+fn attempt(row: &Row) -> Result<Attempt> {
+    Ok(Attempt {
+        id: row.get("attempt")?,
+        job: row.get("job_id")?,
+        number: row.get("number")?,
+        nodes: row.get("nodes")?,
+        devices: row.json("devices")?,
+        log_offset: row.get("log_offset")?,
+        status_offset: row.get("status_offset")?,
+    })
+}
+
+impl Session {
+    /// Fails if any of its devices is claimed, whatever the planner believed.
+    pub async fn insert_attempt(&mut self, job: &Job, attempt: &Attempt, host: &str) -> Result<()> {
+        let Attempt { id, number, nodes, devices, log_offset, status_offset, .. } = attempt;
+        let gpus = job.resources.total_gpus();
+        self.run(
+            "INSERT INTO attempts VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, NULL, NULL, NULL, 0)",
+            args![id, job.id, number, job.owner, job.pool, nodes, gpus, Json(devices), log_offset, status_offset],
+        )
+        .await?;
+        for device in devices {
+            self.run("INSERT INTO gpu_claims VALUES ($1, $2, $3)", args![host, device.id, id]).await?;
+        }
+        Ok(())
+    }
+
+    /// False if its start was known already.
+    pub async fn mark_attempt_started(&mut self, id: AttemptId, at: Timestamp) -> Result<bool> {
+        let sql = "UPDATE attempts SET started_at = $2 WHERE id = $1 AND started_at IS NULL RETURNING id";
+        self.any(sql, args![id, at]).await
+    }
+
+    /// Frees its GPUs, so its processes must be known dead. `outcome` is a cause, or the state that the job took.
+    pub async fn end_attempt(&mut self, id: AttemptId, at: Timestamp, outcome: &str) -> Result<()> {
+        self.run("UPDATE attempts SET ended_at = $2, outcome = $3 WHERE id = $1", args![id, at, outcome]).await?;
+        self.run("DELETE FROM gpu_claims WHERE attempt_id = $1", args![id]).await
+    }
+
+    pub async fn mark_attempt_cleaned(&mut self, id: AttemptId) -> Result<()> {
+        self.run("UPDATE attempts SET cleaned = 1 WHERE id = $1", args![id]).await
+    }
+
+    pub async fn open_attempts(&mut self, pool: &str) -> Result<Vec<OpenAttempt>> {
+        let sql = format!(
+            "SELECT {COLUMNS}, jobs.* FROM attempts JOIN jobs ON jobs.id = attempts.job_id
+             WHERE attempts.pool = $1 AND cleaned = 0 AND ended_at IS NULL ORDER BY jobs.created_at"
+        );
+        self.all(&sql, args![pool], |row| {
+            Ok(OpenAttempt { attempt: attempt(row)?, started_at: row.optional("started_at")?, job: job(row)? })
+        })
+        .await
+    }
+
+    pub async fn attempts_to_clean(&mut self, pool: &str) -> Result<Vec<Attempt>> {
+        let sql = format!("SELECT {COLUMNS} FROM attempts WHERE pool = $1 AND cleaned = 0 AND ended_at IS NOT NULL");
+        self.all(&sql, args![pool], attempt).await
+    }
+
+    /// Devices of this host that other pools have given out.
+    pub async fn devices_claimed_elsewhere(&mut self, host: &str, pool: &str) -> Result<Vec<String>> {
+        let sql =
+            "SELECT device FROM gpu_claims JOIN attempts ON attempts.id = attempt_id WHERE host = $1 AND pool <> $2";
+        self.all(sql, args![host, pool], |row| row.get("device")).await
+    }
+
+    /// Over all pools.
+    pub async fn gpus_in_use(&mut self) -> Result<HashMap<UserId, u32>> {
+        let sql = "SELECT owner_id, CAST(SUM(total_gpus) AS BIGINT) AS gpus FROM attempts
+                   WHERE total_gpus > 0 AND ended_at IS NULL GROUP BY owner_id";
+        Ok(self.all(sql, args![], |row| Ok((row.get("owner_id")?, row.get("gpus")?))).await?.into_iter().collect())
+    }
+
+    /// The GPU time that fell between two moments, neither of them in the future.
+    pub async fn usage(&mut self, from: Timestamp, to: Timestamp) -> Result<Vec<Usage>> {
+        self.all(
+            "SELECT owner_id, pool, CAST(SUM(total_gpus * (
+                    CASE WHEN ended_at < $2 THEN ended_at ELSE $2 END
+                    - CASE WHEN started_at > $1 THEN started_at ELSE $1 END)) AS BIGINT) AS micros
+             FROM attempts WHERE total_gpus > 0 AND (ended_at IS NULL OR ended_at > $1) AND started_at < $2
+             GROUP BY owner_id, pool",
+            args![from, to],
+            |row| {
+                let gpu_time = Duration::from_micros(row.get::<i64>("micros")?.try_into().unwrap_or(0));
+                Ok(Usage { user: row.get("owner_id")?, pool: row.get("pool")?, gpu_time })
+            },
+        )
+        .await
+    }
+
+    /// Pool, outcome and count of all the attempts that have ever ended.
+    pub async fn count_outcomes(&mut self) -> Result<Vec<(String, String, u64)>> {
+        let sql = "SELECT pool, outcome, COUNT(*) AS attempts FROM attempts WHERE outcome IS NOT NULL GROUP BY 1, 2";
+        self.all(sql, args![], |row| Ok((row.get("pool")?, row.get("outcome")?, row.get("attempts")?))).await
+    }
+}

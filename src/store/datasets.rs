@@ -1,0 +1,79 @@
+//! Datasets, and the uploads on their way into them.
+
+use super::{Result, Row, Session, args, sql::Json};
+use crate::domain::{
+    dataset::Dataset,
+    ids::{DatasetId, UploadId, UserId},
+};
+
+const SELECT: &str =
+    "SELECT body, (SELECT COUNT(*) FROM uploads WHERE dataset_id = datasets.id) AS uploads FROM datasets";
+
+fn dataset(row: &Row) -> Result<Dataset> {
+    Ok(Dataset { arriving: row.get("uploads")?, ..row.json("body")? })
+}
+
+impl Session {
+    pub async fn save_dataset(&mut self, dataset: &Dataset) -> Result<()> {
+        self.run(
+            "INSERT INTO datasets VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET public = $3, body = $5",
+            args![dataset.id, dataset.owner, dataset.about.public, dataset.created_at, Json(dataset)],
+        )
+        .await
+    }
+
+    pub async fn dataset(&mut self, id: DatasetId) -> Result<Option<Dataset>> {
+        self.first(&format!("{SELECT} WHERE id = $1"), args![id], dataset).await
+    }
+
+    pub async fn lock_dataset(&mut self, id: DatasetId) -> Result<Option<Dataset>> {
+        self.run("UPDATE datasets SET public = public WHERE id = $1", args![id]).await?;
+        self.dataset(id).await
+    }
+
+    /// Newest first: one user's and the public ones, or everyone's.
+    pub async fn datasets(&mut self, visible_to: Option<UserId>) -> Result<Vec<Dataset>> {
+        let sql =
+            format!("{SELECT} WHERE owner_id = COALESCE($1, owner_id) OR public = 1 ORDER BY created_at DESC, id");
+        self.all(&sql, args![visible_to], dataset).await
+    }
+
+    pub async fn delete_dataset(&mut self, id: DatasetId) -> Result<()> {
+        self.delete_saved_specs(id.0).await?;
+        self.run("DELETE FROM datasets WHERE id = $1", args![id]).await
+    }
+
+    pub async fn dataset_has_models(&mut self, id: DatasetId) -> Result<bool> {
+        self.any("SELECT 1 FROM model_datasets WHERE dataset_id = $1 LIMIT 1", args![id]).await
+    }
+
+    pub async fn dataset_has_live_jobs(&mut self, id: DatasetId) -> Result<bool> {
+        self.dataset_has_jobs(id, "attempt_id IS NOT NULL").await
+    }
+
+    pub async fn dataset_has_unended_jobs(&mut self, id: DatasetId) -> Result<bool> {
+        self.dataset_has_jobs(id, super::jobs::UNENDED).await
+    }
+
+    async fn dataset_has_jobs(&mut self, id: DatasetId, condition: &str) -> Result<bool> {
+        let sql = format!(
+            "SELECT 1 FROM job_datasets used JOIN jobs ON jobs.id = used.job_id
+             WHERE used.dataset_id = $1 AND {condition} LIMIT 1"
+        );
+        self.any(&sql, args![id]).await
+    }
+
+    pub async fn insert_upload(&mut self, id: UploadId, dataset: DatasetId) -> Result<()> {
+        self.wake_schedulers();
+        self.run("INSERT INTO uploads (id, dataset_id) VALUES ($1, $2)", args![id, dataset]).await
+    }
+
+    pub async fn uploads(&mut self) -> Result<Vec<(UploadId, DatasetId)>> {
+        self.all("SELECT * FROM uploads", args![], |row| Ok((row.get("id")?, row.get("dataset_id")?))).await
+    }
+
+    pub async fn delete_upload(&mut self, id: UploadId) -> Result<()> {
+        self.wake_schedulers();
+        self.run("DELETE FROM uploads WHERE id = $1", args![id]).await
+    }
+}

@@ -1,0 +1,233 @@
+//! Jobs, their work and their timeline.
+
+use std::{fmt, str::FromStr};
+
+use super::{
+    Result, Row, Session, args,
+    sql::{Arg, Json, ToArg},
+};
+use crate::domain::{
+    ids::{JobId, UserId},
+    job::{Event, Job, Subject, Work},
+    lifecycle::{Change, State},
+    time::Timestamp,
+};
+
+pub(super) const UNENDED: &str = "state IN ('queued', 'starting', 'running', 'stopping', 'paused')";
+
+/// Every condition that is set must hold.
+#[derive(Clone, Debug, Default)]
+pub struct JobFilter {
+    pub owner: Option<UserId>,
+    pub subject: Option<Subject>,
+    pub parent: Option<JobId>,
+    /// Any of these; empty means all.
+    pub states: Vec<State>,
+    pub pool: Option<String>,
+    pub action: Option<String>,
+    pub name: Option<String>,
+    pub id_prefix: Option<String>,
+    pub older_than: Option<Cursor>,
+    pub limit: Option<u32>,
+}
+
+/// A place in the newest-first order of jobs, which stays valid as jobs come and go.
+#[derive(Clone, Copy, Debug)]
+pub struct Cursor(Timestamp, JobId);
+
+impl From<&Job> for Cursor {
+    fn from(job: &Job) -> Self {
+        Self(job.created_at, job.id)
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}_{}", self.0.0, self.1)
+    }
+}
+
+impl FromStr for Cursor {
+    type Err = ();
+
+    fn from_str(text: &str) -> std::result::Result<Self, ()> {
+        let (micros, id) = text.split_once('_').ok_or(())?;
+        Ok(Self(Timestamp(micros.parse().map_err(drop)?), id.parse().map_err(drop)?))
+    }
+}
+
+/// Lets a repeated request find the job that it already made.
+#[derive(Clone, Debug)]
+pub struct Receipt {
+    pub key: String,
+    pub request_hash: String,
+}
+
+pub(super) fn job(row: &Row) -> Result<Job> {
+    let model = row.optional("model_id")?.map(Subject::Model);
+    Ok(Job {
+        id: row.get("id")?,
+        owner: row.get("owner_id")?,
+        name: row.get("name")?,
+        description: row.get("description")?,
+        subject: model.or(row.optional("dataset_id")?.map(Subject::Dataset)),
+        action: row.optional("action")?,
+        parent: row.optional("parent_id")?,
+        pool: row.get("pool")?,
+        priority: row.get("priority")?,
+        resources: row.json("resources")?,
+        retries: row.get("retries")?,
+        status_files: row.json("status_files")?,
+        created_at: row.get("created_at")?,
+        status: row.json("status")?,
+    })
+}
+
+pub(super) fn state(name: String) -> Result<State> {
+    serde_json::from_value(name.into()).map_err(|why| super::Error::Unreadable(why.to_string()))
+}
+
+impl Session {
+    /// False if the receipt's key has been used before.
+    pub async fn insert_job(&mut self, job: &Job, work: &Work, receipt: Option<&Receipt>) -> Result<bool> {
+        let inserted = self.any(
+            "INSERT INTO jobs (id, owner_id, name, description, model_id, dataset_id, action, parent_id, pool, priority,
+                resources, retries, status_files, idempotency_key, request_hash, created_at, status, state, revision)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, 0)
+             ON CONFLICT DO NOTHING RETURNING id",
+            args![
+                job.id,
+                job.owner,
+                job.name,
+                job.description,
+                job.model(),
+                job.dataset(),
+                job.action,
+                job.parent,
+                job.pool,
+                job.priority,
+                Json(&job.resources),
+                job.retries,
+                Json(&job.status_files),
+                receipt.map(|receipt| &receipt.key),
+                receipt.map(|receipt| &receipt.request_hash),
+                job.created_at,
+                Json(&job.status),
+                job.status.state.name(),
+            ],
+        );
+        if !inserted.await? {
+            return Ok(false);
+        }
+        self.run("INSERT INTO job_work VALUES ($1, $2)", args![job.id, Json(work)]).await?;
+        for dataset in work.task.datasets() {
+            self.run("INSERT INTO job_datasets VALUES ($1, $2)", args![job.id, dataset]).await?;
+        }
+        self.insert_event(job, "submitted").await?;
+        Ok(true)
+    }
+
+    pub async fn replace_work(&mut self, id: JobId, work: &Work) -> Result<()> {
+        self.run("UPDATE job_work SET work = $2 WHERE job_id = $1", args![id, Json(work)]).await
+    }
+
+    /// The only write to a job's status. The job must have been read by [`Self::lock_job`].
+    pub async fn change_job(&mut self, job: &mut Job, change: Change) -> Result<()> {
+        job.status = change.status;
+        self.run(
+            "UPDATE jobs SET status = $2, state = $3, attempt_id = $4, revision = revision + 1 WHERE id = $1",
+            args![job.id, Json(&job.status), job.status.state.name(), job.status.attempt],
+        )
+        .await?;
+        self.insert_event(job, &change.message).await
+    }
+
+    async fn insert_event(&mut self, job: &Job, message: &str) -> Result<()> {
+        self.changed.push(Some(job.id));
+        self.run(
+            "INSERT INTO events SELECT id, revision, $2, state, $3 FROM jobs WHERE id = $1",
+            args![job.id, job.status.updated_at, message],
+        )
+        .await
+    }
+
+    pub async fn job(&mut self, id: JobId) -> Result<Option<Job>> {
+        self.first("SELECT * FROM jobs WHERE id = $1", args![id], job).await
+    }
+
+    pub async fn lock_job(&mut self, id: JobId) -> Result<Option<Job>> {
+        self.first("UPDATE jobs SET revision = revision WHERE id = $1 RETURNING *", args![id], job).await
+    }
+
+    /// The job that a key made, and the hash of the request that made it.
+    pub async fn job_by_receipt(&mut self, key: &str) -> Result<Option<(Job, String)>> {
+        let sql = "SELECT * FROM jobs WHERE idempotency_key = $1";
+        self.first(sql, args![key], |row| Ok((job(row)?, row.get("request_hash")?))).await
+    }
+
+    pub async fn work(&mut self, id: JobId) -> Result<Option<Work>> {
+        self.first("SELECT work FROM job_work WHERE job_id = $1", args![id], |row| row.json("work")).await
+    }
+
+    /// Newest first.
+    pub async fn jobs(&mut self, filter: &JobFilter) -> Result<Vec<Job>> {
+        let mut args = Vec::new();
+        let mut bind = |value: Arg| {
+            args.push(value);
+            format!("${}", args.len())
+        };
+        let mut conditions = vec!["1 = 1".to_owned()];
+        let subject_column = if let Some(Subject::Model(_)) = filter.subject { "model_id" } else { "dataset_id" };
+        let equalities = [
+            ("owner_id", filter.owner.to_arg()),
+            (subject_column, filter.subject.map(Subject::uuid).to_arg()),
+            ("parent_id", filter.parent.to_arg()),
+            ("pool", filter.pool.to_arg()),
+            ("action", filter.action.to_arg()),
+            ("name", filter.name.to_arg()),
+        ];
+        for (column, value) in equalities {
+            if !matches!(value, Arg::Text(None)) {
+                conditions.push(format!("{column} = {}", bind(value)));
+            }
+        }
+        if !filter.states.is_empty() {
+            let states: Vec<_> = filter.states.iter().map(|state| bind(state.name().to_arg())).collect();
+            conditions.push(format!("state IN ({})", states.join(", ")));
+        }
+        if let Some(prefix) = &filter.id_prefix {
+            conditions.push(format!("substr(id, 1, length({0})) = {0}", bind(prefix.to_arg())));
+        }
+        if let Some(Cursor(at, id)) = filter.older_than {
+            conditions.push(format!("(created_at, id) < ({}, {})", bind(at.to_arg()), bind(id.to_arg())));
+        }
+        let sql = format!(
+            "SELECT * FROM jobs WHERE {} ORDER BY created_at DESC, id DESC LIMIT {}",
+            conditions.join(" AND "),
+            bind(filter.limit.unwrap_or(u32::MAX).to_arg())
+        );
+        self.all(&sql, args, job).await
+    }
+
+    pub async fn unended_child(&mut self, parent: JobId) -> Result<Option<JobId>> {
+        let sql = format!("SELECT id FROM jobs WHERE parent_id = $1 AND {UNENDED} LIMIT 1");
+        self.first(&sql, args![parent], |row| row.get("id")).await
+    }
+
+    pub async fn count_queued(&mut self, owner: UserId) -> Result<u32> {
+        let sql = "SELECT COUNT(*) AS jobs FROM jobs WHERE state = 'queued' AND owner_id = $1";
+        Ok(self.first(sql, args![owner], |row| row.get("jobs")).await?.unwrap_or(0))
+    }
+
+    pub async fn events(&mut self, id: JobId) -> Result<Vec<Event>> {
+        self.all("SELECT * FROM events WHERE job_id = $1 ORDER BY revision", args![id], |row| {
+            Ok(Event { at: row.get("at")?, state: state(row.get("state")?)?, message: row.get("message")? })
+        })
+        .await
+    }
+
+    pub async fn delete_job(&mut self, id: JobId) -> Result<()> {
+        self.changed.push(Some(id));
+        self.run("DELETE FROM jobs WHERE id = $1", args![id]).await
+    }
+}

@@ -1,0 +1,161 @@
+//! All SQL, written once for SQLite and Postgres.
+//!
+//! Queries are methods of [`Session`]. SQLite has one writer, so a task that holds a writing session must not ask
+//! for another, and must do nothing slow. On Postgres, writers run side by side: a `lock_*` method takes the row
+//! that guards a check.
+
+mod attempts;
+mod changes;
+mod data_folder;
+mod datasets;
+mod jobs;
+mod leases;
+mod models;
+mod open;
+mod pools;
+mod queue;
+mod sql;
+mod users;
+
+use std::sync::Arc;
+
+pub use attempts::OpenAttempt;
+pub use changes::Changes;
+pub use jobs::{Cursor, JobFilter, Receipt};
+pub use leases::{Fence, LeaseRow};
+pub use pools::{Drain, PoolReport};
+pub use queue::QueuedJob;
+use sql::{Arg, Link, Row, args};
+
+use crate::domain::ids::JobId;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("database: {0}")]
+    Database(#[from] sqlx::Error),
+    #[error("the database holds a value that this version cannot read: {0}")]
+    Unreadable(String),
+    #[error("another server has taken over the lease `{0}`")]
+    Fenced(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// The database is down, busy or full, and the same request may succeed later.
+    pub fn is_passing(&self) -> bool {
+        match self {
+            Self::Database(sqlx::Error::Database(error)) => error.code().is_some_and(|code| {
+                let postgres_class = ["08", "25", "40", "53", "55", "57"].iter().any(|class| code.starts_with(class));
+                // SQLite's busy, I/O error, full and cannot-open, in the low byte of the extended code.
+                let sqlite = code.parse::<u32>().is_ok_and(|code| matches!(code & 0xff, 5 | 10 | 13 | 14));
+                if code.len() == 5 { postgres_class } else { sqlite }
+            }),
+            Self::Database(error) => {
+                matches!(error, sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut | sqlx::Error::Protocol(_))
+            }
+            Self::Unreadable(_) | Self::Fenced(_) => false,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Store {
+    pools: Pools,
+    changes: Arc<Changes>,
+}
+
+#[derive(Clone)]
+enum Pools {
+    Sqlite { writer: sqlx::SqlitePool, readers: sqlx::SqlitePool },
+    Postgres(sqlx::PgPool),
+}
+
+impl Store {
+    pub async fn read(&self) -> Result<Session> {
+        Ok(self.session(match &self.pools {
+            Pools::Sqlite { readers, .. } => Link::Sqlite(Box::pin(readers.acquire()).await?),
+            Pools::Postgres(pool) => Link::Postgres(Box::pin(pool.acquire()).await?),
+        }))
+    }
+
+    /// A transaction, rolled back unless it is committed.
+    pub async fn write(&self) -> Result<Session> {
+        let pools = self.pools.clone();
+        // In a task of its own, because a `BEGIN` whose caller is dropped can leave the connection inside it.
+        let begun = tokio::spawn(async move {
+            match pools {
+                Pools::Sqlite { writer, .. } => writer.begin_with("BEGIN IMMEDIATE").await.map(Link::SqliteWrite),
+                Pools::Postgres(pool) => pool.begin().await.map(Link::PostgresWrite),
+            }
+        });
+        Ok(self.session(begun.await.map_err(|_| sqlx::Error::WorkerCrashed)??))
+    }
+
+    fn session(&self, link: Link) -> Session {
+        Session { link, changes: self.changes.clone(), changed: Vec::new() }
+    }
+
+    pub fn changes(&self) -> &Changes {
+        &self.changes
+    }
+
+    /// Whether other servers may be using the same database.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.pools, Pools::Postgres(_))
+    }
+
+    pub async fn ping(&self) -> Result<()> {
+        self.read().await?.run("SELECT 1", args![]).await
+    }
+}
+
+pub struct Session {
+    link: Link,
+    changes: Arc<Changes>,
+    /// What to announce on commit: a job, or `None` for anything else that the schedulers should look at.
+    changed: Vec<Option<JobId>>,
+}
+
+impl Session {
+    pub async fn commit(mut self) -> Result<()> {
+        if matches!(self.link, Link::PostgresWrite(_)) {
+            for change in self.changed.clone() {
+                self.run("SELECT pg_notify($1, $2)", args![changes::CHANNEL, self.changes.payload(change)]).await?;
+            }
+        }
+        // In a task of its own, so that a commit is announced even if its caller has been dropped.
+        let committed = tokio::spawn(async move {
+            match self.link {
+                Link::SqliteWrite(transaction) => transaction.commit().await?,
+                Link::PostgresWrite(transaction) => transaction.commit().await?,
+                Link::Sqlite(_) | Link::Postgres(_) => {}
+            }
+            self.changed.into_iter().for_each(|change| self.changes.announce(change));
+            Ok(())
+        });
+        committed.await.map_err(|_| sqlx::Error::WorkerCrashed)?
+    }
+
+    /// Has every server's schedulers look again, once this is committed.
+    pub fn wake_schedulers(&mut self) {
+        self.changed.push(None);
+    }
+
+    async fn run(&mut self, sql: &str, args: Vec<Arg>) -> Result<()> {
+        self.link.rows(sql, args).await.map(drop)
+    }
+
+    /// Whether the statement gave a row; a write needs `RETURNING`.
+    async fn any(&mut self, sql: &str, args: Vec<Arg>) -> Result<bool> {
+        Ok(!self.link.rows(sql, args).await?.is_empty())
+    }
+
+    async fn all<T>(&mut self, sql: &str, args: Vec<Arg>, read: fn(&Row) -> Result<T>) -> Result<Vec<T>> {
+        self.link.rows(sql, args).await?.iter().map(read).collect()
+    }
+
+    async fn first<T>(&mut self, sql: &str, args: Vec<Arg>, read: fn(&Row) -> Result<T>) -> Result<Option<T>> {
+        self.link.rows(sql, args).await?.first().map(read).transpose()
+    }
+}

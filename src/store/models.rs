@@ -1,0 +1,67 @@
+//! Models, and the specs saved on models and datasets.
+
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::{Result, Session, args, sql::Json};
+use crate::domain::{
+    ids::{ModelId, UserId},
+    model::Model,
+};
+
+impl Session {
+    pub async fn save_model(&mut self, model: &Model) -> Result<()> {
+        self.run(
+            "INSERT INTO models VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET public = $3, body = $5",
+            args![model.id, model.owner, model.about.public, model.created_at, Json(model)],
+        )
+        .await?;
+        self.run("DELETE FROM model_datasets WHERE model_id = $1", args![model.id]).await?;
+        for (_, dataset) in model.datasets.by_field().collect::<Vec<_>>() {
+            let sql = "INSERT INTO model_datasets VALUES ($1, $2) ON CONFLICT DO NOTHING";
+            self.run(sql, args![model.id, dataset]).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn model(&mut self, id: ModelId) -> Result<Option<Model>> {
+        self.first("SELECT body FROM models WHERE id = $1", args![id], |row| row.json("body")).await
+    }
+
+    pub async fn lock_model(&mut self, id: ModelId) -> Result<Option<Model>> {
+        let sql = "UPDATE models SET public = public WHERE id = $1 RETURNING body";
+        self.first(sql, args![id], |row| row.json("body")).await
+    }
+
+    /// Newest first: one user's and the public ones, or everyone's.
+    pub async fn models(&mut self, visible_to: Option<UserId>) -> Result<Vec<Model>> {
+        self.all(
+            "SELECT body FROM models WHERE owner_id = COALESCE($1, owner_id) OR public = 1 ORDER BY created_at DESC, id",
+            args![visible_to],
+            |row| row.json("body"),
+        )
+        .await
+    }
+
+    pub async fn delete_model(&mut self, id: ModelId) -> Result<()> {
+        self.delete_saved_specs(id.0).await?;
+        self.run("DELETE FROM models WHERE id = $1", args![id]).await
+    }
+
+    pub async fn save_spec(&mut self, subject: Uuid, action: &str, spec: &Value) -> Result<()> {
+        self.run(
+            "INSERT INTO saved_specs VALUES ($1, $2, $3) ON CONFLICT (subject_id, action) DO UPDATE SET spec = $3",
+            args![subject, action, Json(spec)],
+        )
+        .await
+    }
+
+    pub async fn saved_spec(&mut self, subject: Uuid, action: &str) -> Result<Option<Value>> {
+        let sql = "SELECT spec FROM saved_specs WHERE subject_id = $1 AND action = $2";
+        self.first(sql, args![subject, action], |row| row.json("spec")).await
+    }
+
+    pub(super) async fn delete_saved_specs(&mut self, subject: Uuid) -> Result<()> {
+        self.run("DELETE FROM saved_specs WHERE subject_id = $1", args![subject]).await
+    }
+}

@@ -1,0 +1,70 @@
+//! Opens a database and brings its schema up to date.
+
+use std::{path::Path, str::FromStr, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail};
+use sqlx::{
+    migrate::{MigrateError, Migrator},
+    postgres::{PgConnectOptions, PgPoolOptions},
+    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
+};
+
+use super::{Changes, Pools, Store};
+
+static MIGRATOR: Migrator = sqlx::migrate!();
+
+impl Store {
+    /// The caller makes sure that no other server has the file.
+    pub async fn open_sqlite(file: &Path) -> anyhow::Result<Self> {
+        let options = SqliteConnectOptions::new().filename(file).busy_timeout(Duration::from_secs(30));
+        let pool = |size| {
+            let patient = SqlitePoolOptions::new().acquire_timeout(Duration::from_secs(60));
+            patient.max_connections(size).test_before_acquire(false).idle_timeout(None).max_lifetime(None)
+        };
+        let writing = options
+            .clone()
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Full);
+        let writer = pool(1).connect_with(writing).await.with_context(|| format!("cannot open {}", file.display()))?;
+        explain(MIGRATOR.run(&writer).await)?;
+        let readers = pool(4).connect_lazy_with(options.read_only(true));
+        Ok(Self { pools: Pools::Sqlite { writer, readers }, changes: Arc::new(Changes::new()) })
+    }
+
+    /// Postgres ends a transaction that stalls for `stall_limit`, so that a stopped server cannot keep its row
+    /// locks from the replica that takes over.
+    pub async fn open_postgres(url: &str, stall_limit: Duration) -> anyhow::Result<Self> {
+        let options = PgConnectOptions::from_str(url)
+            .context("--database is not a valid Postgres URL")?
+            .options([("idle_in_transaction_session_timeout", stall_limit.as_millis().to_string())]);
+        let place = format!("{}:{}", options.get_host(), options.get_port());
+        let mut first = <sqlx::PgConnection as sqlx::Connection>::connect_with(&options)
+            .await
+            .with_context(|| format!("cannot connect to Postgres at {place}"))?;
+        explain(MIGRATOR.run(&mut first).await)?;
+        let pool =
+            PgPoolOptions::new().max_connections(12).acquire_timeout(Duration::from_secs(5)).connect_lazy_with(options);
+        let changes = Arc::new(Changes::new());
+        tokio::spawn(changes.clone().relay(pool.clone()));
+        Ok(Self { pools: Pools::Postgres(pool), changes })
+    }
+
+    /// Folds SQLite's write-ahead log into the main file.
+    pub async fn close(&self) {
+        if let Pools::Sqlite { writer, readers } = &self.pools {
+            readers.close().await;
+            writer.close().await;
+        }
+    }
+}
+
+fn explain(migrated: Result<(), MigrateError>) -> anyhow::Result<()> {
+    match migrated {
+        Err(MigrateError::VersionMissing(version)) => bail!(
+            "the database was written by a newer taod (format version {version}) and has not been changed; \
+             run that version or a later one"
+        ),
+        other => other.context("cannot bring the database's schema up to date"),
+    }
+}

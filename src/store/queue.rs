@@ -1,0 +1,67 @@
+//! What the planner needs to know of the queue, without the rest of each job.
+
+use super::{Result, Session, args, jobs::state};
+use crate::domain::{
+    ids::{DatasetId, JobId, UserId},
+    lifecycle::{State, Status},
+    resources::Resources,
+};
+
+#[derive(Debug)]
+pub struct QueuedJob {
+    pub id: JobId,
+    pub owner: UserId,
+    pub priority: i32,
+    pub resources: Resources,
+    pub status: Status,
+    /// With no state if it has been deleted.
+    pub parent: Option<(JobId, Option<State>)>,
+    pub arriving_dataset: Option<DatasetId>,
+}
+
+impl Session {
+    /// Oldest first.
+    pub async fn queue(&mut self, pool: &str) -> Result<Vec<QueuedJob>> {
+        self.all(
+            "SELECT job.id, job.owner_id, job.priority, job.resources, job.status, job.parent_id,
+                parent.state AS parent_state,
+                (SELECT MIN(used.dataset_id) FROM job_datasets used JOIN uploads USING (dataset_id)
+                 WHERE used.job_id = job.id) AS arriving_dataset
+             FROM jobs job LEFT JOIN jobs parent ON parent.id = job.parent_id
+             WHERE job.state = 'queued' AND job.pool = $1 AND job.search IS NULL
+             ORDER BY job.created_at, job.id",
+            args![pool],
+            |row| {
+                let parent_state = row.optional("parent_state")?.map(state).transpose()?;
+                Ok(QueuedJob {
+                    id: row.get("id")?,
+                    owner: row.get("owner_id")?,
+                    priority: row.get("priority")?,
+                    resources: row.json("resources")?,
+                    status: row.json("status")?,
+                    parent: row.optional("parent_id")?.map(|id| (id, parent_state)),
+                    arriving_dataset: row.optional("arriving_dataset")?,
+                })
+            },
+        )
+        .await
+    }
+
+    /// Locks the job's datasets, so that no upload begins until this transaction ends.
+    pub async fn job_awaits_upload(&mut self, job: JobId) -> Result<bool> {
+        let sql = "SELECT dataset_id FROM job_datasets WHERE job_id = $1 ORDER BY dataset_id";
+        for id in self.all(sql, args![job], |row| row.get("dataset_id")).await? {
+            if self.lock_dataset(id).await?.is_some_and(|dataset| dataset.arriving) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Pool, state and count of the jobs that have not ended.
+    pub async fn count_unended(&mut self) -> Result<Vec<(String, State, u32)>> {
+        let sql =
+            format!("SELECT pool, state, COUNT(*) AS jobs FROM jobs WHERE {} GROUP BY 1, 2", super::jobs::UNENDED);
+        self.all(&sql, args![], |row| Ok((row.get("pool")?, state(row.get("state")?)?, row.get("jobs")?))).await
+    }
+}

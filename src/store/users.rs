@@ -1,0 +1,103 @@
+//! Users and their keys.
+
+use super::{Result, Row, Session, args};
+use crate::domain::{
+    ids::{KeyId, UserId},
+    time::Timestamp,
+    user::{Caller, Key, User},
+};
+
+fn user(row: &Row) -> Result<User> {
+    Ok(User {
+        id: row.get("id")?,
+        name: row.get("name")?,
+        admin: row.get("admin")?,
+        trusted: row.get("trusted")?,
+        disabled: row.get("disabled")?,
+        max_gpus: row.optional("max_gpus")?,
+        max_queued: row.optional("max_queued")?,
+        created_at: row.get("created_at")?,
+    })
+}
+
+impl Session {
+    /// False if the name is taken.
+    pub async fn insert_user(&mut self, user: &User) -> Result<bool> {
+        let User { id, name, admin, trusted, disabled, max_gpus, max_queued, created_at } = user;
+        self.any(
+            "INSERT INTO users VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING RETURNING id",
+            args![id, name, admin, trusted, disabled, max_gpus, max_queued, created_at],
+        )
+        .await
+    }
+
+    pub async fn update_user(&mut self, user: &User) -> Result<()> {
+        self.wake_schedulers();
+        self.run(
+            "UPDATE users SET admin = $2, trusted = $3, disabled = $4, max_gpus = $5, max_queued = $6 WHERE id = $1",
+            args![user.id, user.admin, user.trusted, user.disabled, user.max_gpus, user.max_queued],
+        )
+        .await
+    }
+
+    pub async fn user(&mut self, id: UserId) -> Result<Option<User>> {
+        self.first("SELECT * FROM users WHERE id = $1", args![id], user).await
+    }
+
+    pub async fn lock_user(&mut self, id: UserId) -> Result<Option<User>> {
+        self.first("UPDATE users SET admin = admin WHERE id = $1 RETURNING *", args![id], user).await
+    }
+
+    pub async fn user_named(&mut self, name: &str) -> Result<Option<User>> {
+        self.first("SELECT * FROM users WHERE name = $1", args![name], user).await
+    }
+
+    pub async fn users(&mut self) -> Result<Vec<User>> {
+        self.all("SELECT * FROM users ORDER BY created_at, id", args![], user).await
+    }
+
+    /// False if this secret is known already, even as a revoked key.
+    pub async fn insert_key(&mut self, owner: UserId, key: &Key, hash: &str) -> Result<bool> {
+        self.any(
+            "INSERT INTO keys (id, user_id, hash, name, created_at) VALUES ($1, $2, $3, $4, $5)
+             ON CONFLICT DO NOTHING RETURNING id",
+            args![key.id, owner, hash, key.name, key.created_at],
+        )
+        .await
+    }
+
+    pub async fn insert_token(&mut self, caller: &Caller, hash: &str) -> Result<()> {
+        self.run(
+            "INSERT INTO keys (id, user_id, hash, name, traded_for, tao_release, created_at)
+             VALUES ($1, $2, $3, 'login', $4, $5, $6)",
+            args![KeyId::random(), caller.user.id, hash, caller.key, caller.release, Timestamp::now()],
+        )
+        .await
+    }
+
+    /// A token works only while the key that it was traded for does.
+    pub async fn caller(&mut self, hash: &str) -> Result<Option<Caller>> {
+        self.first(
+            "SELECT users.*, root.id AS key_id, shown.tao_release FROM keys shown
+             JOIN keys root ON root.id = COALESCE(shown.traded_for, shown.id)
+             JOIN users ON users.id = shown.user_id
+             WHERE shown.hash = $1 AND shown.revoked_at IS NULL AND root.revoked_at IS NULL AND users.disabled = 0",
+            args![hash],
+            |row| Ok(Caller { user: user(row)?, key: row.get("key_id")?, release: row.optional("tao_release")? }),
+        )
+        .await
+    }
+
+    pub async fn keys(&mut self, owner: UserId) -> Result<Vec<Key>> {
+        self.all(
+            "SELECT * FROM keys WHERE user_id = $1 AND traded_for IS NULL AND revoked_at IS NULL ORDER BY created_at",
+            args![owner],
+            |row| Ok(Key { id: row.get("id")?, name: row.get("name")?, created_at: row.get("created_at")? }),
+        )
+        .await
+    }
+
+    pub async fn revoke_key(&mut self, id: KeyId) -> Result<()> {
+        self.run("UPDATE keys SET revoked_at = $2 WHERE id = $1", args![id, Timestamp::now()]).await
+    }
+}

@@ -1,0 +1,8 @@
+//! The real binary, driven over HTTP. One test binary, because linking is slow.
+//!
+//! Each test has its own server and folders. With `TAOD_TEST_POSTGRES` set to a Postgres URL, each also has its own
+//! database there; otherwise it uses SQLite.
+
+mod support;
+
+mod jobs;
