@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{executor, storage};
+use crate::{executor, storage, tls};
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -26,6 +26,7 @@ pub struct Config {
     pub lease_seconds: u32,
     pub jobs: JobDefaults,
     pub limits: Limits,
+    pub tls: Option<tls::Settings>,
 }
 
 impl Default for Config {
@@ -41,6 +42,7 @@ impl Default for Config {
             lease_seconds: 10,
             jobs: JobDefaults::default(),
             limits: Limits::default(),
+            tls: None,
         }
     }
 }
@@ -116,7 +118,8 @@ impl Config {
         let read = || {
             let text = storage::text::decode(&std::fs::read(file)?).map_err(anyhow::Error::msg)?;
             let mut config = Self::parse(&text)?;
-            for path in [&mut config.catalog_dir, &mut config.diagnosis_rules].into_iter().flatten() {
+            let tls_files = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
+            for path in [&mut config.catalog_dir, &mut config.diagnosis_rules].into_iter().flatten().chain(tls_files) {
                 *path = file.with_file_name("").join(&*path);
             }
             anyhow::Ok(config)

@@ -1,10 +1,10 @@
 //! Puts the parts together, serves, and shuts down. Jobs are not the server's children in any sense that matters:
 //! they run on when it stops.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use axum::serve::ListenerExt;
+use axum::serve::{Listener, ListenerExt};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -19,6 +19,7 @@ use crate::{
     installation::{Installation, Locations, admin_key_file},
     scheduler,
     service::{Identity, Pool, Service},
+    tls::{self, TlsListener},
 };
 
 /// How long requests in flight get to finish.
@@ -28,6 +29,7 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     let lease = Duration::from_secs(config.lease_seconds.into());
     let Installation { id, store, layout, state_dir, lock: _lock } =
         Installation::open(&locations, lease, admin_key.as_ref()).await?;
+    let certificate = config.tls.clone().map(tls::Certificate::load).transpose()?;
     let mut pools = BTreeMap::new();
     for (name, pool) in &config.pools {
         let pool = Pool::open(name, pool, id, &layout).await.with_context(|| format!("[pools.{name}]"))?;
@@ -40,15 +42,16 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let key_file = admin_key.is_none().then(|| admin_key_file(&state_dir));
-    print!("taod listening on http://{address}\n{}", greeting(&service, key_file).await?);
+    let scheme = if certificate.is_some() { "https" } else { "http" };
+    print!("taod listening on {scheme}://{address}\n{}", greeting(&service, key_file).await?);
 
     let mut tasks = JoinSet::new();
     scheduler::spawn(&service, &mut tasks);
     tasks.spawn(service.clone().do_chores());
-    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    let http = axum::serve(listener, api::app(service.clone()));
-    let http = http.with_graceful_shutdown(service.shutdown.clone().cancelled_owned());
-    tasks.spawn(async { drop(http.await) });
+    match certificate {
+        Some(certificate) => tasks.spawn(serve_http(TlsListener::new(listener, certificate), service.clone())),
+        None => tasks.spawn(serve_http(listener.tap_io(|stream| drop(stream.set_nodelay(true))), service.clone())),
+    };
 
     let outcome = tokio::select! {
         _ = terminate.recv() => Ok(()),
@@ -64,6 +67,11 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     };
     let _ = tokio::time::timeout(SHUTDOWN_GRACE, finished).await;
     outcome
+}
+
+async fn serve_http(listener: impl Listener<Addr = SocketAddr>, service: Arc<Service>) {
+    let shutdown = service.shutdown.clone().cancelled_owned();
+    drop(axum::serve(listener, api::app(service)).with_graceful_shutdown(shutdown).await);
 }
 
 async fn greeting(service: &Arc<Service>, key_file: Option<PathBuf>) -> Result<String> {

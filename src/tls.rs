@@ -62,23 +62,16 @@ impl Settings {
     }
 }
 
-/// Handshakes run in tasks of their own, so a silent client delays no one.
-pub struct TlsListener {
-    tcp: TcpListener,
+pub struct Certificate {
     settings: Settings,
     acceptor: TlsAcceptor,
     loaded: [Option<SystemTime>; 2],
     checked: Instant,
-    handshakes: JoinSet<io::Result<(TlsStream<TcpStream>, SocketAddr)>>,
-    oldest_first: VecDeque<AbortHandle>,
 }
 
-impl TlsListener {
-    pub fn new(tcp: TcpListener, settings: Settings) -> anyhow::Result<Self> {
-        let loaded = settings.modified();
-        let acceptor = settings.load()?;
-        let (handshakes, oldest_first) = Default::default();
-        Ok(Self { tcp, settings, acceptor, loaded, checked: Instant::now(), handshakes, oldest_first })
+impl Certificate {
+    pub fn load(settings: Settings) -> anyhow::Result<Self> {
+        Ok(Self { loaded: settings.modified(), acceptor: settings.load()?, checked: Instant::now(), settings })
     }
 
     fn take_up_renewal(&mut self) {
@@ -94,9 +87,23 @@ impl TlsListener {
             }
         }
     }
+}
+
+/// Handshakes run in tasks of their own, so a silent client delays no one.
+pub struct TlsListener {
+    tcp: TcpListener,
+    certificate: Certificate,
+    handshakes: JoinSet<io::Result<(TlsStream<TcpStream>, SocketAddr)>>,
+    oldest_first: VecDeque<AbortHandle>,
+}
+
+impl TlsListener {
+    pub fn new(tcp: TcpListener, certificate: Certificate) -> Self {
+        Self { tcp, certificate, handshakes: JoinSet::new(), oldest_first: VecDeque::new() }
+    }
 
     fn begin_handshake(&mut self, stream: TcpStream, peer: SocketAddr) {
-        self.take_up_renewal();
+        self.certificate.take_up_renewal();
         // At the limit the oldest gives way; refusing the newest would let idle sockets shut everyone out.
         self.oldest_first.retain(|handshake| !handshake.is_finished());
         if self.oldest_first.len() >= MAX_HANDSHAKES
@@ -104,7 +111,7 @@ impl TlsListener {
         {
             oldest.abort();
         }
-        let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake(self.acceptor.clone(), stream));
+        let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake(self.certificate.acceptor.clone(), stream));
         self.oldest_first.push_back(self.handshakes.spawn(async move { Ok((handshake.await??, peer)) }));
     }
 }
