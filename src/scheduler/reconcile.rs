@@ -194,7 +194,10 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn start_one(&self, job: &Job, attempt: &Attempt) -> Result<Option<Unreachable>> {
-        let finding = match self.service.prepare_launch(self.pool, job, attempt).await {
+        let prepared = self.service.prepare_launch(self.pool, job, attempt).await;
+        // A server that stalled may just have made a deleted job's folders anew, without the claim that was in them.
+        self.service.store.check_fence(&self.recorder.fence).await?;
+        let finding = match prepared {
             Ok(Ok(launch)) => match self.pool.executor.start(&launch).await {
                 Ok(()) => return Ok(None),
                 Err(StartError::Unreachable(unreachable)) => return Ok(Some(unreachable)),
