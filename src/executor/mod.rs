@@ -128,7 +128,7 @@ pub enum Capacity {
     },
     /// The backend places the work; the scheduler decides the order in which it is handed over.
     Cluster {
-        /// How many attempts the backend may hold pending at once.
+        /// How many attempts the backend may hold pending at once: without GPUs, and again for each `gpu_type`.
         max_pending: u32,
         /// GPUs by type, as far as they are known; the name of an untyped GPU is `gpu`.
         gpus: BTreeMap<String, u32>,
