@@ -261,6 +261,10 @@ impl Service {
         env.extend(request.env.clone());
         task.spec = spec.clone().unwrap_or_else(|| Value::Object(Default::default()));
         task.spec_text.clone_from(spec_text);
+        if spec_text.is_some() && !caller.user.is_trusted() {
+            let message = "`spec_text` is for trusted users, since it can name any file; use `spec`";
+            return Err(Error::Forbidden(message.to_owned()));
+        }
         // The model that trained the parent says which of its checkpoints to build on.
         if let Some(theirs) = parent.and_then(Job::model).filter(|theirs| subject != Subject::Model(*theirs)) {
             let model = self.model(caller, theirs).await?;

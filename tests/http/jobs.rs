@@ -37,14 +37,19 @@ async fn a_model_trains_and_its_child_gets_the_checkpoint() {
     let evaluate = server.run(json!({"model": model["id"], "action": "evaluate", "after": train["id"]})).await;
     let train = server.job(&train).await;
     assert_eq!((&train["devices"], &train["progress"]["epoch"]), (&json!(["0", "1"]), &json!(2)));
-    assert!(server.log(&evaluate).await.contains(&format!("{}/train/model_epoch_002.pth", id(&train))));
+    let spec = async |job: &Value| server.get(&format!("jobs/{}/plan", id(job))).await.json()["spec_text"].to_string();
+    assert!(
+        spec(&evaluate).await.contains(&format!("{}/train/model_epoch_002.pth", id(&train))),
+        "{}",
+        spec(&evaluate).await
+    );
     let metrics = server.get(&format!("jobs/{}/metrics", id(&train))).await.json();
     assert_eq!(metrics["kpi"]["loss"]["points"].as_array().unwrap().len(), 2);
 
     let by_epoch = json!({"checkpoint": "epoch", "checkpoint_epochs": {id(&train): 1}});
     server.patch(&format!("models/{}", id(&model)), by_epoch).await.json();
     let export = server.run(json!({"model": model["id"], "action": "export", "after": train["id"]})).await;
-    assert!(server.log(&export).await.contains("model_epoch_001.pth"));
+    assert!(spec(&export).await.contains("model_epoch_001.pth"));
 }
 
 #[tokio::test]

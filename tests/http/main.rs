@@ -5,4 +5,11 @@
 
 mod support;
 
+mod access;
+mod datasets;
 mod jobs;
+mod logs;
+mod openapi;
+mod queue;
+mod server;
+mod users;

@@ -44,6 +44,17 @@ impl Site {
         self.dir.path().join(name)
     }
 
+    /// Puts a script first on the server's `PATH`.
+    pub fn install(&self, name: &str, script: &str) {
+        fs::create_dir_all(self.path("bin")).unwrap();
+        // Written by another process: a file that this one has open when a test forks cannot be executed.
+        let write = Command::new("sh")
+            .args(["-c", r#"printf %s "$1" >"$2" && chmod +x "$2""#, "sh", script])
+            .arg(self.path("bin").join(name))
+            .status();
+        assert!(write.unwrap().success());
+    }
+
     pub fn command(&self) -> Command {
         let stand_ins = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stand-ins/bin");
         let mut command = Command::new(env!("CARGO_BIN_EXE_taod"));
