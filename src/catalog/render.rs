@@ -5,7 +5,10 @@ use serde_json::{Value, json};
 use super::{definition::Table, fill::as_text, path};
 
 pub(super) fn yaml(spec: &Value) -> Result<String, String> {
-    serde_saphyr::to_string(spec).map_err(|error| format!("the spec cannot be written as YAML: {error}"))
+    // A long path stays on its key's line, where a reader looks for it.
+    let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
+    serde_saphyr::to_string_with_options(spec, options)
+        .map_err(|error| format!("the spec cannot be written as YAML: {error}"))
 }
 
 pub(super) fn protobuf(mut spec: Value) -> Result<String, String> {

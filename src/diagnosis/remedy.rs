@@ -33,7 +33,10 @@ pub fn advise(rules: &Rules, cause: &str, evidence: String, hints: &Hints) -> Fa
     for (placeholder, names) in SPEC_KEYS {
         if remedy.contains(placeholder) {
             let setting = hints.spec.and_then(|spec| names.iter().find_map(|name| find_setting(spec, name)));
-            let mention = setting.map(|(path, value)| format!(" (`{path}`, now {value})"));
+            let mention = setting.map(|(path, value)| match value {
+                Value::Null => format!(" (`{path}`)"),
+                _ => format!(" (`{path}`, now {value})"),
+            });
             remedy = remedy.replace(placeholder, &mention.unwrap_or_default());
         }
     }
@@ -61,11 +64,13 @@ fn find_setting<'a>(spec: &'a Value, name: &str) -> Option<(String, &'a Value)> 
         for (key, value) in value.as_object().into_iter().flatten() {
             if value.is_object() {
                 unvisited.push((format!("{prefix}{key}."), value));
-            } else if key == name && !value.is_null() {
+            } else if key == name {
                 found.push((format!("{prefix}{key}"), value));
             }
         }
     }
     let other_phase = |path: &str| ["val", "test", "infer", "export", "trt"].iter().any(|phase| path.contains(phase));
-    found.into_iter().min_by_key(|(path, _)| (other_phase(path), !path.contains("train"), path.len()))
+    found
+        .into_iter()
+        .min_by_key(|(path, value)| (other_phase(path), value.is_null(), !path.contains("train"), path.len()))
 }

@@ -6,13 +6,16 @@ use std::{
     sync::Arc,
 };
 
+use serde_json::Value;
+
 use super::{Error, Result, Service};
 use crate::{
+    catalog::path,
     diagnosis::{self, Hints},
     domain::{
         failure::{Failure, Finding},
         ids::JobId,
-        job::{Attempt, Job, Task},
+        job::{ActionTask, Attempt, Job, Task},
         lifecycle::Desired,
     },
     executor::Ending,
@@ -74,15 +77,28 @@ impl Service {
             (None, ..) => None,
         };
         let slice = attempt.devices.iter().find(|device| device.is_slice());
+        let spec = if let Task::Action(task) = task { self.spec_for_remedies(task) } else { None };
         let hints = Hints {
             exit_code: ending.exit_code,
             finding: finding.as_ref(),
             gpus: Some(job.resources.total_gpus()),
             slice: slice.map(|slice| slice.kind.as_deref().unwrap_or(&slice.id)),
-            spec: if let Task::Action(task) = task { Some(&task.spec) } else { None },
+            spec: spec.as_ref(),
             pool: Some(&job.pool),
         };
         Some(self.diagnoser.diagnose(log(), &hints))
+    }
+
+    /// The job's spec, with a null for a main parameter that it leaves to the trainer, so that a remedy can name it.
+    fn spec_for_remedies(&self, task: &ActionTask) -> Option<Value> {
+        let network = self.network_of_task(task).ok()?;
+        let mut spec = task.spec.clone();
+        for key in [&network.keys.batch_size, &network.keys.learning_rate].into_iter().flatten() {
+            if network.action(&task.action).ok()?.parameter(key).is_some() && path::get(&spec, key).is_none() {
+                path::set(&mut spec, key, Value::Null);
+            }
+        }
+        Some(spec)
     }
 
     /// The failure of a job that has no attempt.
