@@ -111,9 +111,10 @@ impl Client {
         }
     }
 
-    /// Has the kubelet end the pod with TERM, its grace period and KILL. Unlike deletion, this keeps its status.
-    pub async fn end_pod(&self, name: &str) -> Result<(), Error> {
-        let patch = json!({"spec": {"activeDeadlineSeconds": 1}});
+    /// Has the kubelet end the pod at this age, with TERM, its grace period and KILL. Unlike deletion, that keeps
+    /// its status.
+    pub async fn set_deadline(&self, name: &str, seconds: u64) -> Result<(), Error> {
+        let patch = json!({"spec": {"activeDeadlineSeconds": seconds}});
         match self.call(Method::PATCH, self.url(Kind::Pods, name, &[]), Some(&patch)).await {
             Err(error) if !error.has_code(404) => Err(error),
             _ => Ok(()),

@@ -24,6 +24,8 @@ pub const CONTAINER: &str = "job";
 pub const INSTALLATION_LABEL: &str = "taod/installation";
 /// Relative to the data folder.
 pub const ATTEMPT_DIR_ANNOTATION: &str = "taod/attempt-dir";
+/// In seconds.
+pub const TIME_LIMIT_ANNOTATION: &str = "taod/time-limit";
 
 const WRAPPER: &str = include_str!("wrapper.sh");
 const DATA_VOLUME: &str = "taod-data";
@@ -86,6 +88,9 @@ pub fn build(
         "spec": {"restartPolicy": "Never", "automountServiceAccountToken": false},
     });
     merge(&mut template, &fixed);
+    if let Some(limit) = launch.resources.time_limit {
+        template["metadata"]["annotations"][TIME_LIMIT_ANNOTATION] = limit.as_secs().to_string().into();
+    }
     if launch.resources.gpus > 0 && !gpus.products.is_empty() {
         require_of_node(&mut template, &json!({"key": PRODUCT_LABEL, "operator": "In", "values": gpus.products}));
     }

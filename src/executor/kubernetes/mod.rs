@@ -29,7 +29,7 @@ use tokio::sync::Mutex;
 pub use self::settings::Settings;
 use self::{
     client::{Client, Kind},
-    manifest::{CONTAINER, INSTALLATION_LABEL, Manifests},
+    manifest::{CONTAINER, INSTALLATION_LABEL, Manifests, TIME_LIMIT_ANNOTATION},
     monitor::Monitor,
     objects::{Event, Job, Metadata, Pod},
     records::{Claim, Halt, Records},
@@ -166,10 +166,18 @@ impl Kubernetes {
                 tracing::warn!(attempt = %attempt.id, %error, "cannot store the end of an attempt");
                 return Ok(unfinished(has_begun, now));
             }
-        } else if before.halt.is_some() {
-            let to_end = |pod: &&&Pod| !pod.has_ended() && pod.spec.active_deadline_seconds != Some(1);
-            for pod in pods.iter().filter(to_end) {
-                self.client.end_pod(&pod.metadata.name).await?;
+            return Ok(observation);
+        }
+        for pod in pods.iter().filter(|pod| !pod.has_ended()) {
+            let deadline = match observation {
+                _ if before.halt.is_some() => Some(1),
+                Observation::Running { .. } => age_at_time_limit(pod),
+                _ => None,
+            };
+            if let Some(deadline) = deadline
+                && pod.spec.active_deadline_seconds.is_none_or(|set| deadline < set)
+            {
+                self.client.set_deadline(&pod.metadata.name, deadline).await?;
             }
         }
         Ok(observation)
@@ -303,6 +311,14 @@ impl Executor for Kubernetes {
     fn poll_interval(&self) -> Duration {
         POLL_INTERVAL
     }
+}
+
+/// A deadline counts from before the image's pull, so it can be set only once the container runs.
+fn age_at_time_limit(pod: &Pod) -> Option<u64> {
+    let limit: u64 = pod.metadata.annotations.get(TIME_LIMIT_ANNOTATION)?.parse().ok()?;
+    let began = pod.container(CONTAINER)?.running.as_ref()?.started_at?.since(pod.status.start_time?);
+    // Both times are rounded down to a second, and the API server takes 31 bits.
+    Some(limit.saturating_add(began.as_secs() + 1).min(i32::MAX as u64))
 }
 
 /// How an attempt that is over, but for its last steps, is reported meanwhile.

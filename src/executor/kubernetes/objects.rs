@@ -80,6 +80,7 @@ pub struct PodSpec {
 #[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
     pub phase: String,
+    pub start_time: Option<Timestamp>,
     pub reason: String,
     pub message: String,
     pub conditions: Vec<Condition>,

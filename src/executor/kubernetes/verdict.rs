@@ -77,8 +77,11 @@ impl Evidence<'_> {
             None => {}
         }
         if let Some(culprit) = culprit {
-            let eviction = ends.iter().filter_map(|end| end.finding.as_ref()).find(|it| it.cause == "evicted");
-            let (exit_code, finding) = (culprit.exit_code, eviction.or(culprit.finding.as_ref()).cloned());
+            let from_outside = ends
+                .iter()
+                .filter_map(|end| end.finding.as_ref())
+                .find(|it| matches!(&*it.cause, "evicted" | "time-limit"));
+            let (exit_code, finding) = (culprit.exit_code, from_outside.or(culprit.finding.as_ref()).cloned());
             if ends.len() == nodes.len() {
                 return ended(exit_code, finding);
             }
@@ -144,9 +147,12 @@ impl Evidence<'_> {
     fn end_of_pod(&self, pod: &Pod, record: &NodeRecord) -> End {
         let state = pod.container(CONTAINER).and_then(|state| state.terminated.as_ref());
         let seen = state.filter(|state| state.reason != "ContainerStatusUnknown");
-        let exit_code = seen.map(|state| state.exit_code).or(record.exit.map(|exit| exit.code));
+        // After a signal only the record has the program's own code.
+        let recorded = record.exit.filter(|exit| exit.signalled || seen.is_none());
+        let exit_code = recorded.map(|exit| exit.code).or(seen.map(|state| state.exit_code));
         let ended_by_itself = record.exit.is_some_and(|exit| !exit.signalled);
-        let interruption = self.interruption(pod).filter(|_| !ended_by_itself);
+        let interruption =
+            self.interruption(pod, seen.and_then(|state| state.finished_at)).filter(|_| !ended_by_itself);
         let name = &pod.metadata.name;
         let out_of_memory = seen.is_some_and(|state| state.reason == "OOMKilled" && state.exit_code != 0);
         let finding = if interruption.is_some() {
@@ -168,22 +174,23 @@ impl Evidence<'_> {
         }
     }
 
-    fn interruption(&self, pod: &Pod) -> Option<Finding> {
+    fn interruption(&self, pod: &Pod, finished_at: Option<Timestamp>) -> Option<Finding> {
         let (name, status) = (&pod.metadata.name, &pod.status);
         let report = |cause, reason, message| Some(Finding::new(cause, format!("pod {name}: {reason}: {message}")));
         if let Some(condition) = pod.condition("DisruptionTarget", "True") {
             return report("evicted", &condition.reason, &condition.message);
         }
-        if pod.metadata.deletion_timestamp.is_some() {
-            return Some(self.removal());
+        // The container's end can be reported before the reason for it.
+        let age = finished_at.zip(status.start_time).map(|(end, start)| end.since(start).as_secs());
+        let overdue = age.zip(pod.spec.active_deadline_seconds).is_some_and(|(age, deadline)| age >= deadline);
+        if overdue || status.reason == "DeadlineExceeded" {
+            return Some(Finding::new("time-limit", format!("pod {name} reached its time limit")));
         }
-        match status.reason.as_str() {
-            "" if pod.spec.active_deadline_seconds == Some(1) => Some(self.removal()),
-            "" => None,
-            "DeadlineExceeded" => report("time-limit", &status.reason, &status.message),
+        if !status.reason.is_empty() {
             // Node pressure, shutdown, or a kubelet that would not admit what the scheduler placed.
-            _ => report("evicted", &status.reason, &status.message),
+            return report("evicted", &status.reason, &status.message);
         }
+        pod.metadata.deletion_timestamp.map(|_| self.removal())
     }
 
     /// Why a pod was taken away.

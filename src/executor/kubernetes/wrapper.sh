@@ -34,4 +34,6 @@ if [ "$signalled" ]; then
   [ "$again" = 127 ] || code=$again
 fi
 echo "$code $signalled" >"$TAOD_RECORD.exit"
+# Kubernetes would count a clean exit after an eviction as a success, and keep no word of it.
+[ "$code$signalled" != 0signalled ] || code=143
 exit "$code"
