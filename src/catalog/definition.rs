@@ -157,10 +157,14 @@ impl Layers {
         for mut table in chain.into_iter().rev() {
             let sections: Table = table.shift_remove("for").map(decode).transpose()?.unwrap_or_default();
             layers.shared.extend(SHARED.iter().filter_map(|key| table.shift_remove_entry(*key)));
+            layers.header.extend(table);
+            let known: Vec<String> = layers.header.get("actions").cloned().map(decode).transpose()?.unwrap_or_default();
             for (actions, section) in sections {
+                if let Some(name) = actions.split(' ').find(|name| *name != "all" && !known.iter().any(|a| a == name)) {
+                    return Err(format!("`actions` has no action `{name}`, which a `for` section names"));
+                }
                 layers.sections.push((actions, decode(section)?));
             }
-            layers.header.extend(table);
         }
         Ok(layers)
     }

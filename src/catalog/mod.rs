@@ -38,7 +38,7 @@ use self::tree::Tree;
 pub use self::{
     action::{Action, Need},
     context::{Ancestor, Context, DatasetInput, Files, Role, Weights},
-    images::Images,
+    images::{Images, Release},
     launch::Invocation,
     network::{Keys, Metric, Network},
     parameter::{Kind, Parameter},

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::{
     Action, Kind, Parameter,
-    definition::{Entrypoint, Family},
+    definition::{Entrypoint, Family, SpecFormat},
     fill, path,
 };
 
@@ -69,7 +69,11 @@ impl Checker<'_> {
         let is_described =
             has_members && parameter.is_none_or(|known| known.default.is_none() && known.kind != Kind::Hidden);
         match value {
-            Value::Null => Ok(()),
+            Value::Null
+                if parameter.is_some() || !is_described || self.action.definition.spec == SpecFormat::Protobuf =>
+            {
+                Ok(())
+            }
             Value::Array(items) if is_described && parameter.is_some() => {
                 let default = default.and_then(|items| items.get(0));
                 items.iter_mut().try_for_each(|item| self.members(key, item, default))

@@ -1,0 +1,147 @@
+use std::fmt::Write;
+
+use super::*;
+
+const FAMILIES: [&str; 13] = [
+    "5.2 yolo_v4 train",
+    "5.2 mask_rcnn train",
+    "5.2 classification_tf2 train",
+    "5.5 classification_tf2 train",
+    "5.2 classification_pyt train",
+    "5.5 classification_pyt train",
+    "6.26.3 rtdetr train",
+    "5.2 dino train",
+    "5.5 dino train",
+    "6.26.3 classification_pyt train",
+    "3.22.02 speech_to_text train",
+    "3.22.02 detectnet_v2 train",
+    "6.26.3 classification_timm train",
+];
+
+/// On a host of many GPUs, the job has those from index 2.
+fn placed(what: &str, view: GpuView, gpus: u32, nodes: u32) -> Job {
+    let device = |index| Device { id: format!("GPU-{index}"), kind: None, index: Some(index) };
+    job(what).with(|job| {
+        job.spec_text = what.starts_with("3.").then_some("data: {{train}}");
+        (job.view, job.gpus, job.nodes) = (view, Some(gpus), Some(nodes));
+        job.devices = (2..2 + gpus).filter(|_| view != GpuView::Inherited).map(device).collect();
+    })
+}
+
+/// All that decides which GPUs a launch uses.
+fn describe(job: &Job) -> String {
+    let Invocation { program, spec_text, files } = match job.launch() {
+        Ok(invocation) => invocation,
+        Err(error) => return format!("  refused: {error}\n"),
+    };
+    let quote = |word: &String| if word.contains(' ') { format!("‹{word}›") } else { word.clone() };
+    let mut text = format!("  {:?}: {}\n", program.tasks, program.argv.iter().map(quote).collect::<Vec<_>>().join(" "));
+    let always_set = ["TELEMETRY_OPT_OUT", "NCCL_WORK_FIFO_DEPTH"];
+    let set = program.env.iter().filter(|(name, _)| !always_set.contains(&name.as_str()));
+    let copied = program.env_copies.iter().map(|(name, from)| format!("{name}=${from}"));
+    let env: Vec<_> = set.map(|(name, value)| format!("{name}={value}")).chain(copied).collect();
+    let spec: Value = spec_text.and_then(|text| serde_saphyr::from_str(&text).ok()).unwrap_or_default();
+    let keys =
+        ["gpus", "num_gpus", "gpu_ids", "train.num_gpus", "train.gpu_ids", "train.num_nodes", "gen_trt_engine.gpu_id"];
+    let keys: Vec<_> = keys.iter().filter_map(|key| Some(format!("{key}={}", path::get(&spec, key)?))).collect();
+    let copies: Vec<_> = files.into_iter().skip(1).map(|(name, _)| name).collect();
+    for (label, items) in [("env", env), ("spec", keys), ("copies", copies)] {
+        if !items.is_empty() {
+            writeln!(text, "  {label}: {}", items.join(" ")).unwrap();
+        }
+    }
+    text
+}
+
+fn table(view: GpuView, sizes: &[(u32, u32)]) -> String {
+    let mut text = String::new();
+    for what in FAMILIES {
+        for &(gpus, nodes) in sizes {
+            write!(text, "{what}, {nodes} x {gpus}\n{}", describe(&placed(what, view, gpus, nodes))).unwrap();
+        }
+        text.push('\n');
+    }
+    for release in ["5.2", "6.26.3"].into_iter().filter(|_| sizes.contains(&(1, 1))) {
+        let what = format!("{release} dino gen_trt_engine");
+        write!(text, "{what}\n{}", describe(&placed(&what, view, 1, 1).after("export", "model.onnx"))).unwrap();
+    }
+    text
+}
+
+#[test]
+fn in_docker_and_kubernetes() {
+    insta::assert_snapshot!(table(GpuView::Isolated, &[(1, 1), (2, 1)]));
+}
+
+#[test]
+fn as_a_process_and_in_apptainer() {
+    insta::assert_snapshot!(table(GpuView::Assigned, &[(1, 1), (2, 1)]));
+}
+
+#[test]
+fn under_slurm() {
+    insta::assert_snapshot!(table(GpuView::Inherited, &[(1, 1), (2, 1)]));
+}
+
+#[test]
+fn on_two_nodes() {
+    insta::assert_snapshot!(table(GpuView::Inherited, &[(2, 2)]));
+}
+
+#[test]
+fn telemetry_is_off_and_nccl_pins_little_memory() {
+    for what in FAMILIES.into_iter().filter(|what| !what.contains("timm")) {
+        let env = placed(what, GpuView::Isolated, 1, 1).launch().unwrap().program.env;
+        assert_eq!((&*env["TELEMETRY_OPT_OUT"], &*env["NCCL_WORK_FIFO_DEPTH"]), ("yes", "65536"), "{what}");
+    }
+}
+
+#[test]
+fn a_slice_is_never_swapped_for_gpu_0() {
+    let slice = Device { id: "MIG-aaaa".to_owned(), kind: None, index: None };
+    let on_slice = |what| placed(what, GpuView::Assigned, 1, 1).with(|job| job.devices = vec![slice.clone()]);
+    assert!(on_slice("5.2 yolo_v4 train").command().ends_with("--gpus 1 --multi-node --mpirun-arg=-x PATH"));
+    assert!(on_slice("5.5 classification_tf2 train").command().ends_with("multi_node=True"));
+    assert_eq!(on_slice("6.26.3 dino train").yaml()["train"]["gpu_ids"], json!([0]));
+    on_slice("6.26.3 rtdetr train").is_refused("names its GPU by index");
+}
+
+#[test]
+fn a_sites_mpirun_arguments_replace_nvidias() {
+    let job = placed("5.2 yolo_v4 train", GpuView::Assigned, 2, 1);
+    let job = job.with(|job| job.mpirun_args = vec!["-x".to_owned(), "NCCL_IB_HCA=mlx5_0".to_owned()]);
+    assert!(job.command().ends_with("--gpus 2 --multi-node --mpirun-arg=-x PATH -x NCCL_IB_HCA=mlx5_0"));
+}
+
+/// Runs a launch's own shell wrapper around `echo`.
+fn on_node(job: &Job, devices: &str) -> (bool, String) {
+    let mut argv = job.launch().unwrap().program.argv;
+    argv.insert(4, "echo".to_owned());
+    let variables = [("CUDA_VISIBLE_DEVICES", devices), ("TAOD_NODE_RANK", "1"), ("TAOD_RESULTS_DIR", "/job")];
+    let output = std::process::Command::new(&argv[0]).args(&argv[1..]).envs(variables).output().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap().trim().to_owned())
+}
+
+#[test]
+fn devices_that_only_the_node_knows_reach_the_trainer() {
+    let under_slurm = |what, nodes, devices| on_node(&placed(what, GpuView::Inherited, 2, nodes), devices);
+    assert!(under_slurm("5.2 mask_rcnn train", 1, "4,5").1.ends_with("--gpus 2 --gpu_index 4 5"));
+    assert_eq!(under_slurm("6.26.3 rtdetr train", 1, "4,5").1, "rtdetr train -e /job/spec.yaml train.gpu_ids=[4,5]");
+    assert_eq!(under_slurm("6.26.3 rtdetr train", 2, "0,1"), (true, "rtdetr train -e /job/node1.yaml".to_owned()));
+    let (ran, output) = under_slurm("6.26.3 rtdetr train", 2, "4,5");
+    assert!(!ran && output.contains("the job has 4,5"), "{output}");
+}
+
+#[test]
+fn a_spec_file_stays_as_written_and_the_gpu_count_overrides_it() {
+    let text = "# mine\ntrain: {num_gpus: 4}\ndata: {{train}}/x {{other}}\n";
+    let job = job("6.26.3 dino train").with(|job| job.spec_text = Some("train: {num_gpus: 4}"));
+    assert_eq!(job.prepare().unwrap().gpus, 4);
+    let job = job.with(|job| (job.spec_text, job.gpus) = (Some(text), Some(2)));
+    assert_eq!(job.text(), "# mine\ntrain: {num_gpus: 4}\ndata: /data/train/x {{other}}\n");
+    assert_eq!(
+        job.command(),
+        "dino train -e /job/spec.yaml results_dir=/job train.gpu_ids=[0,1] train.num_gpus=2 train.num_nodes=1"
+    );
+    job.with(|job| job.spec_text = Some("{{checkpoint}}")).is_refused("uses {{checkpoint}}, but this job has none");
+}
