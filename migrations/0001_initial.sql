@@ -119,6 +119,14 @@ CREATE TABLE job_datasets (
 );
 CREATE INDEX job_datasets_by_dataset ON job_datasets (dataset_id);
 
+-- Jobs that start from pretrained weights. One waits until `answered_for` is the time at which it was queued.
+CREATE TABLE job_weights (
+    job_id TEXT PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
+    models TEXT NOT NULL,
+    answered_for BIGINT,
+    problem TEXT
+);
+
 CREATE TABLE events (
     job_id TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
     revision BIGINT NOT NULL,

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{executor, storage, tls};
+use crate::{domain::secret::Secret, executor, storage, tls};
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -22,6 +22,9 @@ pub struct Config {
     pub python: Option<String>,
     pub catalog_dir: Option<PathBuf>,
     pub registry: Option<String>,
+    /// Where pretrained weights come from, if not NGC itself.
+    pub ngc_url: Option<String>,
+    pub ngc_key: Option<Secret>,
     pub diagnosis_rules: Option<PathBuf>,
     pub lease_seconds: u32,
     pub jobs: JobDefaults,
@@ -38,6 +41,8 @@ impl Default for Config {
             python: None,
             catalog_dir: None,
             registry: None,
+            ngc_url: None,
+            ngc_key: None,
             diagnosis_rules: None,
             lease_seconds: 10,
             jobs: JobDefaults::default(),
@@ -146,6 +151,10 @@ impl Config {
             }
             None if config.pools.len() == 1 => config.default_pool = config.pools.keys().next().cloned(),
             _ => {}
+        }
+        let is_web = |url: &String| url::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+        if let Some(url) = config.ngc_url.as_ref().filter(|url| !is_web(url)) {
+            bail!("`ngc_url` is {url:?}; give a URL that starts with https:// or http://");
         }
         if config.lease_seconds == 0 {
             bail!("`lease_seconds` must be at least 1");

@@ -135,6 +135,14 @@ impl Action {
         self.templates().any(|template| template == "{checkpoint}" || template == "{exported}")
     }
 
+    /// Whether the job would read its model's pretrained weights; if not, they need not be fetched.
+    pub fn takes_pretrained(&self, parent_action: Option<&str>, spec_text: Option<&str>) -> bool {
+        let has_parent = parent_action.is_some_and(|parent| self.follows().contains(&parent));
+        let names_them = |text: &str| text.contains("{pretrained") || text.contains("{initial");
+        let reads_them = |text: &str| names_them(text) && !(has_parent && text.contains("{checkpoint}"));
+        spec_text.is_some_and(names_them) || self.templates().any(|template| path::any_text(template, &reads_them))
+    }
+
     pub(super) fn reads(&self, format: &str) -> bool {
         self.definition.formats.is_empty() || self.definition.formats.iter().any(|known| known == format)
     }

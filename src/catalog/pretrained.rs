@@ -1,7 +1,5 @@
 //! The lists of pretrained models: NVIDIA's, and a site's own.
 
-use std::path::PathBuf;
-
 use serde::Deserialize;
 use uuid::Uuid;
 
@@ -22,8 +20,6 @@ pub struct Pretrained {
     pub variant: Option<String>,
     /// Weights for the backbone alone, not the whole network.
     pub is_backbone: bool,
-    /// A file or folder of the site's that is used in place of a download.
-    pub file: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -42,7 +38,6 @@ struct Entry {
     networks: Vec<String>,
     variant: Option<String>,
     is_backbone: Option<bool>,
-    file: Option<PathBuf>,
 }
 
 /// A site's entry takes the place of a built-in one with the same id.
@@ -74,10 +69,7 @@ impl Entry {
         if let Some(version) = self.versions.iter().find(|version| !is_name(version)) {
             return Err(format!("version `{version}` may hold only letters, digits, `_`, `.` and `-`"));
         }
-        match &self.file {
-            Some(file) if !file.is_absolute() => Err(format!("`file` must be absolute, not `{}`", file.display())),
-            _ => Ok(()),
-        }
+        Ok(())
     }
 
     fn models(&self) -> impl Iterator<Item = Pretrained> {
@@ -94,7 +86,6 @@ impl Entry {
                 version: version.clone(),
                 variant: self.variant.clone(),
                 is_backbone: self.is_backbone.unwrap_or(true),
-                file: self.file.clone(),
             }
         })
     }

@@ -30,12 +30,12 @@ pub struct Args {
     config: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub fn run(args: &Args) -> anyhow::Result<()> {
     let config = Config::load(args.config.as_deref())?;
     let catalog = Catalog::load(config.catalog_dir.as_deref(), config.registry.as_deref())?;
     let text = match &args.network {
-        Some(name) => network(&catalog, name, &args)?,
-        None => releases(&catalog, &args)?,
+        Some(name) => network(&catalog, name, args)?,
+        None => releases(&catalog, args)?,
     };
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -52,7 +52,8 @@ fn releases(catalog: &Catalog, args: &Args) -> anyhow::Result<String> {
     let no_images = Release::default();
     let mut releases = catalog.images().releases();
     let with_networks = catalog.releases();
-    let site_only: Vec<_> = with_networks.iter().filter(|name| releases.iter().all(|(known, _)| known != name)).collect();
+    let site_only: Vec<_> =
+        with_networks.iter().filter(|name| releases.iter().all(|(known, _)| known != name)).collect();
     releases.extend(site_only.into_iter().map(|name| (name.as_str(), &no_images)));
     for &(name, images) in releases.iter().filter(|(name, _)| is_asked_for(name, args)) {
         let is_served = with_networks.iter().any(|release| release == name);
@@ -66,11 +67,16 @@ fn releases(catalog: &Catalog, args: &Args) -> anyhow::Result<String> {
         write_images(&mut text, &tasks, "")?;
         write_images(&mut text, &images.deploy, " (TensorRT engines)")?;
         let networks: Vec<_> = networks.iter().map(|network| summary(network, false)).collect();
-        entries.push(json!({ "release": name, "images": images.tasks, "deploy_images": images.deploy, "networks": networks }));
+        entries.push(
+            json!({ "release": name, "images": images.tasks, "deploy_images": images.deploy, "networks": networks }),
+        );
     }
     if entries.is_empty() {
         let known = releases.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
-        return Err(anyhow!("unknown TAO release `{}`; use one of {known}", args.release.as_deref().unwrap_or_default()));
+        return Err(anyhow!(
+            "unknown TAO release `{}`; use one of {known}",
+            args.release.as_deref().unwrap_or_default()
+        ));
     }
     Ok(if args.json { format!("{:#}\n", json!({ "releases": entries })) } else { text })
 }
@@ -86,13 +92,14 @@ fn write_images(text: &mut String, images: &BTreeMap<String, Vec<String>>, note:
 fn network(catalog: &Catalog, name: &str, args: &Args) -> anyhow::Result<String> {
     let newest = || catalog.newest_release_with(name).or_else(|| catalog.releases().pop());
     let release = args.release.clone().or_else(newest).unwrap_or_default();
-    let network = match catalog.network(&release, name).or_else(|error| catalog.dataset_type(&release, name).or(Err(error))) {
-        Ok(network) if is_asked_for(&network.release, args) => network,
-        other => {
-            let error = other.err().unwrap_or_else(|| format!("TAO release {release} has no network `{name}`"));
-            return image_only(catalog, name, args).ok_or_else(|| Error::msg(error));
-        }
-    };
+    let network =
+        match catalog.network(&release, name).or_else(|error| catalog.dataset_type(&release, name).or(Err(error))) {
+            Ok(network) if is_asked_for(&network.release, args) => network,
+            other => {
+                let error = other.err().unwrap_or_else(|| format!("TAO release {release} has no network `{name}`"));
+                return image_only(catalog, name, args).ok_or_else(|| Error::msg(error));
+            }
+        };
     if args.json {
         return Ok(format!("{:#}\n", summary(&network, true)));
     }
@@ -117,9 +124,10 @@ fn network(catalog: &Catalog, name: &str, args: &Args) -> anyhow::Result<String>
 /// For a program that a release's images hold but that has no network there.
 fn image_only(catalog: &Catalog, name: &str, args: &Args) -> Option<String> {
     let releases = catalog.images().releases();
-    let (release, image) = releases.iter().rev().filter(|(release, _)| is_asked_for(release, args)).find_map(
-        |(release, images)| Some((release, images.tasks.iter().find(|(_, tasks)| tasks.iter().any(|task| task == name))?.0)),
-    )?;
+    let (release, image) =
+        releases.iter().rev().filter(|(release, _)| is_asked_for(release, args)).find_map(|(release, images)| {
+            Some((release, images.tasks.iter().find(|(_, tasks)| tasks.iter().any(|task| task == name))?.0))
+        })?;
     Some(if args.json {
         format!("{:#}\n", json!({ "name": name, "release": release, "image": image, "actions": [] }))
     } else {

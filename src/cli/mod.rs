@@ -1,5 +1,6 @@
 //! The command line.
 
+mod catalog;
 mod diagnose;
 mod serve;
 
@@ -18,6 +19,8 @@ struct Cli {
 enum Command {
     /// Run the server
     Serve(serve::Args),
+    /// Show which image runs which network
+    Catalog(catalog::Args),
     /// Say why a training log ended in failure, and what to change
     Diagnose(diagnose::Args),
     /// Hold one attempt of a job; only the server starts this
@@ -28,6 +31,7 @@ enum Command {
 pub fn run() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(args) => block_on(serve::run(args)).map(|()| ExitCode::SUCCESS),
+        Command::Catalog(args) => catalog::run(&args).map(|()| ExitCode::SUCCESS),
         Command::Diagnose(args) => diagnose::run(&args).map(|()| ExitCode::SUCCESS),
         Command::Supervise { attempt_dir } => Ok(crate::supervisor::run(&attempt_dir)),
     };

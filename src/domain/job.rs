@@ -113,6 +113,13 @@ impl CommandTask {
 }
 
 impl Task {
+    pub fn pretrained(&self) -> &[ModelId] {
+        match self {
+            Self::Action(task) => &task.pretrained,
+            Self::Command(_) => &[],
+        }
+    }
+
     /// Without repeats, in a fixed order.
     pub fn datasets(&self) -> Vec<DatasetId> {
         let mut ids: Vec<_> = match self {

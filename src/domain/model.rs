@@ -27,8 +27,23 @@ pub struct Model {
     /// Picks the best epoch; the network's main metric if unset.
     pub metric: Option<String>,
     pub checkpoint: CheckpointChoice,
+    /// Set for the catalogue's pretrained models, which are never stored.
+    #[serde(skip)]
+    pub built_in: Option<BuiltIn>,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
+}
+
+/// Where one of the catalogue's pretrained models comes from.
+#[derive(Clone, Debug, Serialize, utoipa::ToSchema)]
+pub struct BuiltIn {
+    /// `org[/team]/model:version`.
+    pub ngc_path: String,
+    pub version: String,
+    /// Comma-separated words that pick some of the download's files; TAO's `additional_id_info`.
+    pub variant: Option<String>,
+    /// Weights for the backbone alone, not the whole network.
+    pub is_backbone: bool,
 }
 
 /// What TAO's trainers use when given no key.

@@ -71,9 +71,13 @@ pub async fn decide(session: &mut Session, pool: &str, limits: &Limits) -> store
 fn hold(job: &QueuedJob) -> Option<Lot> {
     let parent_failed = |parent, how: &str| Lot::Abandon(Finding::new("parent-failed", format!("job {parent} {how}")));
     match job.parent {
-        None | Some((_, Some(State::Succeeded))) => {
-            job.arriving_dataset.map(|dataset| wait("dataset", format!("dataset {dataset} is still arriving")))
-        }
+        None | Some((_, Some(State::Succeeded))) => match &job.weights {
+            None => Some(wait("weights", "the server is fetching its pretrained weights")),
+            Some(Err(problem)) => Some(Lot::Abandon(Finding::new("weights-fetch", problem.as_str()))),
+            Some(Ok(())) => {
+                job.arriving_dataset.map(|dataset| wait("dataset", format!("dataset {dataset} is still arriving")))
+            }
+        },
         Some((parent, Some(State::Failed))) => Some(parent_failed(parent, "had to succeed first, and it failed")),
         Some((parent, Some(State::Canceled))) => Some(parent_failed(parent, "had to succeed first, and was canceled")),
         Some((parent, None)) => Some(parent_failed(parent, "holds this job's input, and has been deleted")),

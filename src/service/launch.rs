@@ -291,6 +291,11 @@ impl Service {
         let ancestors = self.ancestors(inputs, task, &network).map_err(rejected)?;
         let datasets: Vec<_> = inputs.datasets_by_role(task).map(|(role, set)| self.dataset_input(role, set)).collect();
         let trainer_dir = catalog::trainer::install(&self.layout.cache()).map_err(rejected)?;
+        let pretrained = task.pretrained.iter().map(|id| self.weights(*id, &task.release, rehearsal));
+        let pretrained = pretrained.collect::<Refusable<Vec<_>>>()?;
+        mounts.extend(
+            pretrained.iter().map(|weights| Mount { path: weights.files.dir.clone(), kind: MountKind::ReadOnly }),
+        );
         let context = Context {
             spec: &task.spec,
             spec_text: task.spec_text.as_deref(),
@@ -301,7 +306,7 @@ impl Service {
             results: &files_in(self.layout.results(&inputs.job)).map_err(rejected)?,
             ancestors: &ancestors,
             ancestors_pending: rehearsal,
-            pretrained: &[],
+            pretrained: &pretrained,
             datasets: &datasets,
             trainer_dir: &trainer_dir,
             python: self.config.python.as_deref(),
@@ -373,7 +378,7 @@ fn text(path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
 
-fn files_in(dir: PathBuf) -> io::Result<Files> {
+pub(super) fn files_in(dir: PathBuf) -> io::Result<Files> {
     let entries = if_present(Folder::open(&dir))?.map(|folder| folder.list()).transpose()?.unwrap_or_default();
     Ok(Files { dir, names: entries.into_iter().filter(|entry| !entry.is_dir).map(|entry| entry.path).collect() })
 }

@@ -15,6 +15,8 @@ mod submit;
 mod uploads;
 mod users;
 mod waiting;
+mod weights;
+mod weights_fetch;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -108,6 +110,9 @@ fn require_admin(caller: &Caller, deed: &str) -> Result<()> {
 }
 
 fn require_owner(caller: &Caller, owner: UserId, thing: &str) -> Result<()> {
+    if owner.0.is_nil() {
+        return Err(Error::Forbidden(format!("this {thing} is built in; create your own, with this as `pretrained`")));
+    }
     if caller.user.acts_for(owner) {
         return Ok(());
     }

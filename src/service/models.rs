@@ -24,7 +24,7 @@ pub struct NewModel {
     pub release: Option<String>,
 }
 
-fn visible(caller: &Caller, id: ModelId, model: Option<Model>) -> Result<Model> {
+pub(super) fn visible(caller: &Caller, id: ModelId, model: Option<Model>) -> Result<Model> {
     let may_see = |model: &Model| model.about.public || caller.user.acts_for(model.owner);
     let mut model = model.filter(may_see).ok_or_else(|| Error::missing("model", id))?;
     if !caller.user.acts_for(model.owner) {
@@ -55,6 +55,7 @@ impl Service {
             pretrained: Vec::new(),
             metric: None,
             checkpoint: CheckpointChoice::default(),
+            built_in: None,
             created_at: now,
             updated_at: now,
         };
@@ -64,7 +65,10 @@ impl Service {
     }
 
     pub async fn model(&self, caller: &Caller, id: ModelId) -> Result<Model> {
-        visible(caller, id, self.store.read().await?.model(id).await?)
+        match self.built_in_model(id, None) {
+            Some(model) => Ok(model),
+            None => visible(caller, id, self.store.read().await?.model(id).await?),
+        }
     }
 
     /// Newest first.
@@ -80,7 +84,7 @@ impl Service {
         edit: impl FnOnce(&mut Model) -> Result<()> + Send,
     ) -> Result<Model> {
         let mut session = self.store.write().await?;
-        let before = visible(caller, id, session.lock_model(id).await?)?;
+        let before = visible(caller, id, session.lock_model(id).await?.or_else(|| self.built_in_model(id, None)))?;
         require_owner(caller, before.owner, "model")?;
         let mut model = Model { updated_at: Timestamp::now(), ..before.clone() };
         edit(&mut model)?;
@@ -94,6 +98,9 @@ impl Service {
         check_about(caller, &model.about, before.about.public)?;
         if model.datasets != before.datasets {
             self.check_model_datasets(&mut session, caller, &model).await?;
+        }
+        if model.pretrained != before.pretrained {
+            self.check_pretrained(&mut session, caller, &model).await?;
         }
         session.save_model(&model).await?;
         session.commit().await?;
@@ -131,7 +138,7 @@ impl Service {
         let model = visible(caller, id, session.lock_model(id).await?)?;
         require_deletable(&model.about, "model")?;
         let mut folders = self.delete_jobs_of(&mut session, Subject::Model(id)).await?;
-        folders.push(self.layout.model(model.owner, id));
+        folders.extend([self.layout.model(model.owner, id), self.layout.uploaded_weights(id)]);
         session.delete_model(id).await?;
         self.commit_deletion(session, folders).await?;
         Ok(model)

@@ -318,6 +318,10 @@ impl Service {
         for (field, id) in task.datasets.by_field().collect::<Vec<_>>() {
             self.dataset(caller, id).await.map_err(|error| error.in_field(field))?;
         }
+        if !action.takes_pretrained(parent.and_then(|parent| parent.action.as_deref()), task.spec_text.as_deref()) {
+            task.pretrained.clear();
+        }
+        self.check_weights(caller, task).await?;
         Ok((prepared.gpus, prepared.nodes, action.status_files()))
     }
 }

@@ -6,7 +6,7 @@
 
 use std::{
     fs::{self, File},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -68,7 +68,8 @@ impl Service {
         body: BoxStream<'_, Result<Bytes>>,
     ) -> Result<Dataset> {
         let upload = self.begin_upload(caller, id).await?;
-        let received = upload.receive(body).await;
+        let archive = upload.dir.join("archive");
+        let received = self.receive(body, &archive).await.map(|()| archive);
         // Once the bytes are in, the rest goes on even if the client has gone.
         let finished = tokio::spawn(async move {
             let unpacked = async { upload.unpack(received?).await }.await;
@@ -77,6 +78,26 @@ impl Service {
         });
         finished.await.map_err(anyhow::Error::from)??;
         self.dataset(caller, id).await
+    }
+
+    /// Streams a body to a file.
+    pub(super) async fn receive(&self, mut body: BoxStream<'_, Result<Bytes>>, path: &Path) -> Result<()> {
+        let limit = self.config.limits.max_upload_bytes;
+        let mut file = BufWriter::with_capacity(1 << 20, tokio::fs::File::create(path).await?);
+        let stalled =
+            |_| Error::Invalid(format!("no data came for {} seconds; upload it again", STALL_LIMIT.as_secs()));
+        let mut size = 0;
+        while let Some(chunk) = tokio::time::timeout(STALL_LIMIT, body.next()).await.map_err(stalled)? {
+            let chunk = chunk?;
+            size += chunk.len() as u64;
+            if size > limit {
+                return Err(Error::TooLarge(format!(
+                    "the upload is larger than {limit} bytes; send it in parts, or raise `limits.max_upload_bytes`"
+                )));
+            }
+            file.write_all(&chunk).await?;
+        }
+        Ok(file.flush().await?)
     }
 
     async fn begin_upload(self: &Arc<Self>, caller: &Caller, id: DatasetId) -> Result<Upload> {
@@ -130,27 +151,6 @@ impl Service {
 }
 
 impl Upload {
-    async fn receive(&self, mut body: BoxStream<'_, Result<Bytes>>) -> Result<PathBuf> {
-        let limit = self.service.config.limits.max_upload_bytes;
-        let path = self.dir.join("archive");
-        let mut file = BufWriter::with_capacity(1 << 20, tokio::fs::File::create(&path).await?);
-        let stalled =
-            |_| Error::Invalid(format!("no data came for {} seconds; upload it again", STALL_LIMIT.as_secs()));
-        let mut size = 0;
-        while let Some(chunk) = tokio::time::timeout(STALL_LIMIT, body.next()).await.map_err(stalled)? {
-            let chunk = chunk?;
-            size += chunk.len() as u64;
-            if size > limit {
-                return Err(Error::TooLarge(format!(
-                    "the upload is larger than {limit} bytes; send it in parts, or raise `limits.max_upload_bytes`"
-                )));
-            }
-            file.write_all(&chunk).await?;
-        }
-        file.flush().await?;
-        Ok(path)
-    }
-
     async fn unpack(&self, archive: PathBuf) -> Result<()> {
         let (dir, dataset) = (self.dir.clone(), self.dataset.clone());
         let unpacked = self.service.blocking(move |service| {

@@ -41,6 +41,15 @@ impl Layout {
         self.root.join("cache")
     }
 
+    /// `ngc_path` is the catalogue's, which holds only plain names.
+    pub fn fetched_weights(&self, ngc_path: &str) -> PathBuf {
+        self.cache().join("weights").join(ngc_path.replace(['/', ':'], "+"))
+    }
+
+    pub fn uploaded_weights(&self, id: ModelId) -> PathBuf {
+        self.root.join(format!("weights/{id}"))
+    }
+
     pub fn upload(&self, id: UploadId) -> PathBuf {
         self.root.join(format!("uploads/{id}"))
     }

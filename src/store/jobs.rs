@@ -123,6 +123,7 @@ impl Session {
         for dataset in work.task.datasets() {
             self.run("INSERT INTO job_datasets VALUES ($1, $2)", args![job.id, dataset]).await?;
         }
+        self.want_weights(job.id, work.task.pretrained()).await?;
         self.insert_event(job, "submitted").await?;
         Ok(true)
     }

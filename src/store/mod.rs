@@ -16,6 +16,7 @@ mod pools;
 mod queue;
 mod sql;
 mod users;
+mod weights;
 
 use std::sync::Arc;
 

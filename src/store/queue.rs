@@ -17,6 +17,8 @@ pub struct QueuedJob {
     /// With no state if it has been deleted.
     pub parent: Option<(JobId, Option<State>)>,
     pub arriving_dataset: Option<DatasetId>,
+    /// `None` while its pretrained weights are being fetched; then why they could not be, if so.
+    pub weights: Option<std::result::Result<(), String>>,
 }
 
 impl Session {
@@ -24,21 +26,27 @@ impl Session {
     pub async fn queue(&mut self, pool: &str) -> Result<Vec<QueuedJob>> {
         self.all(
             "SELECT job.id, job.owner_id, job.priority, job.resources, job.status, job.parent_id,
-                parent.state AS parent_state,
+                parent.state AS parent_state, weights.models, weights.answered_for, weights.problem,
                 (SELECT MIN(used.dataset_id) FROM job_datasets used JOIN uploads USING (dataset_id)
                  WHERE used.job_id = job.id) AS arriving_dataset
              FROM jobs job LEFT JOIN jobs parent ON parent.id = job.parent_id
+                LEFT JOIN job_weights weights ON weights.job_id = job.id
              WHERE job.state = 'queued' AND job.pool = $1 AND job.search IS NULL
              ORDER BY job.created_at, job.id",
             args![pool],
             |row| {
                 let parent_state = row.optional("parent_state")?.map(state).transpose()?;
+                let status: Status = row.json("status")?;
+                let wants_weights = row.optional::<String>("models")?.is_some();
+                let is_answered = !wants_weights || row.optional("answered_for")? == Some(status.queued_at);
+                let weights = is_answered.then_some(row.optional("problem")?.map_or(Ok(()), Err));
                 Ok(QueuedJob {
+                    weights,
                     id: row.get("id")?,
                     owner: row.get("owner_id")?,
                     priority: row.get("priority")?,
                     resources: row.json("resources")?,
-                    status: row.json("status")?,
+                    status,
                     parent: row.optional("parent_id")?.map(|id| (id, parent_state)),
                     arriving_dataset: row.optional("arriving_dataset")?,
                 })

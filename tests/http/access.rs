@@ -69,6 +69,7 @@ impl Belongings {
                 ("dataset", _) => (&*self.dataset, true),
                 ("model" | "experiment", _) => (&*self.model, true),
                 ("job", _) => (&**if path.contains("/dataset") { &self.dataset_job } else { &self.job }, true),
+                ("weight", _) => ("model.pth", false),
                 ("pool", _) => ("local", false),
                 ("network", _) => ("classification_timm", false),
                 ("org", _) => ("org", false),

@@ -49,6 +49,7 @@ pub fn routes() -> Routes {
         .with(routes!(models::create, models::list))
         .with(routes!(models::get, models::update, models::delete))
         .with(routes!(models::schema))
+        .with(routes!(models::upload_weights))
         .with(routes!(networks::list))
         .with(routes!(networks::get))
         .with(routes!(networks::schema))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use axum::{Json, extract::State, http::StatusCode};
+use axum::{Json, body::Body, extract::State, http::StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
@@ -11,12 +11,13 @@ use super::{AboutChanges, replace, variables};
 use crate::{
     api::{
         App,
-        extract::{JsonBody, Path, Query},
+        extract::{JsonBody, Path, Query, chunks},
+        routes::Binary,
     },
     domain::{
         ids::{DatasetId, JobId, ModelId, UserId},
         job::Subject,
-        model::{CheckpointMethod, Model},
+        model::{BuiltIn, CheckpointMethod, Model},
         time::Timestamp,
         user::Caller,
     },
@@ -37,6 +38,8 @@ pub struct ModelView {
     inference_dataset: Option<DatasetId>,
     calibration_dataset: Option<DatasetId>,
     pretrained: Vec<ModelId>,
+    /// Set for the catalogue's pretrained models.
+    built_in: Option<BuiltIn>,
     metric: Option<String>,
     checkpoint: CheckpointMethod,
     checkpoint_epochs: BTreeMap<JobId, u32>,
@@ -51,8 +54,9 @@ pub struct ModelView {
 }
 
 fn view(service: &Service, caller: &Caller, model: Model) -> ModelView {
+    let network = model.built_in.is_none().then(|| service.network_of_model(&model).ok()).flatten();
     ModelView {
-        actions: service.network_of_model(&model).map(|network| network.action_names()).unwrap_or_default(),
+        actions: network.map(|network| network.action_names()).unwrap_or_default(),
         env: variables(&model.about.env, caller, model.owner),
         encryption_key: (caller.user.id == model.owner).then(|| model.encryption_key.expose().to_owned()),
         id: model.id,
@@ -65,6 +69,7 @@ fn view(service: &Service, caller: &Caller, model: Model) -> ModelView {
         inference_dataset: model.datasets.inference,
         calibration_dataset: model.datasets.calibration,
         pretrained: model.pretrained,
+        built_in: model.built_in,
         metric: model.metric,
         checkpoint: model.checkpoint.method,
         checkpoint_epochs: model.checkpoint.epochs,
@@ -154,12 +159,21 @@ pub struct ModelList {
 pub struct Filters {
     network: Option<String>,
     owner: Option<UserId>,
+    release: Option<String>,
+    /// List the catalogue's pretrained models instead.
+    #[serde(default)]
+    built_in: bool,
 }
 
 /// List your own and the public models
 #[utoipa::path(get, path = "/taod/v1/models", tag = "models", params(Filters), responses((status = 200, body = ModelList)))]
 pub async fn list(State(service): App, caller: Caller, Query(filters): Query<Filters>) -> Result<Json<ModelList>> {
-    let mut models = service.models(&caller).await?;
+    let mut models = if filters.built_in {
+        service.releases_newest_first().iter().flat_map(|release| service.built_in_models(release)).collect()
+    } else {
+        service.models(&caller).await?
+    };
+    models.retain(|model| filters.release.as_ref().is_none_or(|release| *release == model.release));
     models.retain(|model| filters.network.as_ref().is_none_or(|network| *network == model.network));
     models.retain(|model| filters.owner.is_none_or(|owner| owner == model.owner));
     Ok(Json(ModelList { models: models.into_iter().map(|model| view(&service, &caller, model)).collect() }))
@@ -200,4 +214,22 @@ pub async fn schema(
     Path((id, action)): Path<(ModelId, String)>,
 ) -> Result<Json<Value>> {
     service.schema(&caller, Subject::Model(id), &action).await.map(Json)
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct WeightsFiles {
+    files: Vec<String>,
+}
+
+/// Add a file (`curl -T`), or a zip or tar's files, to the weights that other models can start from
+#[utoipa::path(put, path = "/taod/v1/models/{id}/weights/{name}", tag = "models",
+    params(("id" = ModelId, Path), ("name" = String, Path)),
+    request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = WeightsFiles)))]
+pub async fn upload_weights(
+    State(service): App,
+    caller: Caller,
+    Path((id, name)): Path<(ModelId, String)>,
+    body: Body,
+) -> Result<Json<WeightsFiles>> {
+    Ok(Json(WeightsFiles { files: service.upload_weights(&caller, id, name, chunks(body)).await? }))
 }

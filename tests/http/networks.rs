@@ -1,0 +1,117 @@
+//! NVIDIA's networks as launched: what is reserved is what the trainer is told.
+
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+
+use crate::support::*;
+
+/// Prints what it was told. Like the trainers of release 5.5, it exits with 0 whether or not it fails.
+const TRAINER: &str = r#"#!/bin/sh
+echo "told: $* on $CUDA_VISIBLE_DEVICES"
+echo "Execution status: ${VERDICT:-PASS}"
+"#;
+
+async fn server_with(programs: &[&str], config: &str) -> Server {
+    let site = Site::new(config).await;
+    fs::create_dir(site.path("bin")).unwrap();
+    for program in programs {
+        fs::write(site.path("bin").join(program), TRAINER).unwrap();
+        fs::set_permissions(site.path("bin").join(program), fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    site.start().await
+}
+
+async fn model(server: &Server, release: &str, network: &str) -> Value {
+    let fields = json!({"release": release, "network": network});
+    if network.starts_with("classification") {
+        return server.classification_model(fields).await;
+    }
+    let mut train = Vec::new();
+    if release != "3.22.02" {
+        let archive = tar_gz(&[("images/1.png", "1"), ("annotations.json", "{}")]);
+        train.push(server.dataset(json!({"type": "object_detection", "format": "coco"}), archive).await["id"].clone());
+    }
+    server.post("models", with(fields, json!({"train_datasets": train}))).await.json()
+}
+
+#[tokio::test]
+async fn two_gpus_are_reserved_and_the_trainer_is_told_those_two_in_each_family() {
+    let programs =
+        ["classification_tf1", "classification_tf2", "classification_pyt", "dino", "rtdetr", "speech_to_text"];
+    let server = server_with(&programs, "[pools.local]\nruntime = 'process'\ngpus = ['0', '1', '2']").await;
+    // With GPU 0 taken, a trainer that counts from 0 would land on it.
+    let holder = server.reaches(&server.submit(server.gated("done", 1)).await, "running").await;
+    assert_eq!(holder["devices"], json!(["0"]));
+    let train = |ids: [u32; 2]| json!({"/train/num_gpus": 2, "/train/gpu_ids": ids});
+    for (release, network, flags, keys) in [
+        ("5.2", "classification_tf1", "--gpus 2 --gpu_index 1 2", json!({})),
+        ("5.2", "classification_tf2", "--gpus 2 --gpu_index 1 2", json!({})),
+        ("5.5", "classification_tf2", "", json!({"/num_gpus": 2, "/gpu_ids": [1, 2]})),
+        ("5.2", "classification_pyt", "--gpus 2", json!({"/train/num_gpus": 2})),
+        ("5.5", "classification_pyt", "", train([1, 2])),
+        ("6.26.3", "rtdetr", "", train([1, 2])),
+        ("5.2", "dino", "", json!({"/train/num_gpus": 2})),
+        ("5.5", "dino", "", train([0, 1])),
+        ("6.26.3", "classification_pyt", "", train([0, 1])),
+        ("3.22.02", "speech_to_text", "-g 2", json!({})),
+    ] {
+        let mut request = json!({"model": id(&model(&server, release, network).await), "action": "train", "gpus": 2});
+        if release == "3.22.02" {
+            request["spec_text"] = "trainer: {max_epochs: 1}".into();
+        }
+        let job = server.run(request).await;
+        assert_eq!((&job["gpus"], &job["devices"]), (&json!(2), &json!(["1", "2"])), "{release} {network}");
+        let log = server.log(&job).await;
+        assert!(log.contains(&format!("{flags} on 1,2\n")), "{release} {network}: {log}");
+        for (key, value) in keys.as_object().unwrap() {
+            let spec = server.get(&format!("jobs/{}/files/spec.yaml", id(&job))).await.text();
+            assert_eq!(
+                serde_saphyr::from_str::<Value>(&spec).unwrap().pointer(key),
+                Some(value),
+                "{release} {network}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_specs_count_is_reserved_when_the_request_has_none() {
+    let server = server_with(&["classification_pyt"], "").await;
+    let train = json!({"model": id(&model(&server, "5.2", "classification_pyt").await), "action": "train"});
+    let job = server.run(with(train.clone(), json!({"spec": {"train": {"num_gpus": 2}}}))).await;
+    assert_eq!(job["devices"], json!(["0", "1"]));
+    assert!(server.log(&job).await.contains("--gpus 2 on 0,1"));
+    server.post("jobs", with(train.clone(), json!({"spec": {"gpus": 3}}))).await.refused(400, &["3 GPUs"]);
+    let evaluate = with(train, json!({"action": "evaluate", "gpus": 2}));
+    server.post("jobs", evaluate).await.refused(400, &["cannot use more than one GPU"]);
+}
+
+#[tokio::test]
+async fn a_trainer_that_fails_with_exit_code_0_has_failed() {
+    let server = server_with(&["dino"], "").await;
+    let request =
+        json!({"model": id(&model(&server, "5.5", "dino").await), "action": "train", "env": {"VERDICT": "FAIL"}});
+    let job = server.reaches(&server.submit(request).await, "failed").await;
+    assert_eq!(job["exit_code"], 0);
+}
+
+fn catalog(arguments: &[&str]) -> Result<String, String> {
+    let output = Command::new(env!("CARGO_BIN_EXE_taod")).arg("catalog").args(arguments).env_clear().output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+#[test]
+fn the_catalog_command_says_which_image_runs_which_network() {
+    let listing = catalog(&["--release", "3.22.02"]).unwrap();
+    assert!(listing.contains("tao-toolkit-tf:v3.21.11-tf1.15.4-py3\n      detectnet_v2  faster_rcnn\n"), "{listing}");
+    let yolo: Value = serde_json::from_str(&catalog(&["yolo_v4", "--json"]).unwrap()).unwrap();
+    assert_eq!(
+        (&yolo["release"], &yolo["image"]),
+        (&json!("5.2"), &json!("nvcr.io/nvidia/tao/tao-toolkit:5.0.0-tf1.15.5"))
+    );
+    assert!(yolo["actions"][0]["schema"]["default"]["training_config"].is_object());
+    assert!(catalog(&["--release", "4.0.1", "unet"]).unwrap().contains("tao-toolkit:4.0.1-tf1.15.5"));
+    assert!(catalog(&["--release", "5.5", "unet"]).unwrap().contains("unsupported: "));
+    assert!(catalog(&["--release", "9"]).unwrap_err().contains("use one of 3.22.02"));
+    assert!(catalog(&["yolo_v9"]).unwrap_err().contains("no network `yolo_v9`"));
+}
