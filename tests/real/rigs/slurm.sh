@@ -37,9 +37,9 @@ start() {
       # shellcheck disable=SC2016
       spawn "$1" unshare --uts --mount --propagation slave --pid --mount-proc --kill-child bash -ec '
         hostname "$0"
-        mount --bind "$1/hosts" /etc/hosts
-        slurmd -D -b -N "$0" -f "$1/slurm.conf" &
-        wait' "$1" "$dir"
+        mount --bind "$1" /etc/hosts
+        slurmd -D -b -N "$0" -f "$2" &
+        wait' "$1" "$dir/hosts" "$SLURM_CONF"
       ;;
   esac
 }
@@ -87,8 +87,12 @@ JobCompLoc=$dir/ended-jobs.txt
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
+JobAcctGatherType=jobacct_gather/linux
+JobAcctGatherParams=OverMemoryKill
+JobAcctGatherFrequency=task=1
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=1024
 GresTypes=gpu
 SlurmdParameters=config_overrides
 PreemptType=preempt/partition_prio
