@@ -103,6 +103,7 @@ CREATE INDEX jobs_by_state ON jobs (state, pool);
 CREATE INDEX jobs_by_model ON jobs (model_id) WHERE model_id IS NOT NULL;
 CREATE INDEX jobs_by_dataset ON jobs (dataset_id) WHERE dataset_id IS NOT NULL;
 CREATE INDEX jobs_by_parent ON jobs (parent_id) WHERE parent_id IS NOT NULL;
+CREATE INDEX searches_by_state ON jobs (state) WHERE search IS NOT NULL;
 CREATE INDEX jobs_by_search ON jobs (search_id) WHERE search_id IS NOT NULL;
 CREATE UNIQUE INDEX jobs_by_idempotency_key ON jobs (idempotency_key) WHERE idempotency_key IS NOT NULL;
 

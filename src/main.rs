@@ -1,6 +1,7 @@
 //! A self-hosted training job server that speaks NVIDIA's TAO Toolkit API.
 
 mod api;
+mod automl;
 mod catalog;
 mod cli;
 mod config;

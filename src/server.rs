@@ -49,6 +49,7 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     scheduler::spawn(&service, &mut tasks);
     tasks.spawn(service.clone().do_chores());
     tasks.spawn(service.clone().fetch_weights());
+    tasks.spawn(service.clone().conduct_searches());
     match certificate {
         Some(certificate) => tasks.spawn(serve_http(TlsListener::new(listener, certificate), service.clone())),
         None => tasks.spawn(serve_http(listener.tap_io(|stream| drop(stream.set_nodelay(true))), service.clone())),

@@ -1,10 +1,28 @@
 //! Finds checkpoints and other outputs in a job's files, by name alone.
 
-use super::Files;
+use super::{
+    Action, Files,
+    definition::{Entrypoint, Family},
+};
 
 /// A search keeps its best trial's files here, beside those of the other trials.
 const BEST_TRIAL: &str = "best_model/";
 const WEIGHTS: [&str; 8] = [".pth", ".tlt", ".hdf5", ".pth.tar", ".ckpt", ".safetensors", ".pt", ".nemo"];
+
+/// Weights, or the state that TensorFlow keeps beside them to resume from.
+pub fn is_checkpoint(name: &str) -> bool {
+    WEIGHTS.iter().chain(&[".ckzip"]).any(|ending| name.ends_with(ending)) || file_name(name).contains("ckpt-")
+}
+
+impl Action {
+    /// Among a training's files, the checkpoint of the epoch that it reported as `epoch`, or else its last.
+    pub fn checkpoint<'a>(&self, files: &'a Files, epoch: Option<u32>) -> Option<&'a str> {
+        let definition = &self.definition;
+        // Before release 6, Lightning trainers report epochs from 1 but number their files from 0.
+        let offset = u32::from(definition.family == Family::Lightning && definition.entrypoint != Entrypoint::V6);
+        checkpoint(files, epoch.map(|epoch| epoch.saturating_sub(offset)))
+    }
+}
 
 /// The files that a later job may take.
 fn offered(files: &Files) -> impl Iterator<Item = &str> {
@@ -24,7 +42,7 @@ pub(super) fn weights(files: &Files) -> impl Iterator<Item = &str> {
 }
 
 /// The checkpoint numbered `epoch` if there is one, or else the last that the training wrote.
-pub(super) fn checkpoint(files: &Files, epoch: Option<u32>) -> Option<&str> {
+fn checkpoint(files: &Files, epoch: Option<u32>) -> Option<&str> {
     let chosen = numbered(files).filter(|(number, _)| Some(*number) == epoch).max_by_key(|(_, name)| rank(name));
     // A few trainers end with a final model that has no number, and only that one can be exported.
     let is_final = |name: &&str| {

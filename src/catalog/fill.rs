@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     Action, Ancestor, Context, DatasetInput, Role, artefacts,
-    definition::{Entrypoint, Family, Table, Variant},
+    definition::{Family, Table, Variant},
     path,
 };
 
@@ -330,9 +330,7 @@ impl<'a> Filler<'a> {
     fn checkpoint(&self, ancestor: Option<&Ancestor>) -> Result<Option<String>, String> {
         let Some(ancestor) = ancestor else { return Ok(None) };
         let definition = &self.action.definition;
-        // Before release 6, Lightning trainers report epochs from 1 but number their files from 0.
-        let offset = u32::from(definition.family == Family::Lightning && definition.entrypoint != Entrypoint::V6);
-        let found = artefacts::checkpoint(&ancestor.files, ancestor.epoch.map(|epoch| epoch.saturating_sub(offset)));
+        let found = self.action.checkpoint(&ancestor.files, ancestor.epoch);
         let likely = match definition.family {
             Family::Tf1 => "weights/latest.hdf5",
             Family::Tf2 | Family::Conversational => "train/latest.tlt",

@@ -37,6 +37,7 @@ use anyhow::Context as _;
 use self::tree::Tree;
 pub use self::{
     action::{Action, Need},
+    artefacts::is_checkpoint,
     context::{Ancestor, Context, DatasetInput, Files, Role, Weights},
     images::{Images, Release},
     launch::Invocation,

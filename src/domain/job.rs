@@ -1,6 +1,6 @@
 //! Jobs, which are what a user asked for, and attempts, each of which is one launch of a job.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,6 +14,7 @@ use super::{
     secret::Secret,
     time::Timestamp,
 };
+use crate::automl::Search;
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -33,8 +34,19 @@ pub struct Job {
     pub retries: u32,
     /// Where the program may report progress, relative to its results folder; the first that exists counts.
     pub status_files: Vec<String>,
+    /// Set for a search, which runs nothing itself; its work is the pattern for its trials.
+    pub search: Option<Arc<Search>>,
+    pub trial: Option<TrialPlace>,
     pub created_at: Timestamp,
     pub status: Status,
+}
+
+/// Which search a job is a trial of.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct TrialPlace {
+    pub search: JobId,
+    /// From 0.
+    pub number: usize,
 }
 
 /// What an action is performed on.

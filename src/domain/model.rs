@@ -10,6 +10,7 @@ use super::{
     secret::Secret,
     time::Timestamp,
 };
+use crate::automl::Automl;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Model {
@@ -30,6 +31,8 @@ pub struct Model {
     /// Set for the catalogue's pretrained models, which are never stored.
     #[serde(skip)]
     pub built_in: Option<BuiltIn>,
+    #[serde(default)]
+    pub automl: Automl,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
 }

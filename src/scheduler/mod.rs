@@ -1,6 +1,6 @@
 //! Decides what runs when, and keeps the record true to what is running.
 
-mod lease;
+pub mod lease;
 mod plan;
 pub mod queue;
 mod reconcile;

@@ -5,12 +5,12 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use serde_json::Value;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::{Error, Result, Service, launch::without_secrets, scope};
+use super::{Error, Result, Service, launch::without_secrets, scope, search};
 use crate::{
     catalog,
     domain::{
         ids::JobId,
-        job::{Event, Job, Subject, Task, Work},
+        job::{Event, Job, Subject, Task, TrialPlace, Work},
         lifecycle::Input,
         time::Timestamp,
         user::Caller,
@@ -93,8 +93,9 @@ impl Service {
 
     /// Queues a paused or ended job for another attempt on the same results, with `spec` merged over its own.
     pub async fn resume_job(self: &Arc<Self>, caller: &Caller, id: JobId, spec: Option<Value>) -> Result<Job> {
-        let job = self.job(caller, id).await?;
+        let job = search::as_launched(self.job(caller, id).await?);
         job.status.apply(Input::Resume, Timestamp::now()).map_err(Error::Conflict)?;
+        self.check_trial_may_resume(&job).await?;
         let pool = self.pool_for(Some(&job.pool))?;
         let mut work = self.stored_work(id).await?;
         if let Some(spec) = spec {
@@ -124,8 +125,11 @@ impl Service {
 
     async fn steer(&self, mut session: Session, caller: &Caller, id: JobId, input: Input) -> Result<Job> {
         let mut job = visible(caller, id, session.lock_job(id).await?)?;
-        if let Some(change) = job.status.apply(input, Timestamp::now()).map_err(Error::Conflict)? {
+        if let Some(change) = job.status.apply(input.clone(), Timestamp::now()).map_err(Error::Conflict)? {
             session.change_job(&mut job, change).await?;
+            if job.search.is_some() && !matches!(input, Input::Resume) {
+                search::stop_trials(&mut session, id, &input).await?;
+            }
             session.commit().await?;
         }
         Ok(job)
@@ -135,16 +139,28 @@ impl Service {
     pub async fn delete_job(self: &Arc<Self>, caller: &Caller, id: JobId) -> Result<Job> {
         let mut session = self.store.write().await?;
         let job = visible(caller, id, session.lock_job(id).await?)?;
-        let folders = self.delete_locked_job(&mut session, &job).await?;
+        if let Some(TrialPlace { search, .. }) = job.trial {
+            return Err(Error::Conflict(format!("job {id} is a trial; delete its search, job {search}")));
+        }
+        let mut folders = Vec::new();
+        if job.search.is_some() && job.status.state.is_at_rest() {
+            folders =
+                self.delete_matching(&mut session, JobFilter { search: Some(id), ..JobFilter::default() }).await?;
+        }
+        folders.extend(self.delete_locked_job(&mut session, &job).await?);
         self.commit_deletion(session, folders).await?;
         Ok(job)
     }
 
     /// Gives the folders to remove. The subject must be locked.
     pub(super) async fn delete_jobs_of(&self, session: &mut Session, subject: Subject) -> Result<Vec<PathBuf>> {
+        self.delete_matching(session, JobFilter { subject: Some(subject), ..JobFilter::default() }).await
+    }
+
+    async fn delete_matching(&self, session: &mut Session, filter: JobFilter) -> Result<Vec<PathBuf>> {
         let mut folders = Vec::new();
         // Newest first, which is children before their parents.
-        for listed in session.jobs(&JobFilter { subject: Some(subject), ..JobFilter::default() }).await? {
+        for listed in session.jobs(&filter).await? {
             if let Some(job) = session.lock_job(listed.id).await? {
                 folders.extend(self.delete_locked_job(session, &job).await?);
             }

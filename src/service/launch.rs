@@ -11,8 +11,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Pool, Result, Service, submit::Draft};
+use super::{Error, Pool, Result, Service, search, submit::Draft};
 use crate::{
+    automl::PARAMS_FILE,
     catalog::{self, Ancestor, Context, DatasetInput, Files, Invocation, Network, Role},
     domain::{
         dataset::Dataset,
@@ -160,7 +161,10 @@ impl Service {
         while let Some(id) = ancestors.last().map_or(job.parent, |(job, _)| job.parent) {
             let ancestor = match earlier.iter().find(|draft| draft.job.id == id) {
                 Some(draft) => Some((draft.job.clone(), draft.work.clone())),
-                None => session.job(id).await?.zip(session.work(id).await?),
+                None => match session.job(id).await? {
+                    Some(job) => search::work_for_children(&mut session, &job).await?.map(|work| (job, work)),
+                    None => None,
+                },
             };
             match ancestor {
                 Some(ancestor) if ancestors.len() < MAX_ANCESTORS => ancestors.push(ancestor),
@@ -189,7 +193,9 @@ impl Service {
             let results = Folder::open(&launch.results_dir)?;
             for (name, text) in &files {
                 // A command may have edited its own files in an earlier attempt.
-                if matches!(work.task, Task::Action(_)) || results.open_file(name).is_err() {
+                let is_ours =
+                    matches!(work.task, Task::Action(_)) || (inputs.job.trial.is_some() && name == PARAMS_FILE);
+                if is_ours || results.open_file(name).is_err() {
                     results.write(name, text.as_bytes())?;
                 }
             }

@@ -56,6 +56,7 @@ impl Service {
             metric: None,
             checkpoint: CheckpointChoice::default(),
             built_in: None,
+            automl: Default::default(),
             created_at: now,
             updated_at: now,
         };

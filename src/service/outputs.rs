@@ -13,7 +13,7 @@ use futures_util::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Error, Plan, Result, Service};
+use super::{Error, Plan, Result, Service, search};
 use crate::{
     domain::{ids::JobId, job::Job, user::Caller},
     logs,
@@ -131,7 +131,7 @@ impl Service {
             return Ok(plan);
         }
         let pool = self.pool_for(Some(&job.pool))?;
-        let built = self.rehearse_launch(pool, &job, &self.stored_work(id).await?, &[]).await?;
+        let built = self.rehearse_launch(pool, &search::as_launched(job), &self.stored_work(id).await?, &[]).await?;
         built.plan(pool).map_err(Error::Invalid)
     }
 }

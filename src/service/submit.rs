@@ -7,9 +7,11 @@ use serde_json::Value;
 use super::{
     Error, Plan, Pool, Result, Service,
     request_checks::{check_command, check_request, check_trust},
+    search,
     specs::Loaded,
 };
 use crate::{
+    automl::{Automl, SearchRequest},
     catalog::{Need, Role, Submission},
     domain::{
         about::Environment,
@@ -42,6 +44,7 @@ pub struct JobRequest {
     pub stop_grace: Option<Duration>,
     pub retries: Option<u32>,
     pub after: Option<JobId>,
+    pub search: Option<SearchRequest>,
 }
 
 #[derive(Clone, Debug)]
@@ -68,6 +71,7 @@ impl From<TaskRequest> for JobRequest {
             stop_grace: None,
             retries: None,
             after: None,
+            search: None,
         }
     }
 }
@@ -88,6 +92,7 @@ struct Resolved {
     gpus: u32,
     nodes: u32,
     status_files: Vec<String>,
+    automl: Option<Automl>,
 }
 
 impl Service {
@@ -203,11 +208,19 @@ impl Service {
             },
             retries: request.retries.unwrap_or(self.config.jobs.retries),
             status_files: resolved.status_files,
+            search: None,
+            trial: None,
             created_at: now,
             status: Status::queued(now),
         };
         let stop_grace = request.stop_grace.unwrap_or(Duration::from_secs(self.config.jobs.stop_grace_seconds.into()));
         let work = Work { task: resolved.task, env: resolved.env, stop_grace };
+        if let Some(search) =
+            self.search_for(caller, (&job, &work), request.search, resolved.automl, parent.as_ref())?
+        {
+            let plan = self.admit(caller, pool, &job, &search::first_work(&search, &work), earlier).await?;
+            return Ok(Draft { job: search::into_parent(job, search), work, plan });
+        }
         let plan = self.admit(caller, pool, &job, &work, earlier).await?;
         Ok(Draft { job, work, plan })
     }
@@ -254,10 +267,13 @@ impl Service {
                     gpus: request.gpus.unwrap_or(0),
                     nodes: request.nodes.unwrap_or(1),
                     status_files: vec!["status.json".to_owned()],
+                    automl: None,
                 });
             }
         };
-        let (owner, mut env, mut task) = task_for(self.load_own(caller, subject).await?, action);
+        let loaded = self.load_own(caller, subject).await?;
+        let automl = if let Loaded::Model(model) = &loaded { Some(model.automl.clone()) } else { None };
+        let (owner, mut env, mut task) = task_for(loaded, action);
         env.extend(request.env.clone());
         task.spec = spec.clone().unwrap_or_else(|| Value::Object(Default::default()));
         task.spec_text.clone_from(spec_text);
@@ -272,7 +288,7 @@ impl Service {
         }
         let (gpus, nodes, status_files) =
             self.prepare(caller, pool, &mut task, request.gpus, request.nodes, parent).await?;
-        Ok(Resolved { owner, task: Task::Action(Box::new(task)), env, gpus, nodes, status_files })
+        Ok(Resolved { owner, task: Task::Action(Box::new(task)), env, gpus, nodes, status_files, automl })
     }
 
     /// Completes the task's spec and keeps only the datasets that its action reads. Gives its GPUs, its nodes and

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use super::{Result, Service};
+use super::{Result, SearchReport, Service};
 use crate::{
     domain::{
         ids::JobId,
@@ -22,11 +22,12 @@ pub struct JobReport {
     pub progress: Option<Arc<Progress>>,
     /// How long a running job has logged nothing, once that is longer than the configured time.
     pub silent_for: Option<Duration>,
+    pub search: Option<SearchReport>,
 }
 
 impl JobReport {
     pub fn bare(job: Job) -> Self {
-        Self { job, waiting: None, progress: None, silent_for: None }
+        Self { job, waiting: None, progress: None, silent_for: None, search: None }
     }
 }
 
@@ -57,7 +58,11 @@ impl Service {
                 }
                 waiting = Some(explain(&job, queues[&job.pool].as_deref()));
             }
-            reports.push(JobReport { waiting, ..JobReport::bare(job) });
+            let search = match job.search {
+                Some(_) => SearchReport::read(&mut self.store.read().await?, &job).await?,
+                None => None,
+            };
+            reports.push(JobReport { waiting, search, ..JobReport::bare(job) });
         }
         if reports.iter().all(|report| report.job.status.started_at.is_none()) {
             return Ok(reports);
@@ -90,7 +95,7 @@ impl Service {
     }
 
     fn silence(&self, job: &Job) -> Option<Duration> {
-        if job.status.state != State::Running {
+        if job.status.state != State::Running || job.search.is_some() {
             return None;
         }
         let logged = Timestamp::from(std::fs::metadata(self.layout.log(job.id)).ok()?.modified().ok()?);
@@ -105,6 +110,10 @@ fn explain(job: &Job, queue: Option<&HashMap<JobId, (usize, Lot)>>) -> Waiting {
         Some(Some((place, Lot::Wait { code, reason }))) => (*place, *code, reason.to_string()),
         Some(Some((place, Lot::Abandon(finding)))) => (*place, "parent", finding.evidence.clone()),
         Some(Some((place, Lot::Start(_)))) => (*place, "dispatching", "about to start".to_owned()),
+        // A search is in no pool's queue.
+        Some(None) if let Some(parent) = job.parent.filter(|_| job.search.is_some()) => {
+            (1, "parent", format!("waiting for job {parent}"))
+        }
         // It has left the queue since it was read.
         Some(None) => (1, "dispatching", "about to start".to_owned()),
     };

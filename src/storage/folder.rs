@@ -6,7 +6,7 @@
 
 use std::{
     fs::File,
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind, Read},
     ops::Range,
     path::Path,
     sync::Arc,
@@ -116,18 +116,41 @@ impl Folder {
 
     /// Writes a file whole and durably, creating its folders. A link of that name is replaced, not followed.
     pub fn write(&self, path: &str, contents: &[u8]) -> io::Result<()> {
-        super::check_relative_name(path).map_err(|fault| io::Error::new(ErrorKind::InvalidInput, fault))?;
-        let (Self(parent), name) = match path.rsplit_once('/') {
-            Some((parent, name)) => (self.0.create_dir_all(parent).and_then(|()| self.subfolder(parent))?, name),
-            None => (self.clone(), path),
-        };
+        self.write_from(path, &mut &*contents)
+    }
+
+    fn write_from(&self, path: &str, contents: &mut dyn Read) -> io::Result<()> {
+        let (Self(parent), name) = self.make_parent(path)?;
         let draft = format!(".{}.part", uuid::Uuid::new_v4());
         let mut file = parent.open_with(&draft, OpenOptions::new().write(true).create_new(true))?;
-        file.write_all(contents)
-            .and_then(|()| file.sync_data())
+        io::copy(contents, &mut file)
+            .and_then(|_| file.sync_data())
             .and_then(|()| parent.rename(&draft, &parent, name))
             .inspect_err(|_| drop(parent.remove_file(&draft)))?;
         Ok(rustix::fs::fsync(&*parent)?)
+    }
+
+    /// Gives another folder's file a new name in this one, or a copy where the file system will not link it.
+    pub fn link_from(&self, source: &Self, from: &str, to: &str) -> io::Result<()> {
+        let mut file = source.open_file(from)?;
+        let (Self(parent), name) = self.make_parent(to)?;
+        match source.0.hard_link(from, &parent, name) {
+            Ok(()) => Ok(rustix::fs::fsync(&*parent)?),
+            Err(_) => self.write_from(to, &mut file),
+        }
+    }
+
+    /// A link is removed, not followed.
+    pub fn remove_file(&self, path: &str) -> io::Result<()> {
+        super::if_present(self.0.remove_file(path)).map(drop)
+    }
+
+    fn make_parent<'a>(&self, path: &'a str) -> io::Result<(Self, &'a str)> {
+        super::check_relative_name(path).map_err(|fault| io::Error::new(ErrorKind::InvalidInput, fault))?;
+        Ok(match path.rsplit_once('/') {
+            Some((parent, name)) => (self.0.create_dir_all(parent).and_then(|()| self.subfolder(parent))?, name),
+            None => (self.clone(), path),
+        })
     }
 }
 

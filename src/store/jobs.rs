@@ -1,6 +1,6 @@
 //! Jobs, their work and their timeline.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
 use super::{
     Result, Row, Session, args,
@@ -21,6 +21,8 @@ pub struct JobFilter {
     pub owner: Option<UserId>,
     pub subject: Option<Subject>,
     pub parent: Option<JobId>,
+    /// The trials of this search.
+    pub search: Option<JobId>,
     /// Any of these; empty means all.
     pub states: Vec<State>,
     pub pool: Option<String>,
@@ -78,6 +80,8 @@ pub(super) fn job(row: &Row) -> Result<Job> {
         resources: row.json("resources")?,
         retries: row.get("retries")?,
         status_files: row.json("status_files")?,
+        search: row.optional("search")?.map(|Json(search)| Arc::new(search)),
+        trial: row.optional("trial")?.map(|Json(place)| place),
         created_at: row.get("created_at")?,
         status: row.json("status")?,
     })
@@ -120,6 +124,9 @@ impl Session {
             return Ok(false);
         }
         self.run("INSERT INTO job_work VALUES ($1, $2)", args![job.id, Json(work)]).await?;
+        if let Some(search) = &job.search {
+            self.save_search(job.id, search).await?;
+        }
         for dataset in work.task.datasets() {
             self.run("INSERT INTO job_datasets VALUES ($1, $2)", args![job.id, dataset]).await?;
         }
@@ -183,6 +190,7 @@ impl Session {
             ("owner_id", filter.owner.to_arg()),
             (subject_column, filter.subject.map(Subject::uuid).to_arg()),
             ("parent_id", filter.parent.to_arg()),
+            ("search_id", filter.search.to_arg()),
             ("pool", filter.pool.to_arg()),
             ("action", filter.action.to_arg()),
             ("name", filter.name.to_arg()),

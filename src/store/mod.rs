@@ -14,6 +14,7 @@ mod models;
 mod open;
 mod pools;
 mod queue;
+mod searches;
 mod sql;
 mod users;
 mod weights;

@@ -12,6 +12,7 @@ mod logs;
 mod networks;
 mod openapi;
 mod queue;
+mod search;
 mod server;
 mod users;
 mod weights;

@@ -6,12 +6,12 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Variables, variables};
+use super::{Variables, search_view::SearchView, variables};
 use crate::{
     domain::{
         failure::Failure,
         ids::{DatasetId, JobId, ModelId, UserId},
-        job::{Job, Task, Waiting},
+        job::{Job, Task, TrialPlace, Waiting},
         lifecycle::State,
         time::Timestamp,
         user::Caller,
@@ -41,6 +41,10 @@ pub struct JobView {
     dataset: Option<DatasetId>,
     action: Option<String>,
     after: Option<JobId>,
+    /// Set for a search, which holds no GPU itself.
+    search: Option<SearchView>,
+    /// Set for one of a search's trials.
+    trial: Option<TrialPlace>,
     pool: String,
     /// On each node.
     gpus: u32,
@@ -109,7 +113,7 @@ impl From<&Progress> for ProgressView {
 }
 
 impl From<JobReport> for JobView {
-    fn from(JobReport { job, waiting, progress, silent_for, .. }: JobReport) -> Self {
+    fn from(JobReport { job, waiting, progress, silent_for, search, .. }: JobReport) -> Self {
         Self {
             model: job.model(),
             dataset: job.dataset(),
@@ -125,6 +129,8 @@ impl From<JobReport> for JobView {
             owner: job.owner,
             action: job.action,
             after: job.parent,
+            search: search.as_ref().map(SearchView::from),
+            trial: job.trial,
             pool: job.pool,
             gpus: job.resources.gpus,
             nodes: job.resources.nodes,

@@ -35,6 +35,8 @@ pub struct Filters {
     dataset: Option<DatasetId>,
     /// The jobs that follow this one.
     after: Option<JobId>,
+    /// The trials of this search.
+    search: Option<JobId>,
     pool: Option<String>,
     action: Option<String>,
     name: Option<String>,
@@ -68,6 +70,7 @@ impl Filters {
             owner: self.owner,
             subject: self.model.map(Subject::Model).or(self.dataset.map(Subject::Dataset)),
             parent: self.after,
+            search: self.search,
             pool: self.pool,
             action: self.action,
             name: self.name,

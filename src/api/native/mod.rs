@@ -8,6 +8,7 @@ mod models;
 mod networks;
 mod outputs;
 mod pools;
+mod search_view;
 mod submit;
 mod users;
 

@@ -14,6 +14,7 @@ use crate::{
         extract::{JsonBody, Path, Query, chunks},
         routes::Binary,
     },
+    automl::Automl,
     domain::{
         ids::{DatasetId, JobId, ModelId, UserId},
         job::Subject,
@@ -43,6 +44,7 @@ pub struct ModelView {
     metric: Option<String>,
     checkpoint: CheckpointMethod,
     checkpoint_epochs: BTreeMap<JobId, u32>,
+    automl: Automl,
     /// Shown to the model's owner alone.
     encryption_key: Option<String>,
     env: BTreeMap<String, String>,
@@ -73,6 +75,7 @@ fn view(service: &Service, caller: &Caller, model: Model) -> ModelView {
         metric: model.metric,
         checkpoint: model.checkpoint.method,
         checkpoint_epochs: model.checkpoint.epochs,
+        automl: model.automl,
         owner: model.owner,
         public: model.about.public,
         read_only: model.about.read_only,
@@ -107,6 +110,8 @@ pub struct ModelFields {
     checkpoint: Option<CheckpointMethod>,
     /// For `checkpoint: "epoch"`, by parent job.
     checkpoint_epochs: Option<BTreeMap<JobId, u32>>,
+    /// Replaces all of the model's AutoML settings.
+    automl: Option<Automl>,
     encryption_key: Option<String>,
     /// For each of the model's jobs.
     env: Option<BTreeMap<String, String>>,
@@ -129,6 +134,7 @@ impl ModelFields {
         replace(&mut model.metric, self.metric);
         replace(&mut model.checkpoint.method, self.checkpoint);
         replace(&mut model.checkpoint.epochs, self.checkpoint_epochs);
+        replace(&mut model.automl, self.automl);
         replace(&mut model.encryption_key, self.encryption_key.map(Into::into));
         Ok(())
     }

@@ -20,6 +20,7 @@ use crate::{
         App,
         extract::{Query, parse_json, read_text},
     },
+    automl::SearchRequest,
     domain::{
         ids::{DatasetId, JobId, ModelId},
         job::{CommandTask, Subject},
@@ -75,6 +76,7 @@ struct NewJob {
     retries: Option<u32>,
     /// A job that must succeed first, and whose results this one reads.
     after: Option<JobId>,
+    search: Option<SearchRequest>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -140,6 +142,7 @@ impl NewJob {
             stop_grace: seconds("stop_grace", self.stop_grace)?,
             retries: self.retries,
             after: self.after,
+            search: self.search,
         })
     }
 

@@ -1,0 +1,88 @@
+//! A search as this API shows it, within its job.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::{
+    automl::{Algorithm, Params, SearchRange, TrialRecord},
+    domain::{failure::Failure, ids::JobId, job::Job, lifecycle::State},
+    progress::Goal,
+    service::SearchReport,
+};
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Search)]
+pub struct SearchView {
+    algorithm: Algorithm,
+    metric: String,
+    goal: Goal,
+    max_trials: usize,
+    parallel: Option<u32>,
+    seed: u64,
+    /// With what the catalogue supplied.
+    space: BTreeMap<String, SearchRange>,
+    /// So far.
+    best: Option<TrialView>,
+    trials: Vec<TrialView>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Trial)]
+struct TrialView {
+    number: usize,
+    job: JobId,
+    /// Its job's state, or `failed` if the job gave no usable metric.
+    state: State,
+    #[schema(value_type = Object)]
+    params: Params,
+    /// The best value of the metric that it reported.
+    value: Option<f64>,
+    best_epoch: Option<u32>,
+    /// How long `hyperband` or `asha` has let it train.
+    epochs: Option<u32>,
+    failure: Option<Failure>,
+}
+
+impl From<(&Job, &TrialRecord)> for TrialView {
+    fn from((job, record): (&Job, &TrialRecord)) -> Self {
+        Self {
+            number: record.number,
+            job: job.id,
+            state: match job.status.state {
+                State::Succeeded if record.failure.is_some() => State::Failed,
+                // Until its result is on record.
+                State::Succeeded | State::Failed if record.is_running() => State::Running,
+                state => state,
+            },
+            params: record.trial.params.clone(),
+            value: record.trial.value(),
+            best_epoch: record.best_epoch,
+            epochs: record.epochs,
+            failure: record.failure.clone(),
+        }
+    }
+}
+
+impl From<&SearchReport> for SearchView {
+    fn from(report: &SearchReport) -> Self {
+        let searcher = &report.search.searcher;
+        let ranges = searcher.space.dimensions.iter().map(|dimension| {
+            let ordering = searcher.space.orderings.iter().find(|(low, _)| *low == dimension.name);
+            let below = ordering.map(|(_, high)| high.clone());
+            (dimension.name.clone(), SearchRange { below, ..SearchRange::from(&dimension.domain) })
+        });
+        Self {
+            algorithm: searcher.algorithm,
+            metric: report.search.metric().to_owned(),
+            goal: searcher.goal,
+            max_trials: searcher.max_trials,
+            parallel: report.search.parallel,
+            seed: searcher.seed,
+            space: ranges.collect(),
+            best: report.best().map(TrialView::from),
+            trials: report.trials().map(TrialView::from).collect(),
+        }
+    }
+}

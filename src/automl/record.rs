@@ -1,0 +1,166 @@
+//! What is stored of a search and its trials, and what follows from that alone.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    request::{EPOCHS_PARAM, PARAMS_FILE},
+    searcher::{Searcher, Trial, TrialState},
+    space::Params,
+};
+use crate::{
+    catalog::{Keys, path},
+    domain::{failure::Failure, ids::JobId, job::Task, resources::Resources},
+    progress::{Axis, Progress},
+};
+
+/// When this many first trials fail alike, the fault is taken to be the job's and not its values'.
+const TELLING_FAILURES: usize = 4;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Search {
+    pub searcher: Searcher,
+    /// The metric's name, then any other that a trainer may report it under.
+    pub metrics: Vec<String>,
+    pub parallel: Option<u32>,
+    pub keep_checkpoints: bool,
+    /// Where a network's spec keeps its epochs.
+    pub keys: Keys,
+    /// Each trial's. The search itself holds nothing.
+    pub resources: Resources,
+    pub story: Story,
+}
+
+/// The newest lines of a search's log and their place in it. They are committed with the step that they tell of,
+/// so that after a crash they can be written again, and still appear once.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Story {
+    pub offset: u64,
+    pub text: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TrialRecord {
+    pub search: JobId,
+    /// From 0.
+    pub number: usize,
+    pub trial: Trial,
+    /// How long it is to have trained after its latest run, if the search decides that.
+    pub epochs: Option<u32>,
+    pub best_epoch: Option<u32>,
+    pub failure: Option<Failure>,
+}
+
+impl Search {
+    pub fn metric(&self) -> &str {
+        self.metrics.first().map_or("", String::as_str)
+    }
+
+    /// The search's own task with one trial's values.
+    pub fn task_for(&self, task: &Task, params: &Params, epochs: Option<u32>) -> Task {
+        let mut task = task.clone();
+        match &mut task {
+            Task::Command(command) => {
+                let mut params = params.clone();
+                params.extend(epochs.map(|epochs| (EPOCHS_PARAM.to_owned(), epochs.into())));
+                command.files.insert(PARAMS_FILE.to_owned(), format!("{:#}\n", Value::Object(params)));
+            }
+            Task::Action(action) => {
+                for (name, value) in params {
+                    path::set(&mut action.spec, name, value.clone());
+                }
+                if let Some(key) = &self.keys.epochs {
+                    self.set_epochs(&mut action.spec, key, epochs);
+                }
+            }
+        }
+        task
+    }
+
+    /// A trial must validate at least once, and one that may be promoted must save its last epoch.
+    fn set_epochs(&self, spec: &mut Value, key: &str, chosen: Option<u32>) {
+        if let Some(epochs) = chosen {
+            path::set(spec, key, epochs.into());
+        }
+        let Some(epochs) = path::get(spec, key).and_then(Value::as_u64) else { return };
+        for key in &self.keys.intervals {
+            let Some(interval) = path::get(spec, key).and_then(Value::as_u64) else { continue };
+            let fits = |interval: &u64| chosen.is_none() || epochs.is_multiple_of(*interval);
+            if let Some(interval) = (1..=interval.min(epochs)).rev().find(fits) {
+                path::set(spec, key, interval.into());
+            }
+        }
+    }
+
+    /// The best value that a trial reported and its epoch, or why that is no result.
+    pub fn score(&self, progress: &Progress) -> Result<(f64, Option<u32>), Failure> {
+        let failure =
+            |cause: &str, evidence, remedy: &str| Failure { cause: cause.into(), evidence, remedy: remedy.into() };
+        let Some((name, curve)) = self.metrics.iter().find_map(|name| Some((name, progress.curve(name)?))) else {
+            let names: std::collections::BTreeSet<_> = progress.kpi.keys().chain(progress.graphical.keys()).collect();
+            let names: Vec<_> = names.into_iter().take(20).map(|name| format!("`{name}`")).collect();
+            let (reported, remedy) = match names.is_empty() {
+                true => ("nothing".into(), r#"Append lines such as {"kpi": {"NAME": 0.5}} to status.json."#),
+                false => (names.join(", "), "Set `metric` to one of the names that were reported."),
+            };
+            let evidence = format!("the metric `{}` was never reported; the trial reported {reported}", self.metric());
+            return Err(failure("metric-missing", evidence, remedy));
+        };
+        match curve.latest.and(curve.best(self.searcher.goal)) {
+            Some(best) => Ok((best.value, best.x.try_into().ok().filter(|_| curve.axis != Axis::Line))),
+            None => Err(failure(
+                "metric-not-finite",
+                format!("the metric `{name}` ended as NaN or infinite"),
+                "The training diverged. Narrow the ranges, starting with the top of the learning rate's.",
+            )),
+        }
+    }
+
+    /// Why the search cannot succeed, once that is plain. It looks at the first trials by number, since of trials
+    /// that run side by side it is the doomed ones that end first.
+    pub fn hopeless(&self, records: &[TrialRecord]) -> Option<Failure> {
+        if records.iter().any(|record| record.trial.value().is_some()) {
+            return None;
+        }
+        let failures: Vec<&Failure> = records.iter().map_while(|record| record.failure.as_ref()).collect();
+        let alike = |failure: &Failure| failures.iter().filter(|other| other.cause == failure.cause).count();
+        let commonest = *failures.iter().rev().max_by_key(|failure| alike(failure))?;
+        let first = failures.get(..TELLING_FAILURES).unwrap_or_default();
+        let began_alike = !first.is_empty() && first.iter().all(|failure| failure.cause == commonest.cause);
+        // A user who cancels trials one by one is not reporting a fault.
+        let is_telling = began_alike && commonest.cause != CANCELED;
+        (is_telling || failures.len() >= self.searcher.max_trials).then(|| commonest.clone())
+    }
+
+    pub fn best<'a>(&self, records: &'a [TrialRecord]) -> Option<&'a TrialRecord> {
+        self.searcher.best(records.iter().map(|record| &record.trial)).map(|index| &records[index])
+    }
+}
+
+const CANCELED: &str = "canceled";
+
+impl TrialRecord {
+    pub fn is_running(&self) -> bool {
+        self.trial.state == TrialState::Running
+    }
+
+    pub fn finish(&mut self, value: f64, best_epoch: Option<u32>) {
+        self.trial.state = TrialState::Finished;
+        self.trial.results.push(value);
+        self.best_epoch = best_epoch;
+    }
+
+    /// `None` for a trial that was canceled.
+    pub fn fail(&mut self, failure: Option<Failure>) {
+        self.trial.state = TrialState::Failed;
+        self.failure = failure.or_else(|| {
+            let (evidence, remedy) = ("the trial was canceled".into(), "Resume the search to run it again.".into());
+            Some(Failure { cause: CANCELED.into(), evidence, remedy })
+        });
+    }
+
+    pub fn reopen(&mut self) {
+        self.trial.state = TrialState::Running;
+        self.failure = None;
+    }
+}

@@ -1,0 +1,264 @@
+//! A search as a user asks for it, and the checks that turn it into one that can run.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    halving::Ladder,
+    ranges::Spec,
+    record::{Search, Story},
+    searcher::{Algorithm, Searcher},
+    space::{Dimension, Domain, Space},
+};
+use crate::{domain::resources::Resources, progress::Goal};
+
+pub const DEFAULT_TRIALS: u32 = 20;
+pub const DEFAULT_LADDER: Ladder = Ladder { max_epochs: 27, reduction_factor: 3, epoch_multiplier: 1 };
+/// Where a command's trial finds its values.
+pub const PARAMS_FILE: &str = "params.json";
+/// The key there that says how long to train, when the search decides that.
+pub const EPOCHS_PARAM: &str = "epochs";
+
+const MAX_TRIALS: u32 = 2000;
+const MAX_DIMENSIONS: usize = 64;
+const MAX_OPTIONS: usize = 256;
+const MAX_SPACE_BYTES: usize = 64 * 1024;
+const MAX_NAME_BYTES: usize = 200;
+
+/// Makes a job into a search, whose trials are copies of that job with other values.
+#[derive(Clone, Debug, Default, Deserialize, utoipa::ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SearchRequest {
+    /// `bayesian` (the default), `hyperband`, `asha` or `random`.
+    pub algorithm: Option<String>,
+    /// As `status.json` names it. A model's own metric, or its network's, by default.
+    pub metric: Option<String>,
+    /// By default `min` for a loss, cost or error, and otherwise `max`.
+    pub goal: Option<Goal>,
+    pub max_trials: Option<u32>,
+    /// The most trials at once. By default, as many as the pool will start.
+    pub parallel: Option<u32>,
+    pub seed: Option<u64>,
+    /// By parameter. A network has a default space.
+    pub space: Option<BTreeMap<String, SearchRange>>,
+    /// For `hyperband` and `asha`: how long the best trials train, in units of `epoch_multiplier` epochs.
+    pub max_epochs: Option<u32>,
+    /// For `hyperband` and `asha`: one trial in this many is promoted.
+    pub reduction_factor: Option<u32>,
+    pub epoch_multiplier: Option<u32>,
+    /// Whether trials that lost keep their checkpoints. By default a command's do and a network's do not.
+    pub keep_checkpoints: Option<bool>,
+}
+
+/// Either `min` and `max`, or `options`. For a network's parameter, the catalogue supplies what is left out.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SearchRange {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log: Option<bool>,
+    /// Only whole multiples of this; 1 gives integers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub options: Option<Vec<Value>>,
+    /// Each option's relative chance in a random draw.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weights: Option<Vec<f64>>,
+    /// Another parameter of the space that this one stays below.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub below: Option<String>,
+}
+
+impl SearchRange {
+    pub(super) fn domain(&self) -> Result<Domain, String> {
+        match self {
+            Self { options: Some(options), .. } if options.len() > MAX_OPTIONS => {
+                Err(format!("it may have at most {MAX_OPTIONS} options"))
+            }
+            Self { step: Some(0), .. } => Err("`step` must be at least 1".to_owned()),
+            Self { options: Some(options), min: None, max: None, log: None, step: None, weights, .. } => {
+                Domain::options(options.clone(), weights.clone())
+            }
+            Self { options: None, weights: None, min: Some(min), max: Some(max), log, step, .. } => {
+                Domain::range(*min, *max, log.unwrap_or(false), *step)
+            }
+            _ => Err("give either `min` and `max`, or `options`".to_owned()),
+        }
+    }
+}
+
+impl From<&Domain> for SearchRange {
+    fn from(domain: &Domain) -> Self {
+        match domain.clone() {
+            Domain::Range { min, max, log, step } => {
+                Self { min: Some(min), max: Some(max), log: Some(log), step, ..Self::default() }
+            }
+            Domain::Options { options, weights } => {
+                let are_even = weights.iter().all(|weight| *weight == weights[0]);
+                Self { options: Some(options), weights: (!are_even).then_some(weights), ..Self::default() }
+            }
+        }
+    }
+}
+
+impl SearchRequest {
+    /// `spec` is `None` for a command. `resources` are each trial's.
+    pub fn resolve(self, spec: Option<&Spec>, resources: Resources, spare_seed: u64) -> Result<Search, String> {
+        let algorithm = self.algorithm.as_deref().map_or(Ok(Algorithm::Bayesian), str::parse)?;
+        let ladder = self.ladder(algorithm, spec)?;
+        let usual_trials = match algorithm {
+            Algorithm::Bayesian | Algorithm::Random => DEFAULT_TRIALS as usize,
+            Algorithm::Hyperband => ladder.full_round(),
+            Algorithm::Asha => ladder.max_epochs.max(DEFAULT_TRIALS) as usize,
+        };
+        let max_trials = within("max_trials", self.max_trials, 1, MAX_TRIALS)?;
+        let max_trials = max_trials.map_or(usual_trials.min(MAX_TRIALS as usize), |count| count as usize);
+        let (metrics, usual_goal) = match (spec, &self.metric) {
+            (_, Some(metric)) if metric.trim().is_empty() || metric.len() > MAX_NAME_BYTES => {
+                return Err(format!("`metric` must be a name of 1 to {MAX_NAME_BYTES} bytes"));
+            }
+            (Some(spec), metric) => spec.metrics(metric.as_deref()),
+            (None, Some(metric)) => (vec![metric.clone()], Goal::of(metric)),
+            (None, None) => return Err("give a `metric`, as the command names it in status.json".to_owned()),
+        };
+        let space = self.space(spec, algorithm.promotes().then(|| ladder.epochs(0)))?;
+        let (goal, seed) = (self.goal.unwrap_or(usual_goal), self.seed.unwrap_or(spare_seed));
+        let searcher = Searcher { algorithm, goal, max_trials, seed, ladder, space };
+        if searcher.space.draw(&mut searcher.rng(0)).is_none() {
+            let pairs: Vec<_> = searcher.space.orderings.iter().map(|(a, b)| format!("`{a}` below `{b}`")).collect();
+            return Err(format!("the space is empty: its ranges leave no room for {}", pairs.join(" and ")));
+        }
+        Ok(Search {
+            searcher,
+            metrics,
+            parallel: within("parallel", self.parallel, 1, MAX_TRIALS)?,
+            keep_checkpoints: self.keep_checkpoints.unwrap_or(spec.is_none()),
+            keys: spec.map(|spec| spec.network.keys.clone()).unwrap_or_default(),
+            resources,
+            story: Story::default(),
+        })
+    }
+
+    fn ladder(&self, algorithm: Algorithm, spec: Option<&Spec>) -> Result<Ladder, String> {
+        let own_epochs = match spec.filter(|_| algorithm.promotes()) {
+            Some(spec) => Some(spec.epochs().ok_or_else(|| {
+                format!("{} needs a number of epochs to set, and this job has none; use bayesian", algorithm.name())
+            })?),
+            None => None,
+        };
+        let epoch_multiplier = within("epoch_multiplier", self.epoch_multiplier, 1, 10_000)?.unwrap_or(1);
+        let usual_epochs = own_epochs.map_or(DEFAULT_LADDER.max_epochs, |epochs| epochs / epoch_multiplier);
+        Ok(Ladder {
+            max_epochs: within("max_epochs", self.max_epochs, 1, 100_000)?.unwrap_or(usual_epochs.clamp(1, 100_000)),
+            reduction_factor: within("reduction_factor", self.reduction_factor, 2, 100)?
+                .unwrap_or(DEFAULT_LADDER.reduction_factor),
+            epoch_multiplier,
+        })
+    }
+
+    /// `fewest_epochs` is set when the search decides how long trials train.
+    fn space(&self, spec: Option<&Spec>, fewest_epochs: Option<u32>) -> Result<Space, String> {
+        let ranges = self.space.clone().or(spec.map(Spec::default_space)).unwrap_or_default();
+        if ranges.len() > MAX_DIMENSIONS || serde_json::to_vec(&ranges).map_or(0, |json| json.len()) > MAX_SPACE_BYTES {
+            return Err(format!("`space` may have at most {MAX_DIMENSIONS} parameters and {MAX_SPACE_BYTES} bytes"));
+        }
+        let epochs_name = spec.map_or(Some(EPOCHS_PARAM), |spec| spec.network.keys.epochs.as_deref());
+        let mut space = Space::default();
+        for (name, range) in &ranges {
+            let domain = match spec {
+                _ if name.is_empty() || name.contains(char::is_control) => Err("that is not a name".to_owned()),
+                _ if fewest_epochs.is_some() && epochs_name == Some(name) => Err("this algorithm sets it".to_owned()),
+                Some(spec) => spec.domain(name, range, &ranges, fewest_epochs),
+                None => range.domain().map(Some),
+            };
+            let domain = domain.map_err(|why| format!("cannot search `{name}`: {why}"))?;
+            space.dimensions.extend(domain.map(|domain| Dimension { name: name.clone(), domain }));
+            if let Some(other) = &range.below {
+                if !ranges.contains_key(other) {
+                    return Err(format!("`{name}` is to stay below `{other}`, which is not in the space"));
+                }
+                space.orderings.push((name.clone(), other.clone()));
+            }
+        }
+        let implied = spec.into_iter().flat_map(Spec::orderings);
+        space.orderings.extend(implied.filter(|(low, high)| ranges.contains_key(low) && ranges.contains_key(high)));
+        if space.dimensions.is_empty() {
+            return Err("there is nothing to search; name at least one parameter and its range".to_owned());
+        }
+        Ok(space)
+    }
+}
+
+fn within(field: &str, value: Option<u32>, least: u32, most: u32) -> Result<Option<u32>, String> {
+    match value {
+        Some(value) if !(least..=most).contains(&value) => {
+            Err(format!("`{field}` must be from {least} to {most}, not {value}"))
+        }
+        _ => Ok(value),
+    }
+}
+
+/// A model's standing order to search whenever it is trained, which is how TAO's clients ask for AutoML.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Automl {
+    pub enabled: bool,
+    pub algorithm: Option<Algorithm>,
+    /// The number of trials for `bayesian` and `random`.
+    pub max_recommendations: Option<u32>,
+    /// The number of trials for any algorithm.
+    pub max_trials: Option<u32>,
+    pub parallel: Option<u32>,
+    pub max_epochs: Option<u32>,
+    pub reduction_factor: Option<u32>,
+    pub epoch_multiplier: Option<u32>,
+    pub keep_checkpoints: bool,
+    /// Searched in place of the network's default parameters.
+    pub parameters: Vec<String>,
+    pub add: Vec<String>,
+    pub remove: Vec<String>,
+    /// Lets `parameters` and `add` name those that the catalogue marks as not to be searched.
+    pub allow_disabled: bool,
+    /// In place of the catalogue's ranges.
+    pub ranges: BTreeMap<String, SearchRange>,
+}
+
+impl Automl {
+    pub fn request(&self, spec: &Spec) -> Result<SearchRequest, String> {
+        let mut space = if self.parameters.is_empty() { spec.default_space() } else { BTreeMap::new() };
+        for name in self.parameters.iter().chain(&self.add) {
+            if spec.parameter(name)?.search == Some(false) && !self.allow_disabled {
+                return Err(format!(
+                    "`{name}` is marked as not to be searched; set `override_automl_disabled_params` to search it"
+                ));
+            }
+            space.entry(name.clone()).or_default();
+        }
+        for (name, range) in &self.ranges {
+            spec.parameter(name)?;
+            space.entry(name.clone()).and_modify(|usual| *usual = range.clone());
+        }
+        for name in &self.remove {
+            spec.parameter(name)?;
+            space.remove(name);
+        }
+        let promotes = self.algorithm.is_some_and(Algorithm::promotes);
+        Ok(SearchRequest {
+            algorithm: self.algorithm.map(|algorithm| algorithm.name().to_owned()),
+            max_trials: self.max_trials.or(self.max_recommendations.filter(|_| !promotes)),
+            parallel: self.parallel,
+            space: Some(space),
+            max_epochs: self.max_epochs.or(Some(DEFAULT_LADDER.max_epochs)),
+            reduction_factor: self.reduction_factor,
+            epoch_multiplier: self.epoch_multiplier,
+            keep_checkpoints: Some(self.keep_checkpoints),
+            ..SearchRequest::default()
+        })
+    }
+}

@@ -1,0 +1,160 @@
+//! What to try next: a pure function of the settings and the trials so far.
+
+use std::str::FromStr;
+
+use rand::SeedableRng;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Rng, bayesian,
+    halving::{self, Ladder},
+    space::{Params, Space},
+};
+use crate::progress::Goal;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Algorithm {
+    Bayesian,
+    Hyperband,
+    Asha,
+    Random,
+}
+
+impl Algorithm {
+    const ALL: [Self; 4] = [Self::Bayesian, Self::Hyperband, Self::Asha, Self::Random];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bayesian => "bayesian",
+            Self::Hyperband => "hyperband",
+            Self::Asha => "asha",
+            Self::Random => "random",
+        }
+    }
+
+    /// Whether the search sets each trial's number of epochs.
+    pub fn promotes(self) -> bool {
+        matches!(self, Self::Hyperband | Self::Asha)
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let known = Self::ALL.into_iter().find(|algorithm| algorithm.name().eq_ignore_ascii_case(name));
+        known.ok_or_else(|| format!("unknown search algorithm `{name}`; use {}", Self::ALL.map(Self::name).join(", ")))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Searcher {
+    pub algorithm: Algorithm,
+    pub goal: Goal,
+    pub max_trials: usize,
+    pub seed: u64,
+    pub ladder: Ladder,
+    pub space: Space,
+}
+
+/// All that a searcher knows of a trial.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trial {
+    pub params: Params,
+    pub state: TrialState,
+    /// The metric after each run: the first, and one more for each promotion.
+    pub results: Vec<f64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum TrialState {
+    /// Its result is still to come; its job may be queued or paused.
+    Running,
+    Finished,
+    Failed,
+}
+
+impl Trial {
+    /// The latest result, unless the trial has failed.
+    pub fn value(&self) -> Option<f64> {
+        self.results.last().copied().filter(|_| self.state != TrialState::Failed)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Next {
+    /// `epochs` is `None` where the job's own number stands.
+    Start {
+        params: Params,
+        epochs: Option<u32>,
+    },
+    /// Resume this trial until it has trained `epochs` in all.
+    Promote {
+        trial: usize,
+        epochs: u32,
+    },
+    Wait,
+    Done,
+}
+
+impl Searcher {
+    pub fn next(&self, trials: &[Trial]) -> Next {
+        let promotion = match self.algorithm {
+            Algorithm::Hyperband => halving::hyperband(self, trials),
+            Algorithm::Asha => halving::asha(self, trials),
+            Algorithm::Bayesian | Algorithm::Random => None,
+        };
+        if let Some((trial, rung)) = promotion {
+            Next::Promote { trial, epochs: self.ladder.epochs(rung) }
+        } else if trials.len() < self.max_trials {
+            Next::Start { params: self.suggest(trials), epochs: self.first_epochs(trials.len()) }
+        } else if trials.iter().any(|trial| trial.state == TrialState::Running) {
+            Next::Wait
+        } else {
+            Next::Done
+        }
+    }
+
+    /// The index of the trial with the best result; the earliest among equals.
+    pub fn best<'a>(&self, trials: impl IntoIterator<Item = &'a Trial>) -> Option<usize> {
+        let valued = trials.into_iter().enumerate().filter_map(|(index, trial)| Some((index, trial.value()?)));
+        valued.min_by(|a, b| self.goal.rank(a.1, b.1)).map(|(index, _)| index)
+    }
+
+    fn first_epochs(&self, trial: usize) -> Option<u32> {
+        match self.algorithm {
+            Algorithm::Hyperband => Some(self.ladder.epochs(self.ladder.first_rung(trial))),
+            Algorithm::Asha => Some(self.ladder.epochs(0)),
+            Algorithm::Bayesian | Algorithm::Random => None,
+        }
+    }
+
+    fn suggest(&self, trials: &[Trial]) -> Params {
+        let mut rng = self.rng(trials.len());
+        let modelled = (self.algorithm == Algorithm::Bayesian).then(|| bayesian::suggest(self, trials, &mut rng));
+        self.space.params(&modelled.flatten().unwrap_or_else(|| self.draw(trials, &mut rng)))
+    }
+
+    /// A random point, which repeats a trial only when a space of few values is used up.
+    fn draw(&self, trials: &[Trial], rng: &mut Rng) -> Vec<f64> {
+        let tried: Vec<_> = trials.iter().map(|trial| self.space.point(&trial.params)).collect();
+        let mut point = vec![0.5; self.space.dimensions.len()];
+        for drawn in std::iter::from_fn(|| self.space.draw(rng)).take(200) {
+            point = drawn;
+            if !tried.iter().any(|known| bayesian::is_same(known, &point)) {
+                break;
+            }
+        }
+        point
+    }
+
+    /// A stream of its own for each trial, so that nothing need be remembered between them.
+    pub(super) fn rng(&self, stream: usize) -> Rng {
+        Rng::seed_from_u64(self.seed ^ (stream as u64).wrapping_mul(0xd134_2543_de82_ef95))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,207 @@
+//! The values that a search may try, and their places in the unit cube where the searchers work.
+
+use rand::RngExt;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::Rng;
+
+/// One trial's values, by parameter name.
+pub type Params = Map<String, Value>;
+
+/// Integers beyond this do not survive a trip through a float.
+const LARGEST_INTEGER: f64 = 9e15;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Space {
+    pub dimensions: Vec<Dimension>,
+    /// Pairs of parameters of which the first must stay below the second.
+    pub orderings: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dimension {
+    pub name: String,
+    pub domain: Domain,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Domain {
+    /// Both ends are included. With a `step`, only whole multiples of it.
+    Range { min: f64, max: f64, log: bool, step: Option<u32> },
+    /// A weight is an option's relative chance in a random draw.
+    Options { options: Vec<Value>, weights: Vec<f64> },
+}
+
+impl Domain {
+    pub fn range(min: f64, max: f64, log: bool, step: Option<u32>) -> Result<Self, String> {
+        if min >= max {
+            return Err(format!("its range is empty: min {min} is not below max {max}"));
+        }
+        if !(max - min).is_finite() || (step.is_some() && min.abs().max(max.abs()) > LARGEST_INTEGER) {
+            return Err("its range is too wide".into());
+        }
+        if log && min <= 0.0 {
+            return Err(format!("a log scale needs a min above 0, not {min}"));
+        }
+        let Some(unit) = step.map(f64::from) else { return Ok(Self::Range { min, max, log, step }) };
+        let (first, last) = ((min / unit).ceil() * unit, (max / unit).floor() * unit);
+        if first <= last {
+            Ok(Self::Range { min: first, max: last, log, step })
+        } else {
+            Err(format!("its range is empty: no whole multiple of {unit} lies between {min} and {max}"))
+        }
+    }
+
+    pub fn options(options: Vec<Value>, weights: Option<Vec<f64>>) -> Result<Self, String> {
+        let weights = weights.unwrap_or_else(|| vec![1.0; options.len()]);
+        if weights.len() != options.len() {
+            return Err(format!("it has {} options but {} weights", options.len(), weights.len()));
+        }
+        if weights.iter().any(|weight| *weight < 0.0) || !weights.iter().sum::<f64>().is_finite() {
+            return Err("its weights must be finite and not negative".into());
+        }
+        let (options, weights): (Vec<_>, Vec<_>) = options.into_iter().zip(weights).filter(|(_, w)| *w > 0.0).unzip();
+        if options.is_empty() {
+            return Err("its list of options is empty".into());
+        }
+        Ok(Self::Options { options, weights })
+    }
+
+    /// The value at `position`, from 0 to 1.
+    pub fn value(&self, position: f64) -> Value {
+        match self {
+            Self::Range { min, max, log, step } => {
+                let (from, to) = scaled_ends(*min, *max, *log, *step);
+                let scaled = from + position * (to - from);
+                let value = if *log { scaled.exp() } else { scaled };
+                match step.map(f64::from) {
+                    Some(step) => Value::from(((value / step).round() * step).clamp(*min, *max) as i64),
+                    None => Value::from(shorten(value, if *log { value } else { max - min }).clamp(*min, *max)),
+                }
+            }
+            Self::Options { options, weights } => {
+                let mut left = position * weights.iter().sum::<f64>();
+                let passed = weights.iter().take_while(|weight| {
+                    left -= **weight;
+                    left >= 0.0
+                });
+                options.get(passed.count()).or(options.last()).cloned().unwrap_or_default()
+            }
+        }
+    }
+
+    /// The middle of the span of positions that give `value`.
+    fn position(&self, value: &Value) -> f64 {
+        match self {
+            Self::Range { min, max, log, step } => {
+                let (from, to) = scaled_ends(*min, *max, *log, *step);
+                let value = value.as_f64().unwrap_or(*min);
+                let position = (if *log { value.ln() } else { value } - from) / (to - from);
+                if position.is_finite() { position } else { 0.5 }
+            }
+            Self::Options { options, weights } => {
+                let index = options.iter().position(|option| option == value).unwrap_or(0);
+                (weights[..index].iter().sum::<f64>() + weights[index] / 2.0) / weights.iter().sum::<f64>()
+            }
+        }
+    }
+
+    /// Whether near positions mean alike values.
+    pub fn is_ordered(&self) -> bool {
+        match self {
+            Self::Range { .. } => true,
+            Self::Options { options, .. } => {
+                options.iter().all(Value::is_number) && options.is_sorted_by_key(Value::as_f64)
+            }
+        }
+    }
+}
+
+/// A stepped range reaches half a step past each end, so that the ends are as likely as their neighbours.
+fn scaled_ends(min: f64, max: f64, log: bool, step: Option<u32>) -> (f64, f64) {
+    let margin = step.map_or(0.0, |step| f64::from(step) / 2.0);
+    let (from, to) = (min - margin, max + margin);
+    if log { (from.ln(), to.ln()) } else { (from, to) }
+}
+
+/// Rounds to about a millionth of `scale`, so that values are fit to read and the same after any JSON parser.
+fn shorten(value: f64, scale: f64) -> f64 {
+    let digits = (6.0 + (value.abs() / scale).log10()).clamp(0.0, 14.0) as usize;
+    format!("{value:.digits$e}").parse().unwrap_or(value)
+}
+
+impl Space {
+    pub fn params(&self, point: &[f64]) -> Params {
+        self.dimensions.iter().zip(point).map(|(dim, at)| (dim.name.clone(), dim.domain.value(*at))).collect()
+    }
+
+    pub(super) fn point(&self, params: &Params) -> Vec<f64> {
+        self.dimensions.iter().map(|dim| dim.domain.position(params.get(&dim.name).unwrap_or(&Value::Null))).collect()
+    }
+
+    /// Moves each discrete coordinate to where its value's other trials lie.
+    pub(super) fn snap(&self, point: &mut [f64]) {
+        for (Dimension { domain, .. }, at) in self.dimensions.iter().zip(point) {
+            if !matches!(domain, Domain::Range { step: None, .. }) {
+                *at = domain.position(&domain.value(*at));
+            }
+        }
+    }
+
+    pub(super) fn allows(&self, point: &[f64]) -> bool {
+        let value = |name: &str| {
+            let (dimension, at) = self.dimensions.iter().zip(point).find(|(dimension, _)| dimension.name == name)?;
+            dimension.domain.value(*at).as_f64()
+        };
+        self.orderings.iter().all(|(low, high)| value(low).zip(value(high)).is_none_or(|(low, high)| low < high))
+    }
+
+    /// A random point that keeps the orderings, unless they leave next to no room.
+    pub(super) fn draw(&self, rng: &mut Rng) -> Option<Vec<f64>> {
+        let points = std::iter::repeat_with(|| self.dimensions.iter().map(|_| rng.random()).collect::<Vec<f64>>());
+        let mut point = points.take(2000).find(|point| self.allows(point))?;
+        self.snap(&mut point);
+        Some(point)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn empty_ranges_are_refused() {
+        assert!(Domain::range(1.0, 1.0, false, None).unwrap_err().contains("empty"));
+        assert!(Domain::range(33.0, 63.0, false, Some(32)).unwrap_err().contains("multiple of 32"));
+        assert!(Domain::range(0.0, 1.0, true, None).unwrap_err().contains("log"));
+        assert!(Domain::range(f64::MIN, f64::MAX, false, None).unwrap_err().contains("wide"));
+        assert!(Domain::options(vec![json!(1)], Some(vec![0.0])).unwrap_err().contains("empty"));
+    }
+
+    #[test]
+    fn positions_spread_by_scale_step_and_weight() {
+        assert_eq!(Domain::range(1e-5, 1e-1, true, None).unwrap().value(0.5), json!(1e-3));
+        let sizes = Domain::range(20.0, 100.0, false, Some(32)).unwrap();
+        assert_eq!([0.0, 0.33, 0.34, 0.67, 1.0].map(|at| sizes.value(at)), [32, 32, 64, 96, 96].map(Value::from));
+        let kinds = Domain::options(vec![json!("a"), json!("b")], Some(vec![1.0, 3.0])).unwrap();
+        assert_eq!([0.0, 0.24, 0.26, 1.0].map(|at| kinds.value(at)), ["a", "a", "b", "b"].map(Value::from));
+    }
+
+    proptest! {
+        #[test]
+        fn a_value_is_in_range_and_is_found_again_at_its_position(
+            min in 1e-9..1e3, width in 8.0..1e6, log: bool, step in prop::option::of(1..8u32), at in 0.0..=1.0,
+        ) {
+            let domain = Domain::range(min, min + width, log, step).unwrap();
+            let value = domain.value(at);
+            prop_assert!((min..=min + width).contains(&value.as_f64().unwrap()));
+            let again = domain.value(domain.position(&value));
+            prop_assert!((again.as_f64().unwrap() - value.as_f64().unwrap()).abs() <= width * 1e-4);
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Searches and their trials, both of which are jobs.
+
+use super::{Result, Session, args, jobs::job, sql::Json};
+use crate::{
+    automl::{Search, TrialRecord},
+    domain::{ids::JobId, job::Job},
+};
+
+impl Session {
+    pub async fn active_searches(&mut self) -> Result<Vec<JobId>> {
+        let sql =
+            "SELECT id FROM jobs WHERE search IS NOT NULL AND state IN ('queued', 'starting', 'running', 'stopping')";
+        self.all(sql, args![], |row| row.get("id")).await
+    }
+
+    /// In order of their numbers.
+    pub async fn trials(&mut self, search: JobId) -> Result<Vec<(Job, TrialRecord)>> {
+        let sql = "SELECT * FROM jobs WHERE search_id = $1";
+        let mut trials: Vec<(Job, TrialRecord)> =
+            self.all(sql, args![search], |row| Ok((job(row)?, row.json("trial")?))).await?;
+        trials.sort_by_key(|(_, record)| record.number);
+        Ok(trials)
+    }
+
+    pub async fn save_search(&mut self, id: JobId, search: &Search) -> Result<()> {
+        self.run("UPDATE jobs SET search = $2 WHERE id = $1", args![id, Json(search)]).await
+    }
+
+    /// Makes the job one of its search's trials, if it is not yet.
+    pub async fn save_trial(&mut self, id: JobId, record: &TrialRecord) -> Result<()> {
+        self.run("UPDATE jobs SET search_id = $2, trial = $3 WHERE id = $1", args![id, record.search, Json(record)])
+            .await
+    }
+}
