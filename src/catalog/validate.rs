@@ -50,7 +50,10 @@ impl Checker<'_> {
         if Some(&*value) == default {
             return Ok(());
         }
-        let parameter = self.action.known_parameter(key);
+        // What is a section in this action's spec may be a single value in another action's.
+        let is_section = default.is_some_and(Value::is_object);
+        let fits = |known: &&Parameter| !is_section || matches!(known.kind, Kind::Object | Kind::Any | Kind::Hidden);
+        let parameter = self.action.known_parameter(key).filter(fits);
         let is_filled = self.action.fills().any(|(filled, _)| path::is_within(key, filled));
         let has_members = !is_filled && self.keys().any(|known| known != key && path::is_within(known, key));
         match parameter {

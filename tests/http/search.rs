@@ -157,10 +157,11 @@ async fn a_promoted_command_runs_again_in_its_folder_with_more_epochs() {
 async fn hyperband_resumes_from_checkpoints_and_a_child_gets_the_best() {
     let server = Server::start().await;
     let model = server.classification_model(json!({})).await;
-    let settings = json!({"algorithm": "hyperband", "max_epochs": 3});
+    let settings = json!({"algorithm": "hyperband", "max_epochs": 3, "space": {"train.train_config.optimizer.lr": {}}});
     let job = server.submit(json!({"model": model["id"], "action": "train", "search": settings})).await;
     let evaluate = server.run(json!({"model": model["id"], "action": "evaluate", "after": job["id"]})).await;
-    assert!(server.log(&evaluate).await.contains(&format!("{}/best_model/train/model_epoch_003.pth", id(&job))));
+    let plan = server.get(&format!("jobs/{}/plan", id(&evaluate))).await.text();
+    assert!(plan.contains(&format!("{}/best_model/train/model_epoch_003.pth", id(&job))), "{plan}");
 
     let job = server.job(&job).await;
     let promoted: Vec<_> = trials(&job)[..3].iter().filter(|trial| trial["epochs"] == 3).collect();
