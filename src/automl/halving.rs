@@ -54,6 +54,20 @@ impl Ladder {
         self.brackets(trial + 1).last().map_or(0, |bracket| bracket.first_rung)
     }
 
+    /// The epochs that all trials train, if none fails.
+    pub(super) fn hyperband_epochs(&self, max_trials: usize) -> u64 {
+        self.brackets(max_trials).map(|bracket| self.halving_epochs(bracket.trials.len(), bracket.first_rung)).sum()
+    }
+
+    pub(super) fn halving_epochs(&self, mut trials: usize, first_rung: usize) -> u64 {
+        let (mut total, mut trained) = (0, 0);
+        for epochs in (first_rung..=self.top()).map(|rung| u64::from(self.epochs(rung))) {
+            total += trials as u64 * (epochs - trained);
+            (trials, trained) = (self.survivors(trials).max(1), epochs);
+        }
+        total
+    }
+
     fn survivors(&self, count: usize) -> usize {
         count / self.reduction_factor as usize
     }

@@ -5,12 +5,12 @@ use serde_json::Value;
 
 use super::{
     request::{EPOCHS_PARAM, PARAMS_FILE},
-    searcher::{Searcher, Trial, TrialState},
+    searcher::{Algorithm, Searcher, Trial, TrialState},
     space::Params,
 };
 use crate::{
     catalog::{Keys, path},
-    domain::{failure::Failure, ids::JobId, job::Task, resources::Resources},
+    domain::{failure::Failure, ids::JobId, job::Task, lifecycle::State, resources::Resources},
     progress::{Axis, Progress},
 };
 
@@ -26,6 +26,8 @@ pub struct Search {
     pub keep_checkpoints: bool,
     /// Where a network's spec keeps its epochs.
     pub keys: Keys,
+    /// As the spec has them.
+    pub epochs: Option<u32>,
     /// Each trial's. The search itself holds nothing.
     pub resources: Resources,
     pub story: Story,
@@ -132,6 +134,27 @@ impl Search {
         (is_telling || failures.len() >= self.searcher.max_trials).then(|| commonest.clone())
     }
 
+    /// A job that does not count epochs is taken to have one.
+    pub fn epochs_of(&self, record: &TrialRecord) -> u32 {
+        record.epochs.or(self.epochs).unwrap_or(1).max(1)
+    }
+
+    /// Over all trials. For `asha` the plan is an estimate, since promotions depend on the order of results.
+    pub fn epochs_done_and_planned(&self, records: &[TrialRecord]) -> (u64, u64) {
+        let Searcher { algorithm, ladder, max_trials, .. } = &self.searcher;
+        let done = records.iter().map(|record| match (record.is_running(), record.trial.results.is_empty()) {
+            (false, _) => u64::from(self.epochs_of(record)),
+            (true, false) => u64::from(self.epochs_of(record) / ladder.reduction_factor),
+            (true, true) => 0,
+        });
+        let planned = match algorithm {
+            Algorithm::Hyperband => ladder.hyperband_epochs(*max_trials),
+            Algorithm::Asha => ladder.halving_epochs(*max_trials, 0),
+            Algorithm::Bayesian | Algorithm::Random => *max_trials as u64 * u64::from(self.epochs.unwrap_or(1).max(1)),
+        };
+        (done.sum(), planned)
+    }
+
     pub fn best<'a>(&self, records: &'a [TrialRecord]) -> Option<&'a TrialRecord> {
         self.searcher.best(records.iter().map(|record| &record.trial)).map(|index| &records[index])
     }
@@ -142,6 +165,17 @@ const CANCELED: &str = "canceled";
 impl TrialRecord {
     pub fn is_running(&self) -> bool {
         self.trial.state == TrialState::Running
+    }
+
+    /// In the words of `controller.json`, given the state of its job.
+    pub fn outcome(&self, job: State) -> &'static str {
+        match (self.trial.state, job) {
+            (TrialState::Finished, _) => "success",
+            (_, State::Canceled | State::Paused) => "canceled",
+            (TrialState::Failed, _) => "failure",
+            (TrialState::Running, State::Queued) => "pending",
+            (TrialState::Running, _) => "running",
+        }
     }
 
     pub fn finish(&mut self, value: f64, best_epoch: Option<u32>) {

@@ -140,6 +140,7 @@ impl SearchRequest {
             parallel: within("parallel", self.parallel, 1, MAX_TRIALS)?,
             keep_checkpoints: self.keep_checkpoints.unwrap_or(spec.is_none()),
             keys: spec.map(|spec| spec.network.keys.clone()).unwrap_or_default(),
+            epochs: spec.and_then(Spec::epochs),
             resources,
             story: Story::default(),
         })

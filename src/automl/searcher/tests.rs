@@ -117,6 +117,7 @@ fn few_values_are_all_tried_before_one_repeats() {
 fn hyperband_runs_the_published_schedule() {
     let searcher = searcher(Algorithm::Hyperband, 49, 8);
     assert_eq!(searcher.ladder.full_round(), 49);
+    assert_eq!(searcher.ladder.hyperband_epochs(49), 81 + 78 + 90 + 108);
     for parallel in [1, 5, 100] {
         let (trials, runs) = run(&searcher, parallel, bowl);
         assert_eq!(runs, [(1, 27), (3, 9 + 12), (9, 3 + 4 + 6), (27, 1 + 1 + 2 + 4)]);

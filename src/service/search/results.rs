@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::SearchReport;
 use crate::{
-    automl::{Story, TrialState},
+    automl::Story,
     catalog::{self, Files},
     domain::{
         failure::Failure,
@@ -144,16 +144,11 @@ fn file_names(folder: &Folder) -> io::Result<Vec<String>> {
 
 fn controller(report: &SearchReport) -> Vec<u8> {
     let rows = report.trials().map(|(job, record)| {
-        let status = match record.trial.state {
-            TrialState::Running => "running",
-            TrialState::Finished => "success",
-            TrialState::Failed => "failure",
-        };
         json!({
             "id": record.number,
             "specs": record.trial.params,
             "job_id": job.id,
-            "status": status,
+            "status": record.outcome(job.status.state),
             "result": record.trial.value(),
             "best_epoch_number": record.best_epoch,
         })
