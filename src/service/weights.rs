@@ -49,6 +49,7 @@ fn as_model(release: &str, listed: Pretrained) -> Model {
         pretrained: Vec::new(),
         metric: None,
         checkpoint: CheckpointChoice::default(),
+        automl: Default::default(),
         built_in: Some(BuiltIn { ngc_path, version, variant, is_backbone }),
         created_at: Timestamp(0),
         updated_at: Timestamp(0),
