@@ -63,7 +63,7 @@ def serve(taod: Path) -> Iterator[Server]:
         config = Path(folder, "taod.toml")
         config.write_text('[pools.local]\nexecutor = "local"\nruntime = "process"\ngpus = ["0", "1", "2", "3"]\n')
         command = [taod, "serve", "--listen", address, "--data-dir", f"{folder}/data", "--config", config]
-        env = {"PATH": os.environ["PATH"], "TAOD_ADMIN_KEY": server.key, "RUST_LOG": "warn"}
+        env = {"PATH": os.environ["PATH"], "TAOD_ADMIN_KEY": server.key, "TAOD_LOG": "warn"}
         with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
             try:
                 while process.poll() is None:

@@ -59,7 +59,12 @@ impl Action {
             }
             (format, None) => {
                 launch.write_settings(&mut spec)?;
-                Some(if format == SpecFormat::Protobuf { render::protobuf(spec)? } else { render::yaml(&spec)? })
+                Some(match (format, launch.family) {
+                    (SpecFormat::Protobuf, _) => render::protobuf(spec)?,
+                    // JSON is YAML too, and is all that the bundled trainer reads.
+                    (_, Family::Bundled) => format!("{spec:#}\n"),
+                    _ => render::yaml(&spec)?,
+                })
             }
         };
         let mut names = vec![self.spec_file().to_owned()];
