@@ -29,6 +29,7 @@ pub struct Config {
     pub lease_seconds: u32,
     pub jobs: JobDefaults,
     pub limits: Limits,
+    pub tao: Tao,
     pub tls: Option<tls::Settings>,
 }
 
@@ -47,6 +48,7 @@ impl Default for Config {
             lease_seconds: 10,
             jobs: JobDefaults::default(),
             limits: Limits::default(),
+            tao: Tao::default(),
             tls: None,
         }
     }
@@ -87,6 +89,32 @@ impl Default for Limits {
             max_unpacked_bytes: TEBIBYTE,
             max_archive_entries: 20_000_000,
         }
+    }
+}
+
+/// Settings of TAO's dialects.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tao {
+    /// The user that a request with no token acts as. Without one, such a request is refused.
+    pub anonymous_user: Option<String>,
+    pub releases: DialectReleases,
+}
+
+/// The TAO release of what is made through each dialect.
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DialectReleases {
+    pub user: String,
+    pub users: String,
+    pub orgs: String,
+    /// Also for `orgs` after a 6.x login.
+    pub v2: String,
+}
+
+impl Default for DialectReleases {
+    fn default() -> Self {
+        Self { user: "5.2".into(), users: "5.2".into(), orgs: "5.5".into(), v2: "6.26.3".into() }
     }
 }
 

@@ -8,6 +8,7 @@ mod native;
 mod operations;
 pub mod problem;
 pub mod routes;
+mod tao;
 mod trace;
 pub mod transfer;
 
@@ -15,10 +16,12 @@ use std::sync::Arc;
 
 use axum::{
     Router,
-    extract::OriginalUri,
-    http::{Method, StatusCode},
+    extract::{OriginalUri, Request},
+    http::{Method, StatusCode, Uri},
     middleware,
+    response::Response,
 };
+use tower::ServiceExt;
 use tower_http::catch_panic::CatchPanicLayer;
 
 use self::problem::Problem;
@@ -29,20 +32,33 @@ pub type App = axum::extract::State<Arc<Service>>;
 pub fn app(service: Arc<Service>) -> Router {
     let mut router = Router::new();
     let mut documents = Vec::new();
-    for routes in [native::routes()] {
+    for routes in [native::routes()].into_iter().chain(tao::routes()) {
         let (routes, document) = routes.finish();
         router = router.merge(routes);
         documents.push(document);
     }
-    router
+    let router = router
         .merge(operations::router())
         .merge(documents::router(documents))
         .fallback(no_such_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(CatchPanicLayer::custom(problem::panicked))
-        .layer(middleware::map_response(|response| async { problem::render(response, native::render_problem) }))
+        .layer(middleware::map_response(render_problem))
         .layer(middleware::from_fn_with_state(service.clone(), trace::trace))
-        .with_state(service)
+        .with_state(service);
+    // A layer of the same router would run too late to change which route is taken.
+    Router::new().fallback_service(router.map_request(|mut request: Request| {
+        *request.uri_mut() = tao::rewrite(std::mem::take(request.uri_mut()));
+        request
+    }))
+}
+
+/// For the problems that belong to no route.
+async fn render_problem(uri: Uri, response: Response) -> Response {
+    problem::render(
+        response,
+        if uri.path().starts_with("/api/") { tao::render_problem } else { native::render_problem },
+    )
 }
 
 async fn no_such_route(OriginalUri(uri): OriginalUri) -> Problem {

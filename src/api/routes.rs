@@ -104,5 +104,5 @@ fn complete(operation: &mut Operation, method: &str, path: &str, error: &Respons
 
 /// A last parameter named `path` takes slashes. axum cannot match `{id}:verb`, so that is mounted at `{id}/@verb`.
 fn mount_point(path: &str) -> String {
-    path.replace("{path}", "{*path}").replace("}:", "}/@")
+    path.replace("{path}", "{*path}").replace(':', "/@")
 }

@@ -51,7 +51,7 @@ pub use self::{
 const BUNDLED: &str = "bundled";
 
 /// TAO 4.0 had one network of each of these kinds, and so no suffix.
-const ALIASES: [(&str, &str); 2] = [("classification", "classification_tf1"), ("efficientdet", "efficientdet_tf1")];
+pub const ALIASES: [(&str, &str); 2] = [("classification", "classification_tf1"), ("efficientdet", "efficientdet_tf1")];
 
 pub struct Catalog {
     tree: Tree,

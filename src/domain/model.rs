@@ -33,8 +33,33 @@ pub struct Model {
     pub built_in: Option<BuiltIn>,
     #[serde(default)]
     pub automl: Automl,
+    /// It holds a copy of the checkpoint of the job with the same id.
+    #[serde(default)]
+    pub published: bool,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
+}
+
+impl Model {
+    pub fn new(owner: UserId, network: String, release: String, now: Timestamp) -> Self {
+        Self {
+            id: ModelId::random(),
+            owner,
+            about: About::default(),
+            network,
+            release,
+            encryption_key: DEFAULT_ENCRYPTION_KEY.to_owned().into(),
+            datasets: ModelDatasets::default(),
+            pretrained: Vec::new(),
+            metric: None,
+            checkpoint: CheckpointChoice::default(),
+            built_in: None,
+            automl: Automl::default(),
+            published: false,
+            created_at: now,
+            updated_at: now,
+        }
+    }
 }
 
 /// Where one of the catalogue's pretrained models comes from.

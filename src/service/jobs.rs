@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use serde_json::Value;
 use tokio::sync::broadcast::error::RecvError;
 
-use super::{Error, Result, Service, launch::without_secrets, scope, search};
+use super::{Error, JobRequest, Result, Service, TaskRequest, launch::without_secrets, scope, search};
 use crate::{
     catalog,
     domain::{
@@ -133,6 +133,52 @@ impl Service {
             session.commit().await?;
         }
         Ok(job)
+    }
+
+    pub async fn describe_job(
+        &self,
+        caller: &Caller,
+        id: JobId,
+        name: Option<String>,
+        description: Option<String>,
+    ) -> Result<Job> {
+        let mut session = self.store.write().await?;
+        let job = visible(caller, id, session.lock_job(id).await?)?;
+        let job = Job { name: name.unwrap_or(job.name), description: description.unwrap_or(job.description), ..job };
+        crate::domain::about::check_name("name", &job.name).map_err(Error::Invalid)?;
+        session.describe_job(&job).await?;
+        session.commit().await?;
+        Ok(job)
+    }
+
+    /// A request that would run the same work again as a new job.
+    pub async fn request_like(&self, job: &Job) -> Result<JobRequest> {
+        let Work { task, env, stop_grace } = self.stored_work(job.id).await?;
+        let task = match (task, job.subject) {
+            (Task::Action(task), Some(subject)) => {
+                let spec = task.spec_text.is_none().then_some(task.spec);
+                TaskRequest::Action { subject, action: task.action, spec, spec_text: task.spec_text }
+            }
+            (Task::Action(_), None) => return Err(Error::missing("model or dataset of job", job.id)),
+            (Task::Command(command), _) => TaskRequest::Command(command),
+        };
+        let resources = job.resources.clone();
+        Ok(JobRequest {
+            name: Some(job.name.clone()),
+            description: job.description.clone(),
+            env,
+            gpus: Some(resources.gpus),
+            nodes: Some(resources.nodes),
+            cpus: resources.cpus,
+            memory_mb: resources.memory_mb,
+            gpu_type: resources.gpu_type,
+            pool: Some(job.pool.clone()),
+            time_limit: resources.time_limit,
+            stop_grace: Some(stop_grace),
+            retries: Some(job.retries),
+            after: job.parent,
+            ..task.into()
+        })
     }
 
     /// Deletes its results and its log.

@@ -9,6 +9,7 @@ mod models;
 mod outcome;
 mod outputs;
 mod pools;
+mod publishing;
 mod request_checks;
 mod search;
 mod specs;
@@ -81,8 +82,13 @@ impl Service {
         pools: BTreeMap<String, Pool>,
         identity: Identity,
     ) -> anyhow::Result<Arc<Self>> {
+        let catalog = Catalog::load(config.catalog_dir.as_deref(), config.registry.as_deref())?;
+        let releases = &config.tao.releases;
+        for release in [&releases.user, &releases.users, &releases.orgs, &releases.v2] {
+            catalog.release(release).map_err(|why| anyhow::anyhow!("[tao.releases]: {why}"))?;
+        }
         Ok(Arc::new(Self {
-            catalog: Catalog::load(config.catalog_dir.as_deref(), config.registry.as_deref())?,
+            catalog,
             diagnoser: Diagnoser::load(config.diagnosis_rules.as_deref())?,
             config,
             store,

@@ -4,15 +4,7 @@ use std::sync::Arc;
 
 use super::{Error, Result, Service, check_about, datasets, require_deletable, require_owner, scope};
 use crate::{
-    domain::{
-        about::About,
-        ids::ModelId,
-        job::Subject,
-        model::{CheckpointChoice, DEFAULT_ENCRYPTION_KEY, Model, ModelDatasets},
-        secret::HIDDEN,
-        time::Timestamp,
-        user::Caller,
-    },
+    domain::{ids::ModelId, job::Subject, model::Model, secret::HIDDEN, time::Timestamp, user::Caller},
     store::Session,
 };
 
@@ -43,23 +35,7 @@ impl Service {
         edit: impl FnOnce(&mut Model) -> Result<()> + Send,
     ) -> Result<Model> {
         let release = self.network(&new.network, new.release).map_err(Error::Invalid)?.release.clone();
-        let now = Timestamp::now();
-        let blank = Model {
-            id: ModelId::random(),
-            owner: caller.user.id,
-            about: About::default(),
-            network: new.network,
-            release,
-            encryption_key: DEFAULT_ENCRYPTION_KEY.to_owned().into(),
-            datasets: ModelDatasets::default(),
-            pretrained: Vec::new(),
-            metric: None,
-            checkpoint: CheckpointChoice::default(),
-            built_in: None,
-            automl: Default::default(),
-            created_at: now,
-            updated_at: now,
-        };
+        let blank = Model::new(caller.user.id, new.network, release, Timestamp::now());
         let mut model = blank.clone();
         edit(&mut model)?;
         self.save_model(self.store.write().await?, caller, &blank, model).await

@@ -15,7 +15,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Error, Plan, Result, Service, search};
 use crate::{
-    domain::{ids::JobId, job::Job, user::Caller},
+    catalog::Files,
+    domain::{
+        ids::JobId,
+        job::{Job, Task},
+        user::Caller,
+    },
     logs,
     progress::Progress,
     storage::{self, Entry, FileChunks, Folder, if_present},
@@ -100,6 +105,21 @@ impl Service {
     pub async fn results(self: &Arc<Self>, caller: &Caller, id: JobId) -> Result<Option<Folder>> {
         let dir = self.layout.results(&self.job(caller, id).await?);
         self.blocking(move |_| Ok(if_present(Folder::open(&dir))?)).await
+    }
+
+    /// The path in a job's results of its best checkpoint, or else of its latest.
+    pub async fn checkpoint(self: &Arc<Self>, caller: &Caller, id: JobId, best: bool) -> Result<String> {
+        let job = self.job(caller, id).await?;
+        let missing = Error::missing("checkpoint in the results of job", id);
+        let Task::Action(task) = self.stored_work(id).await?.task else { return Err(missing) };
+        let network = self.network_of_task(&task).map_err(Error::Invalid)?;
+        let entries = self.entries(self.results(caller, id).await?).await?;
+        let names = entries.into_iter().filter(|entry| !entry.is_dir).map(|entry| entry.path).collect();
+        self.blocking(move |service| {
+            let epoch = service.best_epoch(&job, task.metric.as_deref(), &network).filter(|_| best);
+            Files { names, ..Files::default() }.checkpoint(epoch).map(str::to_owned).ok_or(missing)
+        })
+        .await
     }
 
     /// Everything in a folder, at any depth.

@@ -89,6 +89,11 @@ impl Service {
         }
     }
 
+    /// The actions that the caller may run on a subject.
+    pub async fn network_of_subject(&self, caller: &Caller, subject: Subject) -> Result<Arc<Network>> {
+        self.network_of(&self.load_own(caller, subject).await?)
+    }
+
     /// The classes of those datasets that the caller can see.
     pub async fn visible_classes(self: &Arc<Self>, caller: &Caller, ids: &[DatasetId]) -> Result<Vec<String>> {
         let mut datasets = Vec::new();

@@ -100,6 +100,14 @@ impl Service {
         caller.ok_or_else(|| Error::Unauthorized("the key is unknown or revoked, or its user is disabled".to_owned()))
     }
 
+    /// For a request with no key, where the configuration names a user for those.
+    pub async fn anonymous_caller(&self, name: &str) -> Result<Caller> {
+        let user = self.store.read().await?.user_named(name).await?.filter(|user| !user.disabled);
+        let missing =
+            || Error::Unauthorized(format!("send a key: `anonymous_user` {name:?} does not exist or is disabled"));
+        Ok(Caller { user: user.ok_or_else(missing)?, key: KeyId(uuid::Uuid::nil()), release: None })
+    }
+
     /// Trades a key for a token that lasts as long as the key. Earlier tokens keep working.
     pub async fn login(&self, key: &str, release: Option<String>) -> Result<(User, Secret)> {
         let caller = Caller { release, ..self.authenticate(key).await? };

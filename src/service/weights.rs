@@ -19,7 +19,7 @@ use crate::{
         failure::Finding,
         ids::{ModelId, UserId},
         job::ActionTask,
-        model::{BuiltIn, CheckpointChoice, DEFAULT_ENCRYPTION_KEY, Model, ModelDatasets},
+        model::{BuiltIn, Model},
         time::Timestamp,
         user::Caller,
     },
@@ -34,7 +34,6 @@ fn as_model(release: &str, listed: Pretrained) -> Model {
     let Pretrained { id, name, network, ngc_path, version, variant, is_backbone } = listed;
     Model {
         id: ModelId(id),
-        owner: UserId(Uuid::nil()),
         about: About {
             description: format!("{name}, {version}"),
             name,
@@ -42,17 +41,8 @@ fn as_model(release: &str, listed: Pretrained) -> Model {
             read_only: true,
             ..About::default()
         },
-        network,
-        release: release.to_owned(),
-        encryption_key: DEFAULT_ENCRYPTION_KEY.to_owned().into(),
-        datasets: ModelDatasets::default(),
-        pretrained: Vec::new(),
-        metric: None,
-        checkpoint: CheckpointChoice::default(),
-        automl: Default::default(),
         built_in: Some(BuiltIn { ngc_path, version, variant, is_backbone }),
-        created_at: Timestamp(0),
-        updated_at: Timestamp(0),
+        ..Model::new(UserId(Uuid::nil()), network, release.to_owned(), Timestamp(0))
     }
 }
 

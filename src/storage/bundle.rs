@@ -43,7 +43,8 @@ enum Source {
     Directory,
     /// Opened only while it is read, since a job may leave more files than a process can hold open.
     InFolder(Folder, String),
-    File(File),
+    /// A file, and bytes that follow it.
+    File(File, Vec<u8>),
     Bytes(Vec<u8>),
 }
 
@@ -61,9 +62,10 @@ impl Bundle {
         Ok(())
     }
 
-    pub fn add_file(&mut self, name: &str, file: File) -> io::Result<()> {
+    pub fn add_file(&mut self, name: &str, file: File, ending: Vec<u8>) -> io::Result<()> {
         let metadata = file.metadata()?;
-        self.push(name.to_owned(), metadata.len(), metadata.modified()?.into(), Source::File(file));
+        let size = metadata.len() + ending.len() as u64;
+        self.push(name.to_owned(), size, metadata.modified()?.into(), Source::File(file, ending));
         Ok(())
     }
 
@@ -182,7 +184,13 @@ impl Member {
         match &self.source {
             Source::Directory => Err(ErrorKind::IsADirectory.into()),
             Source::InFolder(folder, path) => folder.open_file(path)?.read_exact_at(buffer, offset),
-            Source::File(file) => file.read_exact_at(buffer, offset),
+            Source::File(file, ending) => {
+                let length = self.size - ending.len() as u64;
+                if let Some((skip, part)) = overlap(length..self.size, offset, buffer) {
+                    part.copy_from_slice(&ending[skip as usize..][..part.len()]);
+                }
+                overlap(0..length, offset, buffer).map_or(Ok(()), |(skip, part)| file.read_exact_at(part, skip))
+            }
             Source::Bytes(bytes) => {
                 buffer.copy_from_slice(&bytes[offset as usize..][..buffer.len()]);
                 Ok(())
@@ -280,7 +288,7 @@ mod tests {
     fn bundle(root: &Path) -> Bundle {
         let mut bundle = Bundle::default();
         bundle.add_folder(Folder::open(root).unwrap(), "job", |entry| entry.path != "unwanted").unwrap();
-        bundle.add_file("job/log.txt", File::open(root.join("unwanted")).unwrap()).unwrap();
+        bundle.add_file("job/log.txt", File::open(root.join("unwanted")).unwrap(), b" EOF".to_vec()).unwrap();
         bundle.add_bytes("job/note", b"note".to_vec());
         bundle
     }
@@ -311,7 +319,7 @@ mod tests {
             ("job/train/".to_owned(), vec![]),
             ("job/train/model.pth".to_owned(), weights()),
             (format!("job/{}", "é".repeat(90)), b"long name".to_vec()),
-            ("job/log.txt".to_owned(), b"x".to_vec()),
+            ("job/log.txt".to_owned(), b"x EOF".to_vec()),
             ("job/note".to_owned(), b"note".to_vec()),
         ];
         assert!(members(&whole) == expected);

@@ -139,6 +139,11 @@ impl Session {
         self.run("UPDATE job_work SET work = $2 WHERE job_id = $1", args![id, Json(work)]).await
     }
 
+    pub async fn describe_job(&mut self, job: &Job) -> Result<()> {
+        self.run("UPDATE jobs SET name = $2, description = $3 WHERE id = $1", args![job.id, job.name, job.description])
+            .await
+    }
+
     /// The only write to a job's status. The job must have been read by [`Self::lock_job`].
     pub async fn change_job(&mut self, job: &mut Job, change: Change) -> Result<()> {
         job.status = change.status;

@@ -12,6 +12,8 @@ struct Operation {
     method: Method,
     path: String,
     needs_key: bool,
+    /// The others give everyone the same refusal.
+    is_supported: bool,
 }
 
 async fn operations(server: &Server) -> Vec<Operation> {
@@ -20,7 +22,8 @@ async fn operations(server: &Server) -> Vec<Operation> {
     for (path, item) in document["paths"].as_object().unwrap() {
         for (method, operation) in item.as_object().unwrap() {
             let method = method.to_uppercase().parse().unwrap();
-            operations.push(Operation { method, path: path.clone(), needs_key: operation["security"].is_null() });
+            let (needs_key, is_supported) = (operation["security"].is_null(), operation["responses"]["501"].is_null());
+            operations.push(Operation { method, path: path.clone(), needs_key, is_supported });
         }
     }
     assert!(operations.len() > 40);
@@ -73,6 +76,7 @@ impl Belongings {
                 ("pool", _) => ("local", false),
                 ("network", _) => ("classification_timm", false),
                 ("org", _) => ("org", false),
+                ("inference_microservice" | "workspace", _) => (&*self.job, true),
                 _ => panic!("teach this test what {segment} is in {path}"),
             };
             names_one |= is_theirs;
@@ -103,7 +107,7 @@ impl Belongings {
 async fn every_route_but_login_needs_a_key() {
     let server = Server::start().await;
     let things = Belongings::make(&server).await;
-    for Operation { method, path, needs_key } in operations(&server).await {
+    for Operation { method, path, needs_key, .. } in operations(&server).await {
         if !needs_key {
             assert!(path.contains("/login"), "{method} {path} is open to all");
             continue;
@@ -123,7 +127,8 @@ async fn no_route_shows_or_changes_another_users_objects() {
     let (things, stranger_id) = (Belongings::make(&owner).await, stranger.user_id().await);
     let before = things.as_seen_by(&owner).await;
 
-    for Operation { method, path, .. } in operations(&server).await.into_iter().filter(|route| route.needs_key) {
+    let reads_objects = |route: &Operation| route.needs_key && route.is_supported;
+    for Operation { method, path, .. } in operations(&server).await.into_iter().filter(reads_objects) {
         for user in [&things.user, &stranger_id] {
             let (filled, names_one) = things.fill(&path, user);
             let mut statuses = Vec::new();

@@ -14,5 +14,6 @@ mod openapi;
 mod queue;
 mod search;
 mod server;
+mod tao;
 mod users;
 mod weights;

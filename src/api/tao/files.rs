@@ -1,0 +1,171 @@
+//! A job's log and results, under the names that TAO gives them.
+
+use std::{collections::HashSet, path::Path};
+
+use axum::{
+    body::{Body, Bytes},
+    http::header,
+    response::{IntoResponse, Response},
+};
+use futures_util::{StreamExt, stream};
+
+use super::{
+    Dialect,
+    call::{Call, Result, invalid, ok},
+    job_view::{self, JobStatus},
+    jobs, progress,
+};
+use crate::{
+    api::transfer,
+    domain::job::Job,
+    service::{Error, LogRequest},
+    storage::Bundle,
+};
+
+/// The log's name in a job's archive.
+const ARCHIVED_LOG: &str = "logs_from_toolkit.txt";
+
+/// What follows the program's output. Notebooks of version 1 read the log until a marker, and nothing else, so
+/// every job that has stopped needs one, even if it never started. 5.0 waits for `EOF`, later ones for the other.
+fn log_ending(dialect: Dialect, job: &Job) -> Vec<u8> {
+    let failure = job.status.failure.as_ref().map(|failure| format!("\n{}\n", progress::explain(failure)));
+    let marker = match JobStatus::of(dialect, job) {
+        _ if dialect == Dialect::V2 => "",
+        JobStatus::Done => "\nDone EOF\n",
+        JobStatus::Error | JobStatus::Canceled => "\nError EOF\n",
+        _ => "",
+    };
+    let old_marker = if dialect == Dialect::User && !marker.is_empty() { "EOF\n" } else { "" };
+    [failure.as_deref().unwrap_or_default(), marker, old_marker].concat().into_bytes()
+}
+
+/// A fixed name, never a path: the 5.5 client waits until it sees exactly this.
+fn log_name(dialect: Dialect, job: &Job) -> String {
+    format!("{}logs/{}.txt", if dialect == Dialect::Orgs { "../" } else { "" }, job.id)
+}
+
+fn spec_name(job: &Job) -> String {
+    format!("specs/{}.json", job.id)
+}
+
+pub async fn log(call: Call) -> Result<Response> {
+    let job = jobs::in_path(&call).await?;
+    whole_log(&call, &job).await
+}
+
+/// The job was read before its log is, so a marker never comes after a part of the log.
+async fn whole_log(call: &Call, job: &Job) -> Result<Response> {
+    let log = call.service.log(&call.caller, job.id, LogRequest::default()).await?;
+    let mut ending = log_ending(call.dialect, job);
+    if log.length == Some(0) && ending.is_empty() {
+        ending = progress::JobResult::new(&call.service.report(job.clone()).await?).detailed_status.message.into();
+    }
+    let bytes = log.bytes.chain(stream::iter([Ok(Bytes::from(ending))]));
+    let headers = [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    Ok((headers, Body::from_stream(bytes)).into_response())
+}
+
+pub async fn list(call: Call) -> Result<Response> {
+    let job = jobs::in_path(&call).await?;
+    let entries = call.service.entries(call.service.results(&call.caller, job.id).await?).await?;
+    // Version 2 lists a bucket, which has no folders.
+    let listed = entries.iter().filter(|entry| !entry.is_dir || call.dialect < Dialect::V2);
+    let mut names: Vec<_> = listed.map(|entry| format!("{}/{}", job.id, entry.path)).collect();
+    names.extend((call.flag("retrieve_logs") == Some(true)).then(|| log_name(call.dialect, &job)));
+    names.extend((call.flag("retrieve_specs") == Some(true)).then(|| spec_name(&job)));
+    ok(names)
+}
+
+/// Which of a job's files go into an archive.
+#[derive(Default)]
+struct Selection {
+    /// Files and folders of the results; `None` for all.
+    paths: Option<HashSet<String>>,
+    /// Each with its name in the archive.
+    log: Option<String>,
+    spec: Option<(String, Vec<u8>)>,
+}
+
+async fn bundle(call: &Call, job: &Job, selection: Selection) -> Result<Bundle> {
+    let Call { service, caller, .. } = call;
+    let (results, log) = (service.results(caller, job.id).await?, service.log_file(caller, job.id).await?);
+    let (top, ending) = (job.id.to_string(), log_ending(call.dialect, job));
+    let built = service.blocking(move |_| {
+        let mut bundle = Bundle::default();
+        let is_selected = |path: &str| match &selection.paths {
+            Some(paths) => Path::new(path).ancestors().filter_map(Path::to_str).any(|path| paths.contains(path)),
+            None => path != ARCHIVED_LOG,
+        };
+        if let Some(results) = results {
+            bundle.add_folder(results, &top, |entry| is_selected(&entry.path))?;
+        }
+        match (&selection.log, log) {
+            (Some(name), Some(log)) => bundle.add_file(name, log, ending)?,
+            (Some(name), None) => bundle.add_bytes(name, ending),
+            (None, _) => {}
+        }
+        if let Some((name, spec)) = selection.spec {
+            bundle.add_bytes(&name, spec);
+        }
+        Ok(bundle)
+    });
+    Ok(built.await?)
+}
+
+/// All of the results, and the log.
+pub async fn archive(call: &Call, job: &Job) -> Result<Bundle> {
+    bundle(call, job, Selection { log: Some(format!("{}/{ARCHIVED_LOG}", job.id)), ..Selection::default() }).await
+}
+
+async fn send(call: &Call, job: &Job, bundle: Bundle) -> Result<Response> {
+    Ok(transfer::bundle(bundle, &format!("{}.tar.gz", job.id), &call.method, &call.headers).await)
+}
+
+pub async fn download(call: Call) -> Result<Response> {
+    let job = jobs::in_path(&call).await?;
+    // Clients append ranges until they have the size that they were first told, so the bytes must not change.
+    if !job.status.state.is_at_rest() {
+        let state = job.status.state.name();
+        return Err(invalid(format!("the job is {state}; wait for it to stop, or use download_selective_files")));
+    }
+    send(&call, &job, archive(&call, &job).await?).await
+}
+
+pub async fn download_some(call: Call) -> Result<Response> {
+    let Call { service, caller, .. } = &call;
+    let job = jobs::in_path(&call).await?;
+    let (mut selection, mut paths) = (Selection::default(), HashSet::new());
+    for name in call.values("file_lists") {
+        if name.trim_start_matches("../") == log_name(Dialect::User, &job) {
+            selection.log = Some(log_name(Dialect::User, &job));
+        } else if name == spec_name(&job) {
+            selection.spec = Some((spec_name(&job), format!("{:#}", job_view::spec(&call, &job).await?).into()));
+        } else {
+            let inside = name.split_once(&job.id.to_string()).filter(|(above, _)| matches!(*above, "" | "results/"));
+            paths.insert(inside.map_or(name, |(_, inside)| inside).trim_matches('/').to_owned());
+        }
+    }
+    for (flag, best) in [("best_model", true), ("latest_model", false)] {
+        if call.flag(flag) == Some(true) {
+            paths.insert(service.checkpoint(caller, job.id, best).await?);
+        }
+    }
+
+    let results = service.results(caller, job.id).await?;
+    let entries = if paths.is_empty() { Vec::new() } else { service.entries(results.clone()).await? };
+    let found: Vec<_> = entries.iter().filter(|entry| paths.contains(&entry.path)).collect();
+    if let Some(path) = paths.iter().find(|path| !path.is_empty() && !found.iter().any(|entry| entry.path == **path)) {
+        return Err(Error::missing("file", format!("{path:?} in this job; list_files gives the names")).into());
+    }
+    let is_raw = call.flag("tar_files") == Some(false);
+    match (&found[..], &selection.log, &selection.spec) {
+        ([], None, None) if paths.is_empty() => Err(invalid("ask for `file_lists`, `best_model` or `latest_model`")),
+        ([], Some(_), None) if is_raw => whole_log(&call, &job).await,
+        ([], None, Some((_, spec))) if is_raw => Ok(spec.clone().into_response()),
+        ([file], None, None) if is_raw && !file.is_dir => {
+            let opened = service.file_in(results, file.path.clone()).await?;
+            Ok(transfer::file(opened, &file.path, &call.method, &call.headers).await)
+        }
+        _ => send(&call, &job, bundle(&call, &job, Selection { paths: Some(paths), ..selection }).await?).await,
+    }
+}

@@ -1,0 +1,220 @@
+//! A job as TAO shows it.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use super::{
+    Dialect,
+    call::{Call, Result},
+    files,
+    model_view::ModelView,
+    progress::JobResult,
+};
+use crate::{
+    domain::{
+        ids::{DatasetId, JobId, ModelId, UserId},
+        job::{Job, Subject, Task},
+        lifecycle::{Desired, State},
+        model::Model,
+    },
+    service::JobReport,
+    store::JobFilter,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
+#[schema(as = TaoJobStatus)]
+pub enum JobStatus {
+    Pending,
+    Running,
+    Done,
+    Error,
+    Canceling,
+    Canceled,
+    Pausing,
+    Paused,
+}
+
+impl JobStatus {
+    /// Notebooks poll for ever on a word that their version lacks.
+    pub fn of(dialect: Dialect, job: &Job) -> Self {
+        match (job.status.state, dialect) {
+            (State::Queued, _) => Self::Pending,
+            (State::Starting | State::Running, _) | (State::Stopping, Dialect::User | Dialect::Users) => Self::Running,
+            (State::Stopping, _) if job.status.desired == Desired::Pause => Self::Pausing,
+            (State::Stopping, _) => Self::Canceling,
+            (State::Succeeded, _) => Self::Done,
+            (State::Failed, _) | (State::Paused | State::Canceled, Dialect::User) => Self::Error,
+            (State::Paused, Dialect::Users) | (State::Canceled, _) => Self::Canceled,
+            (State::Paused, _) => Self::Paused,
+        }
+    }
+
+    /// An experiment's status, from those of its jobs.
+    pub fn together(all: &[Self]) -> Self {
+        let pressing = [Self::Error, Self::Pausing, Self::Canceling, Self::Paused, Self::Canceled, Self::Running];
+        pressing.into_iter().find(|status| all.contains(status)).unwrap_or(
+            match (all.contains(&Self::Done), all.contains(&Self::Pending)) {
+                (true, false) => Self::Done,
+                (true, true) => Self::Running,
+                (false, _) => Self::Pending,
+            },
+        )
+    }
+}
+
+/// In version 2 a model's job also has every field of its model.
+#[derive(Serialize, ToSchema)]
+#[schema(as = TaoJob)]
+pub struct JobView {
+    id: JobId,
+    parent_id: Option<JobId>,
+    user_id: UserId,
+    name: String,
+    description: String,
+    /// `command` for a job that runs one.
+    action: String,
+    /// `dataset` or `experiment`.
+    kind: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    experiment_id: Option<ModelId>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dataset_id: Option<DatasetId>,
+    created_on: String,
+    last_modified: String,
+    status: JobStatus,
+    /// In version 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    result: Option<JobResult>,
+    /// From 5.5: the result, under the job's id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job_details: Option<BTreeMap<JobId, JobResult>>,
+    /// From 5.3, for one job; in version 2 only with `return_specs`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    specs: Option<Value>,
+    /// From 5.3 to 6.25.10, for one job that has stopped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job_tar_stats: Option<ArchiveSize>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = TaoArchiveSize)]
+struct ArchiveSize {
+    file_size: u64,
+}
+
+impl JobView {
+    pub fn new(dialect: Dialect, report: &JobReport) -> Self {
+        let (job, result) = (&report.job, JobResult::new(report));
+        Self {
+            job_details: (dialect >= Dialect::Orgs).then(|| [(job.id, result.clone())].into()),
+            result: (dialect < Dialect::V2).then_some(result),
+            ..Self::outline(dialect, job)
+        }
+    }
+
+    /// Without anything that needs a file to be read.
+    pub fn outline(dialect: Dialect, job: &Job) -> Self {
+        Self {
+            id: job.id,
+            parent_id: job.parent,
+            user_id: job.owner,
+            name: job.name.clone(),
+            description: job.description.clone(),
+            action: job.action.clone().unwrap_or_else(|| "command".to_owned()),
+            kind: if job.dataset().is_some() { "dataset" } else { "experiment" },
+            experiment_id: job.model(),
+            dataset_id: job.dataset(),
+            created_on: dialect.time(job.created_at),
+            last_modified: dialect.time(job.status.updated_at),
+            status: JobStatus::of(dialect, job),
+            result: None,
+            job_details: None,
+            specs: None,
+            job_tar_stats: None,
+        }
+    }
+
+    /// Everything about one job.
+    pub async fn whole(call: &Call, job: Job) -> Result<Value> {
+        let report = call.service.report(job).await?;
+        let (mut view, job) = (Self::new(call.dialect, &report), &report.job);
+        let is_late_v1 = matches!(call.dialect, Dialect::Users | Dialect::Orgs);
+        if call.flag("return_specs").unwrap_or(is_late_v1) {
+            view.specs = Some(spec(call, job).await?);
+        }
+        if is_late_v1 && job.status.state.is_at_rest() {
+            view.job_tar_stats = Some(ArchiveSize { file_size: files::archive(call, job).await?.size() });
+        }
+        let model = match job.model() {
+            Some(id) if call.dialect == Dialect::V2 => Some(call.service.model(&call.caller, id).await?),
+            _ => None,
+        };
+        Ok(view.over(call, model.as_ref()))
+    }
+
+    /// The job's fields, over those of the model that version 2 hides behind it.
+    pub fn over(self, call: &Call, model: Option<&Model>) -> Value {
+        match (model.map(|model| json!(ModelView::new(call, model))), json!(self)) {
+            (Some(Value::Object(mut fields)), Value::Object(own)) => {
+                fields.extend(own);
+                fields.into()
+            }
+            (_, own) => own,
+        }
+    }
+}
+
+pub async fn spec(call: &Call, job: &Job) -> Result<Value> {
+    Ok(match call.service.work(&call.caller, job).await?.task {
+        Task::Action(task) => task.spec,
+        Task::Command(_) => json!({}),
+    })
+}
+
+/// Newest first; of everything if there is no subject.
+pub async fn jobs_of(call: &Call, subject: Option<Subject>) -> Result<Vec<Job>> {
+    Ok(call.service.jobs(&call.caller, JobFilter { subject, ..JobFilter::default() }).await?)
+}
+
+pub async fn reports_of(call: &Call, subject: Subject) -> Result<Vec<JobReport>> {
+    Ok(call.service.reports(jobs_of(call, Some(subject)).await?).await?)
+}
+
+/// The jobs of a model or a dataset: an array, and from 5.5 a map by id.
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+#[schema(as = TaoJobs)]
+pub enum Jobs {
+    Array(Vec<JobView>),
+    ById(BTreeMap<JobId, JobWithSummary>),
+}
+
+/// 5.5 has the whole job here, and 6.x a summary.
+#[derive(Serialize, ToSchema)]
+#[schema(as = TaoJobWithSummary)]
+pub struct JobWithSummary {
+    #[serde(flatten)]
+    job: JobView,
+    epoch: Option<i64>,
+    max_epoch: Option<i64>,
+    eta: Option<String>,
+    detailed_status_message: String,
+}
+
+impl Jobs {
+    pub fn new(call: &Call, reports: &[JobReport]) -> Self {
+        if call.dialect < Dialect::Orgs {
+            return Self::Array(reports.iter().map(|report| JobView::new(call.dialect, report)).collect());
+        }
+        let summarise = |report: &JobReport| {
+            let JobResult { epoch, max_epoch, eta, detailed_status, .. } = JobResult::new(report);
+            let job = JobView::new(call.dialect, report);
+            (job.id, JobWithSummary { job, epoch, max_epoch, eta, detailed_status_message: detailed_status.message })
+        };
+        Self::ById(reports.iter().map(summarise).collect())
+    }
+}

@@ -1,0 +1,161 @@
+//! Reading and steering the jobs that exist.
+
+use std::{collections::HashMap, time::Duration};
+
+use axum::{http::StatusCode, response::Response};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use super::{
+    Dialect,
+    about::label,
+    call::{Call, Refusal, Result, created, invalid, ok, say},
+    job_view::{self, JobView},
+    listing,
+    models::ModelFields,
+    submit::{MADE_FOR_A_JOB, given},
+};
+use crate::{
+    domain::{
+        ids::JobId,
+        job::{Job, Subject},
+        lifecycle::State,
+    },
+    service::Error,
+};
+
+/// NVIDIA's server answers a cancel only when the job is gone, so scripts resume or delete it in their next call.
+/// Here it is that next call that waits.
+const PATIENCE_WITH_STOPPING: Duration = Duration::from_secs(60);
+
+/// The job in the path, which must belong to the model or dataset there.
+pub async fn in_path(call: &Call) -> Result<Job> {
+    let (scope, id) = (call.scope()?, call.id::<JobId>("job")?);
+    let job = call.service.job(&call.caller, id).await?;
+    // Not in TAO's words: notebooks take those for "not yet", and ask again for ever.
+    if scope.is_none() || scope == job.subject {
+        Ok(job)
+    } else {
+        Err(Error::missing("job", format!("{id} here")).into())
+    }
+}
+
+async fn once_stopped(call: &Call) -> Result<Job> {
+    let started = std::time::Instant::now();
+    loop {
+        let job = in_path(call).await?;
+        if job.status.state != State::Stopping || started.elapsed() > PATIENCE_WITH_STOPPING {
+            return Ok(job);
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+}
+
+pub async fn list(call: Call) -> Result<Response> {
+    let Call { service, caller, dialect, .. } = &call;
+    let scope = call.scope()?;
+    match scope {
+        Some(Subject::Model(id)) => drop(service.model(caller, id).await?),
+        Some(Subject::Dataset(id)) => drop(service.dataset(caller, id).await?),
+        None => {}
+    }
+    let jobs = job_view::jobs_of(&call, scope).await?;
+    let models = if *dialect == Dialect::V2 { service.models(caller).await? } else { Vec::new() };
+    let models: HashMap<_, _> = models.iter().map(|model| (Some(model.id), model)).collect();
+    let show = |view: JobView, job: &Job| view.over(&call, models.get(&job.model()).copied());
+    let page = listing::select(&call, jobs, |job| show(JobView::outline(*dialect, job), job))?;
+    let reports = service.reports(page.items).await?;
+    let views = reports.iter().map(|report| show(JobView::new(*dialect, report), &report.job));
+    Ok(page.counts.reply(*dialect, "jobs", views.collect()))
+}
+
+pub async fn show(call: Call) -> Result<Response> {
+    ok(JobView::whole(&call, in_path(&call).await?).await?)
+}
+
+/// Version 2 changes the model behind the job, which later jobs with this one as their parent take after.
+pub async fn update(mut call: Call) -> Result<Response> {
+    let mut job = in_path(&call).await?;
+    let fields: ModelFields = call.json().await?;
+    let (name, description) = (fields.about.name.clone(), fields.about.description.clone());
+    if let Some(model) = job.model() {
+        call.service.update_model(&call.caller, model, |model| fields.apply(model)).await?;
+    }
+    if name.is_some() || description.is_some() {
+        job = call.service.describe_job(&call.caller, job.id, name, description).await?;
+    }
+    ok(JobView::whole(&call, job).await?)
+}
+
+pub async fn delete(call: Call) -> Result<Response> {
+    let Call { service, caller, .. } = &call;
+    let job = once_stopped(&call).await?;
+    if call.dialect < Dialect::V2 {
+        service.delete_job(caller, job.id).await?;
+        return ok(json!({}));
+    }
+    let view = JobView::whole(&call, job.clone()).await?;
+    service.delete_job(caller, job.id).await?;
+    // Version 2 cannot name the model that it made, which would keep its datasets from being deleted.
+    if let Some(model) = job.model()
+        && label(&service.model(caller, model).await?.about.labels, MADE_FOR_A_JOB, false)
+        && job_view::jobs_of(&call, job.subject).await?.is_empty()
+    {
+        service.delete_model(caller, model).await?;
+    }
+    ok(view)
+}
+
+pub async fn cancel(call: Call) -> Result<Response> {
+    let id = in_path(&call).await?.id;
+    steered(&call, call.service.cancel_job(&call.caller, id).await)
+}
+
+pub async fn pause(call: Call) -> Result<Response> {
+    let id = in_path(&call).await?.id;
+    steered(&call, call.service.pause_job(&call.caller, id).await)
+}
+
+/// Stopping a job that has ended is a 404 up to 5.3, and no error after that.
+fn steered(call: &Call, outcome: crate::service::Result<Job>) -> Result<Response> {
+    match (outcome, call.dialect >= Dialect::Orgs) {
+        (Ok(_), false) => ok(json!({})),
+        (Ok(job), true) => say(format!("job {} is {}", job.id, job.status.state.name())),
+        (Err(Error::Conflict(ended)), false) => Err(Refusal(StatusCode::NOT_FOUND, ended)),
+        (Err(Error::Conflict(ended)), true) => say(ended),
+        (Err(error), _) => Err(error.into()),
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = TaoResume)]
+pub struct Resume {
+    /// Without one the job keeps its spec; up to 5.2 it takes the saved one.
+    #[schema(value_type = Option<Object>)]
+    specs: Option<Value>,
+}
+
+pub async fn resume(mut call: Call) -> Result<Response> {
+    let job = once_stopped(&call).await?;
+    let mut spec = given(call.json::<Resume>().await?.specs);
+    if let (None, Dialect::User, Some(subject), Some(action)) = (&spec, call.dialect, job.subject, &job.action) {
+        spec = call.service.saved_spec(&call.caller, subject, action).await?;
+    }
+    let job = call.service.resume_job(&call.caller, job.id, spec).await?;
+    steered(&call, Ok(job))
+}
+
+pub async fn retry(call: Call) -> Result<Response> {
+    let job = once_stopped(&call).await?;
+    if !matches!(job.status.state, State::Failed | State::Canceled) {
+        return Err(invalid(format!(
+            "the job is {}; only a failed or canceled job can be retried",
+            job.status.state.name()
+        )));
+    }
+    let mut request = call.service.request_like(&job).await?;
+    request.name = Some(format!("{} Retry", job.name));
+    let copy = call.service.submit(&call.caller, request, None).await?;
+    if call.dialect == Dialect::V2 { created(JobView::whole(&call, copy).await?) } else { created(copy.id) }
+}

@@ -1,0 +1,196 @@
+//! TAO's three ways of creating jobs.
+
+use axum::response::Response;
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::{
+    call::{Call, Result, created, invalid, parse, read_object},
+    job_view::JobView,
+    models::ModelFields,
+    placement::Placement,
+};
+use crate::{
+    domain::{
+        ids::{DatasetId, JobId},
+        job::{Job, Subject},
+        model::Model,
+    },
+    service::{JobRequest, TaskRequest},
+};
+
+/// The label of a model that version 2 made behind a job.
+pub const MADE_FOR_A_JOB: &str = "made_for_a_job";
+const MAX_CHAIN: usize = 100;
+
+/// Clients send `{}` or null for no spec.
+pub fn given(spec: Option<Value>) -> Option<Value> {
+    spec.filter(|spec| spec.as_object().is_none_or(|members| !members.is_empty()))
+}
+
+/// TAO answers an unknown parent with 404.
+async fn parent(call: &Call, id: Option<JobId>) -> Result<Option<Job>> {
+    match id {
+        Some(id) => Ok(Some(call.service.job(&call.caller, id).await?)),
+        None => Ok(None),
+    }
+}
+
+fn action_request(subject: Subject, action: &str, spec: Option<Value>) -> JobRequest {
+    TaskRequest::Action { subject, action: action.to_owned(), spec, spec_text: None }.into()
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = TaoNewChain)]
+pub struct NewChain {
+    /// The parent, which may belong to any of your models or datasets.
+    job: Option<JobId>,
+    /// Each runs with its saved spec, or else the defaults, after the latest earlier one whose output it can take.
+    actions: Vec<String>,
+    /// Replaces the first action's saved spec.
+    #[schema(value_type = Option<Object>)]
+    specs: Option<Value>,
+    #[serde(flatten)]
+    placement: Placement,
+}
+
+/// Up to 5.2. All of the jobs are queued, or none.
+pub async fn chain(mut call: Call) -> Result<Response> {
+    let subject = call.subject()?;
+    let network = call.service.network_of_subject(&call.caller, subject).await?;
+    let new: NewChain = call.json().await?;
+    let Call { service, caller, .. } = &call;
+    if !(1..=MAX_CHAIN).contains(&new.actions.len()) {
+        return Err(invalid(format!(
+            "`actions` must name from 1 to {MAX_CHAIN} of: {}",
+            network.action_names().join(", ")
+        )));
+    }
+    parent(&call, new.job).await?;
+    let inline = given(new.specs);
+    let mut drafts = Vec::new();
+    let mut earlier: Vec<(&str, JobId)> = Vec::new();
+    for name in &new.actions {
+        let action = network.action(name).map_err(invalid)?;
+        let spec = match &inline {
+            Some(spec) if drafts.is_empty() => Some(spec.clone()),
+            _ => service.saved_spec(caller, subject, name).await?,
+        };
+        let mut request = action_request(subject, name, spec);
+        let follows = action.follows();
+        request.after =
+            earlier.iter().rev().find(|(action, _)| follows.contains(action)).map(|(_, id)| *id).or(new.job);
+        new.placement.apply(&call, &mut request)?;
+        let draft = service.draft(caller, request, &drafts).await?;
+        earlier.push((&action.name, draft.job.id));
+        drafts.push(draft);
+    }
+    if let Some(spec) = &inline {
+        service.save_spec(caller, subject, &new.actions[0], spec).await?;
+    }
+    created(service.submit_drafts(drafts).await?.iter().map(|job| job.id).collect::<Vec<_>>())
+}
+
+#[derive(Deserialize, ToSchema)]
+#[schema(as = TaoNewJob)]
+pub struct NewJob {
+    action: String,
+    /// Merged over the action's defaults.
+    #[schema(value_type = Option<Object>)]
+    specs: Option<Value>,
+    /// It may belong to any of your models or datasets.
+    parent_job_id: Option<JobId>,
+    name: Option<String>,
+    description: Option<String>,
+    #[serde(flatten)]
+    placement: Placement,
+}
+
+impl NewJob {
+    async fn submit(self, call: &Call, subject: Subject) -> Result<Job> {
+        let mut request = JobRequest {
+            name: self.name,
+            description: self.description.unwrap_or_default(),
+            after: self.parent_job_id,
+            ..action_request(subject, &self.action, given(self.specs))
+        };
+        self.placement.apply(call, &mut request)?;
+        Ok(call.service.submit(&call.caller, request, None).await?)
+    }
+}
+
+/// From 5.3 to 6.25.10.
+pub async fn single(mut call: Call) -> Result<Response> {
+    let subject = call.subject()?;
+    call.service.network_of_subject(&call.caller, subject).await?;
+    let new: NewJob = call.json().await?;
+    parent(&call, new.parent_job_id).await?;
+    created(new.submit(&call, subject).await?.id)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = TaoJobKind)]
+enum JobKind {
+    Experiment,
+    Dataset,
+}
+
+/// A job of kind `experiment` also takes every field of a model. Those left out are taken from its parent's.
+#[derive(Deserialize, ToSchema)]
+#[schema(as = TaoNewFlatJob)]
+pub struct NewFlatJob {
+    kind: JobKind,
+    /// For kind `dataset`.
+    dataset_id: Option<DatasetId>,
+    #[serde(flatten)]
+    job: NewJob,
+}
+
+/// Version 2, where a job brings its own model. An equal job that exists is never returned in its place.
+pub async fn flat(mut call: Call) -> Result<Response> {
+    let body = read_object(call.take_body()).await?;
+    let new: NewFlatJob = parse(&body)?;
+    let parent = parent(&call, new.job.parent_job_id).await?;
+    let job = match new.kind {
+        JobKind::Dataset => {
+            let dataset = new.dataset_id.ok_or_else(|| invalid("a job of kind dataset needs `dataset_id`"))?;
+            new.job.submit(&call, Subject::Dataset(dataset)).await?
+        }
+        JobKind::Experiment => {
+            let model = model_for_job(&call, parse(&body)?, parent).await?;
+            let submitted = new.job.submit(&call, Subject::Model(model.id)).await;
+            if submitted.is_err() {
+                call.service.delete_model(&call.caller, model.id).await.ok();
+            }
+            submitted?
+        }
+    };
+    created(JobView::whole(&call, job).await?)
+}
+
+async fn model_for_job(call: &Call, mut fields: ModelFields, parent: Option<Job>) -> Result<Model> {
+    let Call { service, caller, .. } = call;
+    let parent = match parent.and_then(|job| job.model()) {
+        Some(model) => Some(service.model(caller, model).await?),
+        None => None,
+    };
+    let parent = parent.filter(|parent| fields.network_arch.as_ref().is_none_or(|network| *network == parent.network));
+    if let Some(parent) = &parent {
+        fields.network_arch = Some(parent.network.clone());
+        fields.release.get_or_insert_with(|| parent.release.clone());
+    }
+    let new = fields.new_model(call)?;
+    let edit = |model: &mut Model| {
+        if let Some(parent) = parent {
+            model.datasets = parent.datasets;
+            model.metric = parent.metric;
+            model.checkpoint = parent.checkpoint;
+            model.encryption_key = parent.encryption_key;
+        }
+        model.about.labels.insert(MADE_FOR_A_JOB.to_owned(), true.into());
+        fields.apply(model)
+    };
+    Ok(service.create_model(caller, new, edit).await?)
+}
