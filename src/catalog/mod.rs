@@ -41,7 +41,7 @@ pub use self::{
     context::{Ancestor, Context, DatasetInput, Files, Role, Weights},
     images::{Images, Release},
     launch::Invocation,
-    network::{Keys, Metric, Network},
+    network::{Keys, Network},
     parameter::{Kind, Parameter},
     prepare::{Prepared, Submission},
     pretrained::Pretrained,

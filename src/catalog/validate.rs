@@ -69,8 +69,10 @@ impl Checker<'_> {
             None => self.unknown(key)?,
         }
         // A map or list that comes with a default of its own may hold keys that are not described.
-        let is_described =
-            has_members && parameter.is_none_or(|known| known.default.is_none() && known.kind != Kind::Hidden);
+        let is_free = |known: &Parameter| {
+            known.default.is_some() || known.kind == Kind::Hidden || (known.kind == Kind::Any && !value.is_object())
+        };
+        let is_described = has_members && !parameter.is_some_and(is_free);
         match value {
             Value::Null
                 if parameter.is_some() || !is_described || self.action.definition.spec == SpecFormat::Protobuf =>

@@ -76,6 +76,15 @@ fn what_a_trainer_takes_is_accepted_though_nvidias_lists_omit_it() {
 }
 
 #[test]
+fn what_nvidias_notebooks_set_is_accepted_though_its_lists_forbid_it() {
+    let backbone = json!({ "model": { "backbone": { "type": "c_radio_v2_vit_base_patch16_224" } } });
+    assert!(job("6.26.3 visual_changenet_classify train").spec(backbone).text().contains("c_radio_v2"));
+    assert!(job("6.26.3 oneformer train").spec(json!({ "train": { "precision": "32" } })).launch().is_ok());
+    // The trainer's `ema` is a section, and is off by default.
+    assert_eq!(job("6.26.3 rtdetr train").spec(json!({ "train": { "ema": false } })).yaml()["train"].get("ema"), None);
+}
+
+#[test]
 fn a_choice_or_a_map_replaces_the_default_rather_than_joining_it() {
     let text = job("5.2 yolo_v4 train")
         .spec(json!({ "training_config": { "optimizer": { "sgd": { "momentum": 0.9 } } } }))
