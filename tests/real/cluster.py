@@ -98,9 +98,9 @@ class Relay:
 
     def __init__(self):
         self.held = threading.Event()
-        self.answered = threading.Event()
+        self._answered = threading.Event()
         self._released = threading.Event()
-        self._to_hold = None
+        self._to_hold = self._answer = None
         self._cut = False
         self._writers = set()
         self._loop = asyncio.new_event_loop()
@@ -113,8 +113,10 @@ class Relay:
         self._to_hold = f"/{kind}?fieldValidation".encode()
 
     def release(self):
+        """Returns the start of the API server's answer."""
         self._released.set()
-        wait_for(self.answered.is_set, "the held request's answer")
+        wait_for(self._answered.is_set, "the held request's answer")
+        return self._answer
 
     @contextmanager
     def cut(self):
@@ -141,12 +143,13 @@ class Relay:
                     delayed = True
                 to_api.write(data)
             if delayed:
-                await asyncio.to_thread(self.answered.wait, 600)
+                await asyncio.to_thread(self._answered.wait, 600)
 
         async def answers():
             while data := await from_api.read(1 << 20):
-                if delayed:
-                    self.answered.set()
+                if delayed and not self._answered.is_set():
+                    self._answer = data
+                    self._answered.set()
                 to_client.write(data)
 
         directions = [asyncio.create_task(requests()), asyncio.create_task(answers())]

@@ -22,6 +22,8 @@ use crate::{
 
 pub const CONTAINER: &str = "job";
 pub const INSTALLATION_LABEL: &str = "taod/installation";
+/// The pool's `claim` or `host_path`.
+pub const VOLUME_ANNOTATION: &str = "taod/data-volume";
 /// Relative to the data folder.
 pub const ATTEMPT_DIR_ANNOTATION: &str = "taod/attempt-dir";
 /// In seconds.
@@ -82,9 +84,8 @@ pub fn build(
 
     let mut template = json!({"spec": pod_spec(launch, gpus, settings, site, owner)?});
     merge(&mut template, &Value::Object(settings.pod_template.clone()));
-    let attempt_dir = launch.attempt.dir.strip_prefix(&site.data_dir).unwrap_or(&launch.attempt.dir);
     let fixed = json!({
-        "metadata": {"labels": labels, "annotations": {ATTEMPT_DIR_ANNOTATION: attempt_dir.to_string_lossy()}},
+        "metadata": {"labels": labels},
         "spec": {"restartPolicy": "Never", "automountServiceAccountToken": false},
     });
     merge(&mut template, &fixed);
@@ -95,11 +96,16 @@ pub fn build(
         require_of_node(&mut template, &json!({"key": PRODUCT_LABEL, "operator": "In", "values": gpus.products}));
     }
 
-    let job_name: String = launch.job_name.chars().take(200).collect();
+    let attempt_dir = launch.attempt.dir.strip_prefix(&site.data_dir).unwrap_or(&launch.attempt.dir);
+    let annotations = json!({
+        "taod/job-name": launch.job_name.chars().take(200).collect::<String>(),
+        VOLUME_ANNOTATION: settings.volume_name(),
+        ATTEMPT_DIR_ANNOTATION: attempt_dir.to_string_lossy(),
+    });
     let job = json!({
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": {"name": name, "labels": labels, "annotations": {"taod/job-name": job_name}},
+        "metadata": {"name": name, "labels": labels, "annotations": annotations},
         "spec": {
             "completionMode": "Indexed",
             "completions": nodes,

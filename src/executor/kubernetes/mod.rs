@@ -13,6 +13,7 @@ mod nodes;
 mod objects;
 mod records;
 mod settings;
+mod strays;
 mod verdict;
 mod waiting;
 
@@ -41,7 +42,7 @@ use super::{
 use crate::{
     domain::{
         failure::Finding,
-        ids::AttemptId,
+        ids::{AttemptId, InstallationId},
         program::{GpuView, Program},
         resources::Resources,
         time::Timestamp,
@@ -78,35 +79,6 @@ impl Kubernetes {
         let gpus = self.monitor.nodes().gpu_request(launch.resources.gpu_type.as_deref());
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         manifest::build(launch, &gpus, &self.settings, &self.site, owner)
-    }
-
-    /// The attempt's Job, unless what has that name is not this installation's.
-    async fn own_job(&self, attempt: &AttemptRef) -> Result<Option<Metadata>, Unreachable> {
-        let installation = self.site.installation.to_string();
-        let job = self.client.job(&manifest::name(attempt)).await?;
-        Ok(job.filter(|job| job.labels.get(INSTALLATION_LABEL) == Some(&installation)))
-    }
-
-    /// Creates the Job and returns the claim that holds. A Job that does not hold it is deleted again.
-    async fn create_job(&self, attempt: &AttemptRef, manifest: &Value) -> Result<Claim, StartError> {
-        on_disk(attempt, records::make_pods_dir).await.map_err(StartError::Unreachable)?;
-        let job = match self.client.create(Kind::Jobs, manifest).await.map_err(start_error)? {
-            Some(job) => job,
-            None => self.own_job(attempt).await.map_err(StartError::Unreachable)?.ok_or_else(|| {
-                StartError::Unreachable(Unreachable(format!("the name {} is taken", manifest::name(attempt))))
-            })?,
-        };
-        let ours = Claim::Job { uid: job.uid.clone() };
-        let holder = on_disk(attempt, move |attempt| match records::claim(attempt, &ours) {
-            // The job has been deleted meanwhile.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Claim::Nobody),
-            other => other,
-        });
-        let holder = holder.await.map_err(StartError::Unreachable)?;
-        if !holder.is_held_by(&job.uid) {
-            self.client.delete_job(&job.name, &job.uid).await.map_err(|error| StartError::Unreachable(error.into()))?;
-        }
-        Ok(holder)
     }
 
     /// Asks the cluster about every attempt at once, in the order that [`verdict`] relies on.
@@ -229,7 +201,13 @@ impl Executor for Kubernetes {
             self.manifests(launch).map_err(|reason| StartError::Rejected(Finding::new("launch-rejected", reason)))?;
         let claim = match records.claim {
             Some(claim) => claim,
-            None => self.create_job(attempt, &manifests.job).await?,
+            None => {
+                // In a task, which goes on to delete a late Job even if this server is deposed and the call dropped.
+                let create = create_job(self.client.clone(), self.site.installation, attempt.clone(), manifests.job);
+                tokio::spawn(create)
+                    .await
+                    .map_err(|error| StartError::Unreachable(Unreachable(error.to_string())))??
+            }
         };
         let Claim::Job { uid } = claim else { return Ok(()) };
         let service = manifests.service.iter().map(|service| (Kind::Services, service));
@@ -273,12 +251,8 @@ impl Executor for Kubernetes {
     }
 
     async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Unreachable> {
-        on_disk(attempt, |attempt| match records::claim(attempt, &Claim::Nobody) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => Ok(()),
-        })
-        .await?;
-        if let Some(job) = self.own_job(attempt).await? {
+        on_disk(attempt, |attempt| records::claim(attempt, &Claim::Nobody)).await?;
+        if let Some(job) = own_job(&self.client, self.site.installation, attempt).await? {
             self.client.delete_job(&job.name, &job.uid).await?;
         }
         // The log has the output now. What cannot be removed goes with the job.
@@ -311,6 +285,39 @@ impl Executor for Kubernetes {
     fn poll_interval(&self) -> Duration {
         POLL_INTERVAL
     }
+}
+
+/// The attempt's Job, unless what has that name is another installation's.
+async fn own_job(
+    client: &Client,
+    ours: InstallationId,
+    attempt: &AttemptRef,
+) -> Result<Option<Metadata>, client::Error> {
+    let job = client.job(&manifest::name(attempt)).await?;
+    Ok(job.filter(|job| job.labels.get(INSTALLATION_LABEL) == Some(&ours.to_string())))
+}
+
+/// Creates the Job and returns the claim that holds. A Job that does not hold it is deleted again.
+async fn create_job(
+    client: Client,
+    installation: InstallationId,
+    attempt: AttemptRef,
+    manifest: Value,
+) -> Result<Claim, StartError> {
+    on_disk(&attempt, records::make_pods_dir).await.map_err(StartError::Unreachable)?;
+    let job = match client.create(Kind::Jobs, &manifest).await.map_err(start_error)? {
+        Some(job) => Some(job),
+        None => own_job(&client, installation, &attempt).await.map_err(start_error)?,
+    };
+    let taken = || StartError::Unreachable(Unreachable(format!("the name {} is taken", manifest::name(&attempt))));
+    let job = job.ok_or_else(taken)?;
+    let ours = Claim::Job { uid: job.uid.clone() };
+    let holder =
+        on_disk(&attempt, move |attempt| records::claim(attempt, &ours)).await.map_err(StartError::Unreachable)?;
+    if !holder.is_held_by(&job.uid) {
+        client.delete_job(&job.name, &job.uid).await.map_err(start_error)?;
+    }
+    Ok(holder)
 }
 
 /// A deadline counts from before the image's pull, so it can be set only once the container runs.

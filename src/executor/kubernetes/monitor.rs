@@ -1,9 +1,8 @@
-//! Background work, on every replica: the cluster's health and nodes, and a watch on our pods.
+//! Background work, on every replica: the cluster's health and nodes, stray Jobs, and a watch on our pods.
 //!
 //! The watch is only a hint to look again, so nothing is lost when it breaks.
 
 use std::{
-    path::{Component, Path},
     pin::pin,
     sync::{
         Arc,
@@ -13,17 +12,15 @@ use std::{
 };
 
 use futures_util::StreamExt;
-use serde::Deserialize;
 use tokio::{sync::watch, time};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     client::{Client, Error, Kind},
-    manifest::{ATTEMPT_DIR_ANNOTATION, INSTALLATION_LABEL},
+    manifest::INSTALLATION_LABEL,
     nodes::Nodes,
-    objects::{Job, Pod},
-    records,
     settings::Settings,
+    strays,
 };
 use crate::executor::{Site, Unreachable};
 
@@ -51,12 +48,10 @@ pub struct Monitor {
 impl Monitor {
     pub fn start(client: &Client, settings: &Settings, site: &Site) -> Self {
         let selector = format!("{INSTALLATION_LABEL}={}", site.installation);
-        let node_selector: Vec<_> =
-            settings.node_selector.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let (publish, cluster) = watch::channel(None);
         let changed = Arc::<AtomicBool>::default();
         let tasks = [
-            tokio::spawn(probe(client.clone(), selector.clone(), node_selector.join(","), publish, site.clone())),
+            tokio::spawn(probe(client.clone(), selector.clone(), settings.clone(), site.clone(), publish)),
             tokio::spawn(watch_pods(client.clone(), selector.clone(), changed.clone(), site.clone())),
         ];
         Self { selector, cluster, changed, site: site.clone(), _tasks: tasks.map(AbortOnDropHandle::new) }
@@ -91,17 +86,19 @@ fn note_change(changed: &AtomicBool, site: &Site) {
 async fn probe(
     client: Client,
     selector: String,
-    node_selector: String,
-    publish: watch::Sender<Option<Cluster>>,
+    settings: Settings,
     site: Site,
+    publish: watch::Sender<Option<Cluster>>,
 ) {
+    let node_selector: Vec<_> = settings.node_selector.iter().map(|(key, value)| format!("{key}={value}")).collect();
+    let node_selector = node_selector.join(",");
     let mut cluster = Cluster::default();
     let mut nodes_read: Option<Instant> = None;
     loop {
         let was_down = cluster.fault.is_some();
         // Version 0 is answered from the API server's cache.
-        let query = [("labelSelector", selector.as_str()), ("resourceVersion", "0"), ("limit", "1")];
-        cluster.fault = client.list::<Job>(Kind::Jobs, &query).await.err().map(Unreachable::from);
+        let jobs = client.list(Kind::Jobs, &[("labelSelector", &selector), ("resourceVersion", "0")]).await;
+        cluster.fault = jobs.as_ref().err().map(|error| Unreachable(error.to_string()));
         if cluster.fault.is_none() && nodes_read.is_none_or(|at| at.elapsed() > NODES_INTERVAL) {
             nodes_read = Some(Instant::now());
             match client.list(Kind::Nodes, &[("labelSelector", &node_selector), ("resourceVersion", "0")]).await {
@@ -114,27 +111,17 @@ async fn probe(
         if was_down != cluster.fault.is_some() {
             site.wake.notify_one();
         }
+        strays::remove(&client, jobs.unwrap_or_default(), settings.volume_name(), site.data_dir.clone()).await;
         time::sleep(PROBE_INTERVAL).await;
     }
 }
 
 async fn watch_pods(client: Client, selector: String, changed: Arc<AtomicBool>, site: Site) {
-    #[derive(Deserialize)]
-    struct Change {
-        #[serde(rename = "type")]
-        kind: String,
-        object: Pod,
-    }
     loop {
         let watch = async {
-            let mut lines = pin!(client.watch_pods(&selector).await?);
-            while let Some(Ok(line)) = lines.next().await {
+            let mut events = pin!(client.watch_pods(&selector).await?);
+            while let Some(Ok(_)) = events.next().await {
                 note_change(&changed, &site);
-                if let Ok(change) = serde_json::from_str::<Change>(&line)
-                    && change.kind == "ADDED"
-                {
-                    remove_if_stray(&client, &change.object, &site.data_dir).await?;
-                }
             }
             Ok::<(), Error>(())
         };
@@ -142,17 +129,5 @@ async fn watch_pods(client: Client, selector: String, changed: Arc<AtomicBool>, 
             tracing::debug!(pool = site.pool, %error, "the watch on pods broke");
         }
         time::sleep(Duration::from_secs(1)).await;
-    }
-}
-
-/// A server that created a Job too late deletes it itself. If it dies first, the pod would hold its GPUs for ever.
-async fn remove_if_stray(client: &Client, pod: &Pod, data_dir: &Path) -> Result<(), Error> {
-    let dir = pod.metadata.annotations.get(ATTEMPT_DIR_ANNOTATION).map(Path::new);
-    let dir = dir.filter(|dir| dir.components().all(|part| matches!(part, Component::Normal(_))));
-    let (Some(name), Some(uid), Some(dir)) = (pod.job_name(), pod.job_uid(), dir) else { return Ok(()) };
-    let dir = data_dir.join(dir);
-    match tokio::task::spawn_blocking(move || records::read_claim(&dir)).await {
-        Ok(Ok(Some(claim))) if !claim.is_held_by(uid) => client.delete_job(name, uid).await,
-        _ => Ok(()),
     }
 }

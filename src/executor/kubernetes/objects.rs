@@ -120,10 +120,6 @@ impl Pod {
         self.metadata.labels.get("batch.kubernetes.io/controller-uid").map(String::as_str)
     }
 
-    pub fn job_name(&self) -> Option<&str> {
-        self.metadata.labels.get("batch.kubernetes.io/job-name").map(String::as_str)
-    }
-
     pub fn rank(&self) -> Option<usize> {
         self.metadata.annotations.get("batch.kubernetes.io/job-completion-index")?.parse().ok()
     }

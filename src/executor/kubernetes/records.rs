@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     domain::{failure::Finding, time::Timestamp},
     executor::{AttemptRef, Ending},
+    storage::if_present,
 };
 
 const CLAIM: &str = "claim.json";
@@ -124,8 +125,9 @@ pub fn make_pods_dir(attempt: &AttemptRef) -> io::Result<()> {
 
 /// Returns the claim that holds, which is this one only if it came first.
 pub fn claim(attempt: &AttemptRef, claim: &Claim) -> io::Result<Claim> {
-    write_once(&attempt.dir, CLAIM, claim)?;
-    read_claim(&attempt.dir)?.ok_or_else(|| io::ErrorKind::NotFound.into())
+    // The folder is missing once the job has been deleted.
+    if_present(write_once(&attempt.dir, CLAIM, claim))?;
+    Ok(read_claim(&attempt.dir)?.unwrap_or(Claim::Nobody))
 }
 
 pub fn mark_launched(attempt: &AttemptRef) -> io::Result<()> {
@@ -147,11 +149,7 @@ pub fn end(attempt: &AttemptRef, ending: &Ending) -> io::Result<()> {
 }
 
 fn read_record<T: DeserializeOwned>(dir: &Path, name: &str) -> io::Result<Option<T>> {
-    match fs::read(dir.join(name)) {
-        Ok(bytes) => Ok(Some(serde_json::from_slice(&bytes)?)),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error),
-    }
+    Ok(if_present(fs::read(dir.join(name)))?.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
 }
 
 /// True if this call wrote it. The file appears whole or not at all.

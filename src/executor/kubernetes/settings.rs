@@ -63,6 +63,10 @@ impl Settings {
         Ok(())
     }
 
+    pub(super) fn volume_name(&self) -> String {
+        self.claim.clone().or(self.host_path.as_ref().map(|path| path.display().to_string())).unwrap_or_default()
+    }
+
     pub(super) fn data_volume(&self, name: &str) -> Value {
         match &self.claim {
             Some(claim) => json!({"name": name, "persistentVolumeClaim": {"claimName": claim}}),
