@@ -4,7 +4,6 @@
 use std::{
     fs::{self, File, TryLockError},
     io,
-    path::Path,
     time::Duration,
 };
 
@@ -20,6 +19,7 @@ use crate::{
         runtime::{
             self,
             apptainer::{Engine, private_folders},
+            environment::Variables,
         },
     },
 };
@@ -30,14 +30,16 @@ const OWN_FAILURE: i32 = 255;
 impl Supervisor<'_> {
     pub(super) fn run_in_apptainer(&mut self, engine: &Engine, description: &Description) -> Step<Outcome> {
         let scratch = runtime::scratch(&self.plan.launch.attempt);
-        self.fetch_sif(engine, &scratch)?;
+        // An image unpacks to tens of gigabytes, more than /tmp often holds.
+        let mut env = self.plan.tool_env.clone();
+        env.entry("TMPDIR".to_owned()).or_insert_with(|| scratch.to_string_lossy().into_owned());
+        self.fetch_sif(engine, &env)?;
         self.check_not_stopped()?;
         for folder in private_folders(&scratch) {
             fs::create_dir(&folder)
                 .map_err(|error| rejected(format!("cannot create {}: {error}", folder.display())))?;
         }
         // Registry credentials are for the conversion alone.
-        let mut env = self.plan.tool_env.clone();
         env.retain(|name, _| !name.ends_with("_PASSWORD"));
         let mut command = self.logged_command(&description.argv, &env)?;
         command.current_dir(&self.plan.launch.results_dir);
@@ -54,7 +56,7 @@ impl Supervisor<'_> {
         self.check_program_was_found(outcome)
     }
 
-    fn fetch_sif(&mut self, engine: &Engine, scratch: &Path) -> Step<()> {
+    fn fetch_sif(&mut self, engine: &Engine, env: &Variables) -> Step<()> {
         let image = engine.image_file(self.image());
         if image.path.exists() {
             return Ok(());
@@ -78,11 +80,8 @@ impl Supervisor<'_> {
             return Ok(());
         }
 
-        // An image unpacks to tens of gigabytes, more than /tmp often holds.
-        let mut env = self.plan.tool_env.clone();
-        env.entry("TMPDIR".to_owned()).or_insert_with(|| scratch.to_string_lossy().into_owned());
         let partial = image.path.with_added_extension("partial");
-        let pull = self.logged_command(&engine.pull(&source, &partial).map_err(rejected)?, &env)?;
+        let pull = self.logged_command(&engine.pull(&source, &partial).map_err(rejected)?, env)?;
         let converted = self.prepare(&format!("converting {source} to SIF"), pull, "image-pull").and_then(|()| {
             let synced = File::open(&partial).and_then(|file| file.sync_all());
             synced.and_then(|()| fs::rename(&partial, &image.path)).map_err(cache_error)

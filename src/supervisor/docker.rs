@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{Outcome, Step, Supervisor, family::Interruption, records::Container, rejected, tools};
 use crate::{
-    domain::failure::Finding,
+    domain::{failure::Finding, time::Timestamp},
     executor::{
         Description,
         runtime::{docker::reference, environment::Variables},
@@ -29,6 +29,7 @@ struct State {
     oom_killed: bool,
     #[serde(default)]
     error: String,
+    started_at: Timestamp,
 }
 
 impl State {
@@ -58,12 +59,7 @@ impl Container {
         self.ask(&["kill", "--signal", signal], env).is_ok()
     }
 
-    /// Kills the container. True if it is known not to run.
-    pub fn kill(&self, env: &Variables) -> Result<bool, String> {
-        self.signal("KILL", env);
-        Ok(self.state(env)?.is_none_or(|state| !state.running))
-    }
-
+    /// Kills it first if need be. `Ok` means that it is gone.
     pub fn remove(&self, env: &Variables) -> Result<(), String> {
         self.ask(&["rm", "--force", "--volumes"], env).map(drop)
     }
@@ -79,12 +75,16 @@ impl Supervisor<'_> {
         self.await_start(container);
 
         let (state, interruption) = self.await_end(container);
+        // Podman's monitor is a descendant, and tidies up after the container.
+        self.family.empties_within(Duration::from_secs(5));
         let state = state.ok_or_else(|| Finding::new("lost", "the job's container was removed from outside"))?;
         if state.never_started() {
             self.started_at = None;
             let reason = if state.error.is_empty() { self.log.last_line() } else { state.error };
             return Err(rejected(format!("the container could not start: {reason}")));
         }
+        // A short job may have ended before it was seen to run.
+        self.started_at = self.started_at.min(Some(state.started_at));
         // The flag is also set when the kernel killed only a child, which the program may have survived.
         let out_of_memory = (state.oom_killed && state.exit_code != 0).then(|| {
             let limit = self.plan.launch.resources.memory_mb.map(|megabytes| format!("; its limit is {megabytes} MB"));
@@ -118,7 +118,7 @@ impl Supervisor<'_> {
     /// The client says nothing when the container starts, and that can take seconds with GPUs.
     fn await_start(&mut self, container: &Container) {
         let has_started = || container.state(&self.plan.tool_env).is_ok_and(|state| state.is_some_and(|s| s.running));
-        while !self.family.empties_within(RETRY) && !has_started() {}
+        while !self.family.leader_ends_within(RETRY) && !has_started() {}
         self.enter_running();
     }
 
@@ -130,7 +130,7 @@ impl Supervisor<'_> {
                 Some(stopping) => stopping.press(container, self),
                 None => stopping = self.family.wait(self.deadline).err().map(Stopping::new),
             }
-            if !self.family.empties_within(RETRY) {
+            if !self.family.leader_ends_within(RETRY) {
                 continue;
             }
             match container.state(&self.plan.tool_env) {

@@ -124,8 +124,16 @@ impl Family {
     }
 
     pub fn empties_within(&mut self, patience: Duration) -> bool {
+        self.comes_true_within(patience, Self::reap)
+    }
+
+    pub fn leader_ends_within(&mut self, patience: Duration) -> bool {
+        self.comes_true_within(patience, |family| family.reap() || family.exit_code.is_some())
+    }
+
+    fn comes_true_within(&mut self, patience: Duration, condition: fn(&mut Self) -> bool) -> bool {
         let began = Instant::now();
-        while !self.reap() {
+        while !condition(self) {
             let Some(left) = patience.checked_sub(began.elapsed()) else { return false };
             self.nap(left);
         }

@@ -31,8 +31,9 @@ impl Log {
         let _ = self.0.sync_data();
     }
 
-    pub fn ends_with(&self, text: &str) -> bool {
-        self.tail(text.len() as u64) == text.as_bytes()
+    /// Not only at the very end, since a runtime may add lines of its own.
+    pub fn lately_said(&self, text: &str) -> bool {
+        String::from_utf8_lossy(&self.tail(text.len() as u64 + LONGEST_LINE)).contains(text)
     }
 
     pub fn last_line(&self) -> String {

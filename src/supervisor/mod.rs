@@ -243,7 +243,7 @@ impl Supervisor<'_> {
     fn check_program_was_found(&self, outcome: Outcome) -> Step<Outcome> {
         let program = &self.plan.launch.program;
         let name = program.argv.first().map_or("", String::as_str);
-        if outcome.exit_code == Some(127) && self.log.ends_with(&format!("{}{name}\n", runtime::NOT_FOUND_PREFIX)) {
+        if outcome.exit_code == Some(127) && self.log.lately_said(&format!("{}{name}\n", runtime::NOT_FOUND_PREFIX)) {
             return Err(Finding::new("program-not-found", format!("`{name}` is not in {}", self.image())).into());
         }
         Ok(outcome)

@@ -8,6 +8,7 @@ mod support;
 mod access;
 mod datasets;
 mod jobs;
+mod local;
 mod logs;
 mod networks;
 mod openapi;

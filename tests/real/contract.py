@@ -200,6 +200,8 @@ class RunsImages:
 class LimitsMemory:
     """For a `Contract` whose runtime enforces `memory_mb`."""
 
+    GREEDY = "head -c 300000000 /dev/zero | tail -c 300000000 >/dev/null"
+
     def test_out_of_memory(self, jobs):
-        job = jobs.run("head -c 300000000 /dev/zero | tail -c 300000000 >/dev/null", memory_mb=64)
+        job = jobs.run(self.GREEDY, memory_mb=64)
         assert (job["state"], cause(job)) == ("failed", "host-oom")

@@ -82,13 +82,10 @@ fn end_orphans(attempt: &AttemptRef, claim: &Claim, tool_env: &Variables) -> io:
         }
         std::thread::sleep(Duration::from_millis(20));
     }
+    // Removed, not just killed, so that a start which the engine is still working on cannot follow.
+    let removed = claim.container.as_ref().map_or(Ok(()), |container| container.remove(tool_env));
     // An engine that does not answer holds up this attempt only.
-    Ok(claim.container.as_ref().is_none_or(|container| {
-        container.kill(tool_env).unwrap_or_else(|error| {
-            tracing::warn!(attempt = %attempt.id, %error, "cannot tell whether a lost job's container still runs");
-            false
-        })
-    }))
+    Ok(removed.inspect_err(|error| tracing::warn!(job = %attempt.job, %error, "a lost job may still run")).is_ok())
 }
 
 /// Either this takes the claim, and the attempt never starts, or a supervisor has it and will see the request.

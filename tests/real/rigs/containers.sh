@@ -43,7 +43,8 @@ make_image() {
 
 up() {
   apt_install docker.io busybox-static
-  mkdir -p "$dir"
+  mkdir -p "$DOCKER_CONFIG"
+  echo {} >"$DOCKER_CONFIG/config.json"
   # Without a containerd of its own, dockerd would use the machine's.
   cat >"$dir/containerd.toml" <<CONF
 version = 2

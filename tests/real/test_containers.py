@@ -1,0 +1,265 @@
+"""The local executor in each runtime. There is no GPU, so of GPUs only the failure to get one is tested."""
+
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from contract import WAIT_FOR_GO, Contract, Jobs, LimitsMemory, RunsImages, cause, processes_with, unique_seconds
+from harness import wait_for, write_archive
+from registry import Registry
+
+# The server starts in its own folder, which this hands over.
+AS_NOBODY = ["sh", "-c", 'chmod o+x .. && chown nobody . && HOME=$PWD exec setpriv "$@"', "sh"]
+AS_NOBODY += ["--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+
+
+def config(runtime, more=""):
+    return f"""
+        jobs.stop_grace_seconds = 3
+        [pools.local]
+        runtime = "{runtime}"
+        gpus = ["GPU-declared"]
+        max_cpu_jobs = 4
+        {more}
+    """
+
+
+def local_server(start, runtime, more="", prefix=()):
+    secrets = {"AWS_SECRET_ACCESS_KEY": Contract.SERVER_SECRET, "APPTAINER_DOCKER_PASSWORD": Contract.SERVER_SECRET}
+    # The tests' registry speaks plain HTTP.
+    return start(config(runtime, more), env=secrets | {"APPTAINER_NOHTTPS": "true"}, prefix=prefix)
+
+
+def supervisor_of(job):
+    (pid,) = set(processes_with("taod supervise ")) & set(processes_with(job["id"]))
+    return pid
+
+
+def run(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.fixture
+def registry():
+    registry = Registry(os.environ["RIG_ROOTFS"])
+    yield registry
+    registry.close()
+
+
+@pytest.fixture
+def missing_image(registry):
+    return f"{registry.address}/missing:1"
+
+
+class Supervised(Contract):
+    def test_a_killed_supervisor_is_lost_once_its_job_is_dead(self, api, jobs):
+        seconds = unique_seconds()
+        job, _ = jobs.start("trap '' TERM; (setsid sleep $1 &); ready; exec sleep $1", seconds)
+        os.kill(supervisor_of(job), signal.SIGKILL)
+        assert cause(api.wait_ended(job)) == "lost"
+        assert not processes_with(f"sleep {seconds}")
+
+    def test_values_stay_out_of_ps_and_off_the_disk_afterwards(self, server, api, jobs):
+        token = secrets.token_hex(8)
+        job, results = jobs.start(f"ready; {WAIT_FOR_GO}", env={"TOKEN": token})
+        assert not processes_with(token)
+        (results / "go").touch()
+        api.wait_succeeded(job)
+        files = [file for file in server.data_dir.rglob("*") if file.is_file() and job["id"] in str(file)]
+        assert files and not [file for file in files if token.encode() in file.read_bytes()]
+
+    def test_results_belong_to_the_servers_user(self, server, api, jobs):
+        job, results = jobs.start(f"touch made; ready; {WAIT_FOR_GO}")
+        assert (results / "made").stat().st_uid == Path(f"/proc/{server.process.pid}").stat().st_uid
+        (results / "go").touch()
+        api.wait_succeeded(job)
+
+
+class InContainer(Supervised):
+    def test_the_home_is_private_and_the_user_has_a_name(self, jobs):
+        script = 'ls -A "$HOME" | grep -c mine; touch "$HOME/mine"; echo "$USER $PYTHONNOUSERSITE"'
+        assert [jobs.output(script) for _ in range(2)] == ["0\ntaod 1\n"] * 2
+
+    def test_a_users_variables_do_not_steer_the_runtime(self, server, jobs):
+        nowhere = str(server.folder / "nowhere")
+        env = {"DOCKER_HOST": f"unix://{nowhere}", "CONTAINERS_CONF": nowhere, "TMPDIR": nowhere, "PATH": "/bin"}
+        assert jobs.output('echo "$TMPDIR $PATH"', env=env) == f"{nowhere} /bin\n"
+
+    def test_shared_memory_is_ample(self, jobs):
+        assert int(jobs.output("df -m /dev/shm | awk 'END { print $2 }'")) >= 1024
+
+    def test_an_image_cannot_be_a_flag(self, api):
+        assert api.request("POST", "/jobs", json={"command": ["true"], "image": "--privileged"}).status_code == 400
+
+
+class Confined(InContainer):
+    def test_a_job_sees_only_its_own_files_processes_and_network(self, server, api, jobs, tmp_path):
+        mine, _ = (
+            api.upload_dataset(name, write_archive(tmp_path / f"{name}.tar.gz", {f"images_train/a/{name}.png": b"x"}))
+            for name in ("mine", "other")
+        )
+        jobs.output("touch neighbour")
+        script = """
+            find "$1" -type f | sed 's|.*/||' | sort
+            touch "$TAOD_DATASET_DATA/new" 2>/dev/null && echo wrote to the dataset
+            ps | grep -c '[t]aod serve'
+            cat /proc/[0-9]*/environ 2>/dev/null | grep -c "$2-own-secret"
+            readlink /proc/self/ns/net
+        """
+        *seen, network = jobs.output(script, str(server.folder), "the-servers", datasets={"data": mine}).split()
+        assert seen == ["mine.png", "output", "0", "0"]
+        assert network != os.readlink("/proc/self/ns/net")
+
+
+class Pulls(RunsImages):
+    # What the runtime prints while it downloads.
+    progress = None
+
+    def test_a_missing_image_is_pulled_once_with_its_progress_in_the_log(self, api, jobs, registry):
+        both = [jobs.submit("echo ran", image=registry.image) for _ in range(2)]
+        for job in both:
+            api.wait_until(job, lambda now: registry.layer_requests and registry.image in api.log(now), "the pull")
+        assert {api.job(job)["state"] for job in both} == {"starting"}
+        registry.gate.set()
+        logs = [api.log(api.wait_succeeded(job)) for job in both]
+        assert any(self.progress in log for log in logs) and all("ran\n" in log for log in logs)
+        assert registry.image not in api.log(api.wait_succeeded(jobs.submit("true", image=registry.image)))
+        assert registry.layer_requests == 1
+
+    def test_a_job_can_be_canceled_while_its_image_is_pulled(self, server, api, jobs, registry):
+        job = jobs.submit("echo ran", image=registry.image)
+        api.wait_until(job, lambda _: registry.layer_requests, "the pull")
+        api.cancel(job)
+        assert api.wait_ended(job)["state"] == "canceled"
+        assert "ran\n" not in api.log(job) and not list(server.data_dir.rglob("*.partial"))
+
+
+class OfEngine(Confined, LimitsMemory):
+    program = None
+
+    def containers_of(self, job):
+        return run(self.program, "ps", "-aq", "--filter", f"label=taod.job={job['id']}").split()
+
+    def test_the_container_is_removed_after_the_job(self, api, jobs):
+        job, results = jobs.start(f"ready; {WAIT_FOR_GO}")
+        assert len(self.containers_of(job)) == 1
+        (results / "go").touch()
+        api.wait_succeeded(job)
+        wait_for(lambda: not self.containers_of(job), "the container to be removed")
+
+    def test_a_gpu_that_the_engine_cannot_give_fails_the_job_with_its_reason(self, jobs):
+        job = jobs.run("true", gpus=1)
+        assert (job["state"], job["exit_code"]) == ("failed", None)
+        assert "gpu" in job["failure"]["evidence"]
+
+    def test_a_job_outlives_the_client_that_copies_its_output(self, api, jobs):
+        job, results = jobs.start("ready; until [ -e go ]; do echo tick; sleep 0.1; done; exit 4")
+        (container,) = self.containers_of(job)
+        name = run(self.program, "inspect", "--format", "{{.Name}}", container).strip("/\n")
+        (client,) = processes_with(f"{self.program} start --attach {name}")
+        os.kill(client, signal.SIGKILL)
+        api.wait_log(job, "attaching again\ntick\n")
+        (results / "go").touch()
+        assert api.wait_ended(job)["exit_code"] == 4
+
+
+class TestProcess(Supervised):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, start_module_server):
+        return local_server(start_module_server, "process", prefix=AS_NOBODY)
+
+    def test_jobs_start_after_an_upgrade_has_replaced_the_binary(self, start_server, tmp_path, monkeypatch):
+        binary = Path(shutil.copy(os.environ["TAOD_BIN"], tmp_path))
+        monkeypatch.setenv("TAOD_BIN", str(binary))
+        jobs = Jobs(local_server(start_server, "process").api, {})
+        binary.unlink()
+        binary.write_text("half of a new version")
+        assert jobs.output("echo ran") == "ran\n"
+
+
+class TestDocker(OfEngine, Pulls):
+    program = "docker"
+    progress = "Pull complete"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, start_module_server):
+        return local_server(start_module_server, "auto", prefix=AS_NOBODY)
+
+    @pytest.fixture
+    def fields(self):
+        return {"image": "rig/busybox:1"}
+
+    def test_a_job_outlasts_an_engine_that_is_down(self, api, jobs):
+        def engine(action):
+            run(f"{os.environ['REAL']}/rigs/containers.sh", action, os.environ["CONTAINERS_RIG"])
+
+        job, results = jobs.start(f"ready; {WAIT_FOR_GO}; exit 5")
+        engine("stop")
+        try:
+            api.wait_log(job, "waiting for the container engine")
+            assert "Docker daemon" in jobs.run("true")["failure"]["evidence"]
+            assert api.job(job)["state"] == "running"
+        finally:
+            engine("start")
+        (results / "go").touch()
+        assert api.wait_ended(job)["exit_code"] == 5
+
+
+class TestPodman(OfEngine, RunsImages):
+    program = "podman"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, start_module_server):
+        return local_server(start_module_server, "docker", 'runtime_program = "podman"\nnetwork = "none"')
+
+    @pytest.fixture
+    def fields(self):
+        return {"image": "localhost/busybox:1"}
+
+    def test_out_of_memory(self, jobs):
+        # On cgroup v1 this Podman enforces the limit, but does not say that it was the reason.
+        job = jobs.run(self.GREEDY, memory_mb=64)
+        assert (job["state"], job["exit_code"]) == ("failed", 137)
+
+
+class InApptainer:
+    @pytest.fixture
+    def fields(self):
+        return {"image": os.environ["RIG_SIF"]}
+
+    def test_a_missing_or_damaged_sif_file_is_named(self, server, jobs):
+        sif = server.folder / "image.sif"
+        assert jobs.run("true", image=str(sif))["failure"]["evidence"] == f"{sif} does not exist"
+        sif.write_text("not an image")
+        job = jobs.run("true", image=str(sif))
+        assert job["exit_code"] is None and str(sif) in job["failure"]["evidence"]
+
+
+class TestApptainerWithoutRoot(InApptainer, Confined, Pulls):
+    progress = "Creating SIF file"
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, start_module_server):
+        # On some machines only root may use /dev/fuse, through which a SIF is mounted.
+        return local_server(start_module_server, "apptainer", 'runtime_args = ["--unsquash"]', AS_NOBODY)
+
+
+class TestApptainerUncontained(InApptainer, InContainer, RunsImages):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, start_module_server):
+        # Apptainer otherwise asks for all of root's capabilities, which root in a container lacks.
+        return local_server(start_module_server, "apptainer", 'contain = false\nruntime_args = ["--no-privs"]')
+
+    def test_it_is_no_boundary_so_an_untrusted_user_may_not_use_it(self, api, fields):
+        request = {"command": ["true"], **fields}
+        assert api.new_user("guest").request("POST", "/jobs", json=request).status_code == 403
