@@ -44,6 +44,20 @@ CREATE TABLE uploads (
     dataset_id TEXT NOT NULL REFERENCES datasets
 );
 
+-- A dataset that is being filled from its source, or could not be. Its jobs wait, or fail, while a row exists.
+CREATE TABLE pulls (
+    dataset_id TEXT PRIMARY KEY REFERENCES datasets,
+    failed BIGINT NOT NULL,
+    pull TEXT NOT NULL
+);
+
+CREATE TABLE workspaces (
+    id TEXT PRIMARY KEY,
+    owner_id TEXT NOT NULL REFERENCES users,
+    created_at BIGINT NOT NULL,
+    body TEXT NOT NULL
+);
+
 CREATE TABLE models (
     id TEXT PRIMARY KEY,
     owner_id TEXT NOT NULL REFERENCES users,

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{domain::secret::Secret, executor, storage, tls};
+use crate::{domain::secret::Secret, executor, remote::AllowHosts, storage, tls};
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -26,6 +26,13 @@ pub struct Config {
     pub ngc_url: Option<String>,
     pub ngc_key: Option<Secret>,
     pub diagnosis_rules: Option<PathBuf>,
+    pub allow_hosts: AllowHosts,
+    /// Folders under which any user may register a dataset in place.
+    pub dataset_roots: Vec<PathBuf>,
+    pub transfer_retries: u32,
+    /// From `TAOD_SECRET_KEY`.
+    #[serde(skip)]
+    pub secret_key: Option<Secret>,
     pub lease_seconds: u32,
     pub jobs: JobDefaults,
     pub limits: Limits,
@@ -45,6 +52,10 @@ impl Default for Config {
             ngc_url: None,
             ngc_key: None,
             diagnosis_rules: None,
+            allow_hosts: AllowHosts::default(),
+            dataset_roots: Vec::new(),
+            transfer_retries: 8,
+            secret_key: None,
             lease_seconds: 10,
             jobs: JobDefaults::default(),
             limits: Limits::default(),
@@ -183,6 +194,9 @@ impl Config {
         let is_web = |url: &String| url::Url::parse(url).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
         if let Some(url) = config.ngc_url.as_ref().filter(|url| !is_web(url)) {
             bail!("`ngc_url` is {url:?}; give a URL that starts with https:// or http://");
+        }
+        if let Some(root) = config.dataset_roots.iter().find(|root| !root.is_absolute()) {
+            bail!("{root:?} in `dataset_roots` is not an absolute path");
         }
         if config.lease_seconds == 0 {
             bail!("`lease_seconds` must be at least 1");

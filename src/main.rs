@@ -12,6 +12,7 @@ mod installation;
 mod logs;
 mod metrics;
 mod progress;
+mod remote;
 mod scheduler;
 mod server;
 mod service;
@@ -19,6 +20,7 @@ mod storage;
 mod store;
 mod supervisor;
 mod tls;
+mod vault;
 
 fn main() -> std::process::ExitCode {
     cli::run()

@@ -20,6 +20,7 @@ use crate::{
     scheduler,
     service::{Identity, Pool, Service},
     tls::{self, TlsListener},
+    vault::{self, Vault},
 };
 
 /// How long requests in flight get to finish.
@@ -29,6 +30,7 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     let lease = Duration::from_secs(config.lease_seconds.into());
     let Installation { id, store, layout, state_dir, lock: _lock } =
         Installation::open(&locations, lease, admin_key.as_ref()).await?;
+    let vault = Vault::new(&state_dir, config.secret_key.clone())?;
     let certificate = config.tls.clone().map(tls::Certificate::load).transpose()?;
     let mut pools = BTreeMap::new();
     for (name, pool) in &config.pools {
@@ -38,7 +40,8 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     let listener = TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen} (--listen)"))?;
     let address = listener.local_addr()?;
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let service = Service::new(config, store, layout, pools, Identity { server: format!("{host}/{address}"), host })?;
+    let service =
+        Service::new(config, store, layout, vault, pools, Identity { server: format!("{host}/{address}"), host })?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let key_file = admin_key.is_none().then(|| admin_key_file(&state_dir));
@@ -48,6 +51,7 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     let mut tasks = JoinSet::new();
     scheduler::spawn(&service, &mut tasks);
     tasks.spawn(service.clone().do_chores());
+    tasks.spawn(service.clone().do_transfers());
     tasks.spawn(service.clone().fetch_weights());
     tasks.spawn(service.clone().conduct_searches());
     match certificate {
@@ -82,6 +86,9 @@ async fn greeting(service: &Arc<Service>, key_file: Option<PathBuf>) -> Result<S
         Some(file) if file.exists() => format!("admin key: {}\n", file.display()),
         Some(_) => "admin key: as set on the first start; TAOD_ADMIN_KEY sets a new one\n".to_owned(),
     };
+    if service.has_wrong_key().await? {
+        text += &format!("warning: {}\n", vault::WRONG_KEY);
+    }
     let several_users = service.store.read().await?.users().await?.len() > 1;
     for Pool { name, config, executor, .. } in service.pools.values() {
         // A cluster that is slow to answer must not hold up the API.

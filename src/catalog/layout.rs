@@ -2,12 +2,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File},
+    fs,
     io::Read,
     path::Path,
     sync::LazyLock,
 };
 
+use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use serde::Deserialize;
 
 use super::{Role, tree};
@@ -60,7 +61,7 @@ pub fn check(dataset_type: &str, format: &str, role: Role, dir: &Path) -> Result
         return Err(format!("a dataset of format `{format}` has no labels, so it cannot be in `{role}`"));
     }
     for wanted in expected(dataset_type, format, role) {
-        if wanted.split(" | ").any(|path| exists(dir, path)) {
+        if holds(dir, wanted) {
             continue;
         }
         let paths = wanted.split(" | ").map(|path| format!("`{}`", path.replace('*', "<class>")));
@@ -80,6 +81,11 @@ pub fn check(dataset_type: &str, format: &str, role: Role, dir: &Path) -> Result
         check_class_list(dir)?;
     }
     Ok(())
+}
+
+/// `wanted` is one of [`expected`].
+pub fn holds(dir: &Path, wanted: &str) -> bool {
+    wanted.split(" | ").any(|path| exists(dir, path))
 }
 
 /// The names at the top of a dataset, and after them one image, for the trainers that take a single file.
@@ -104,7 +110,7 @@ pub fn classes(dir: &Path) -> Vec<String> {
     }
     let mut classes = BTreeSet::new();
     for (name, _) in list(&dir.join("labels"), LABEL_FILES_READ) {
-        let labels = read_text(&dir.join("labels").join(name)).unwrap_or_default();
+        let labels = read_text(dir, &format!("labels/{name}")).unwrap_or_default();
         // NVIDIA's converter writes class names in lower case.
         classes.extend(labels.lines().filter_map(|line| line.split_whitespace().next()).map(str::to_lowercase));
     }
@@ -128,7 +134,7 @@ fn check_class_list(dir: &Path) -> Result<(), String> {
 }
 
 fn listed_classes(dir: &Path) -> Result<Vec<String>, String> {
-    let text = read_text(&dir.join(CLASSES_FILE))?;
+    let text = read_text(dir, CLASSES_FILE)?;
     Ok(text.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned).collect())
 }
 
@@ -139,9 +145,13 @@ fn class_folders(dir: &Path) -> Vec<String> {
     folders.map(|(name, _)| name).collect()
 }
 
-fn read_text(file: &Path) -> Result<String, String> {
+/// A folder that is used in place can change at any time, so no link is followed out of it and no pipe waited on.
+fn read_text(dir: &Path, name: &str) -> Result<String, String> {
     let mut bytes = Vec::new();
-    File::open(file)
+    let mut options = OpenOptions::new();
+    options.read(true).custom_flags(rustix::fs::OFlags::NONBLOCK.bits().cast_signed());
+    Dir::open_ambient_dir(dir, cap_std::ambient_authority())
+        .and_then(|dir| dir.open_with(name, &options))
         .and_then(|file| file.take(LARGEST_TEXT).read_to_end(&mut bytes))
         .map_err(|error| error.to_string())?;
     text::decode(&bytes)

@@ -39,6 +39,7 @@ impl SiteArgs {
     pub fn config(&self) -> anyhow::Result<Config> {
         let mut config = Config::load(self.config.as_deref())?;
         config.python = variable("TAOD_PYTHON").or(config.python);
+        config.secret_key = variable("TAOD_SECRET_KEY").map(Into::into);
         Ok(config)
     }
 

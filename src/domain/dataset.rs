@@ -1,10 +1,13 @@
 //! Datasets: a folder of files, with a type and format that say what is expected in it.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use super::{
     about::About,
     ids::{DatasetId, UserId},
+    source::{Place, Pull, PullFailure, Source},
     time::Timestamp,
 };
 
@@ -19,11 +22,28 @@ pub struct Dataset {
     pub release: String,
     /// Whether any data has ever arrived.
     pub filled: bool,
-    /// Data is on its way in. Read from the uploads, not stored.
+    /// Data is on its way in. Read from the uploads and the pull, not stored.
     #[serde(skip)]
     pub arriving: bool,
+    pub source: Option<Source>,
+    /// Stands for what its bucket folder held when it was pulled.
+    pub source_version: Option<String>,
+    /// One that is under way or has failed. Stored apart.
+    #[serde(skip)]
+    pub pull: Option<Pull>,
     pub created_at: Timestamp,
     pub updated_at: Timestamp,
+}
+
+impl Dataset {
+    /// Its folder, if that is not the server's own.
+    pub fn in_place(&self) -> Option<&Path> {
+        if let Place::Folder(path) = &self.source.as_ref()?.place { Some(path) } else { None }
+    }
+
+    pub fn pull_failure(&self) -> Option<&PullFailure> {
+        self.pull.as_ref()?.failure.as_ref()
+    }
 }
 
 /// The type of a dataset that is just files, with no expected layout and no actions.

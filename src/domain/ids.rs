@@ -33,4 +33,4 @@ macro_rules! ids {
     )*};
 }
 
-ids!(InstallationId, UserId, KeyId, DatasetId, UploadId, ModelId, JobId, AttemptId);
+ids!(InstallationId, UserId, KeyId, DatasetId, UploadId, WorkspaceId, ModelId, JobId, AttemptId);

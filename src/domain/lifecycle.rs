@@ -3,10 +3,14 @@
 //! Users say what is desired; the scheduler says what it saw. A job with a live attempt never ends on a user's word
 //! alone: it is `stopping` until the attempt is seen to have ended, which is what makes "ended" mean that the
 //! processes are gone.
+//!
+//! A job whose results go to a workspace stays `running`, with no attempt, until they have been delivered.
 
 use serde::{Deserialize, Serialize};
 
-use super::{failure::Failure, ids::AttemptId, time::Timestamp};
+use super::{failure::Failure, ids::AttemptId, source::TransferProgress, time::Timestamp};
+
+const SENDING: &str = "sending the results to the workspace";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -61,16 +65,34 @@ pub struct Status {
     pub attempt: Option<AttemptId>,
     pub attempts: u32,
     pub retries_used: u32,
-    /// The backend's word on why the attempt is pending, or what it is preparing.
+    /// The backend's word on why the attempt is pending, or what it is preparing; or how far a delivery is.
     pub note: Option<String>,
     /// Of the latest attempt.
     pub devices: Vec<String>,
     pub exit_code: Option<i32>,
     pub failure: Option<Failure>,
+    pub delivery: Option<Delivery>,
     pub queued_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
     pub updated_at: Timestamp,
+}
+
+/// The sending of a job's results to its workspace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Delivery {
+    /// With the program's own failure, which the job shows once this is over.
+    UnderWay(Option<Failure>),
+    /// The program succeeded, so nothing but this need be done again.
+    Failed,
+}
+
+#[derive(Clone, Debug)]
+pub enum DeliveryNews {
+    Progress(TransferProgress),
+    Done(String),
+    Failed(Failure),
 }
 
 #[derive(Clone, Debug)]
@@ -87,6 +109,9 @@ pub enum Input {
     /// A queued job can never start.
     Abandon(Failure),
     Seen(AttemptId, Sighting),
+    Delivery(DeliveryNews),
+    /// A user resumes a job that only its delivery made fail.
+    Redeliver,
 }
 
 #[derive(Clone, Debug)]
@@ -114,6 +139,19 @@ pub struct Change {
     pub message: String,
 }
 
+impl Change {
+    /// Whether the job has run, and now succeeds or fails.
+    pub fn ends_a_run(&self) -> bool {
+        matches!(self.status.state, State::Succeeded | State::Failed) && self.status.started_at.is_some()
+    }
+
+    /// The same end, put off until the results have been delivered.
+    pub fn after_delivery(mut self) -> Self {
+        let message = format!("the program {}; {}", self.message, self.status.begin_delivery());
+        Self { message, ..self }
+    }
+}
+
 impl Status {
     pub fn queued(now: Timestamp) -> Self {
         Self {
@@ -126,11 +164,16 @@ impl Status {
             devices: Vec::new(),
             exit_code: None,
             failure: None,
+            delivery: None,
             queued_at: now,
             started_at: None,
             ended_at: None,
             updated_at: now,
         }
+    }
+
+    pub fn is_delivering(&self) -> bool {
+        matches!(self.delivery, Some(Delivery::UnderWay(_)))
     }
 
     /// `Ok(None)` if the input changes nothing: it is a repeat, or the scheduler's news is out of date.
@@ -145,7 +188,14 @@ impl Status {
             Input::Dispatch { attempt, devices, placed } if awaits_dispatch => next.dispatch(attempt, devices, placed),
             Input::Abandon(failure) if awaits_dispatch => next.fail(failure, now),
             Input::Seen(attempt, sighting) if self.attempt == Some(attempt) => next.see(sighting, now),
-            Input::Dispatch { .. } | Input::Abandon(_) | Input::Seen(..) => return Ok(None),
+            Input::Delivery(news) if self.is_delivering() => next.hear_of_delivery(news, now),
+            Input::Redeliver if self.delivery == Some(Delivery::Failed) => {
+                next.failure = None;
+                next.begin_delivery()
+            }
+            Input::Dispatch { .. } | Input::Abandon(_) | Input::Seen(..) | Input::Delivery(_) | Input::Redeliver => {
+                return Ok(None);
+            }
         };
         Ok((next != *self).then_some(Change { status: Self { updated_at: now, ..next }, message }))
     }
@@ -161,7 +211,11 @@ impl Status {
         if self.desired == Desired::Cancel {
             return Err("cannot pause a job that is being canceled".to_owned());
         }
+        if self.is_delivering() && desired == Desired::Pause {
+            return Err("cannot pause a job whose program has ended; its results are being sent".to_owned());
+        }
         self.desired = desired;
+        self.delivery = None;
         self.note = None;
         if self.attempt.is_some() {
             self.state = State::Stopping;
@@ -206,6 +260,36 @@ impl Status {
         self.failure = Some(failure);
         self.ended_at = Some(at);
         message
+    }
+
+    fn begin_delivery(&mut self) -> String {
+        self.delivery = Some(Delivery::UnderWay(self.failure.take()));
+        self.state = State::Running;
+        self.ended_at = None;
+        self.note.insert(SENDING.to_owned()).clone()
+    }
+
+    fn hear_of_delivery(&mut self, news: DeliveryNews, now: Timestamp) -> String {
+        self.note = None;
+        let own_failure = if let Some(Delivery::UnderWay(failure)) = self.delivery.take() { failure } else { None };
+        match (news, own_failure) {
+            (DeliveryNews::Progress(progress), failure) => {
+                self.delivery = Some(Delivery::UnderWay(failure));
+                self.note.insert(format!("{SENDING}: {progress}")).clone()
+            }
+            (DeliveryNews::Failed(failure), None) => {
+                self.delivery = Some(Delivery::Failed);
+                self.fail(failure, now)
+            }
+            (DeliveryNews::Done(news) | DeliveryNews::Failed(Failure { evidence: news, .. }), Some(failure)) => {
+                format!("{}; {news}", self.fail(failure, now))
+            }
+            (DeliveryNews::Done(news), None) => {
+                self.state = State::Succeeded;
+                self.ended_at = Some(now);
+                format!("succeeded; {news}")
+            }
+        }
     }
 
     fn see(&mut self, sighting: Sighting, now: Timestamp) -> String {
@@ -294,7 +378,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_job_at_rest_has_no_live_attempt_and_only_a_user_moves_it(steps in prop::collection::vec(0..10u8, 0..40)) {
+        fn a_job_at_rest_has_no_live_attempt_and_only_a_user_moves_it(steps in prop::collection::vec(0..15u8, 0..40)) {
             let mut status = Status::queued(NOW);
             for step in steps {
                 let attempt = status.attempt.unwrap_or_else(AttemptId::random);
@@ -307,11 +391,19 @@ mod tests {
                     5 => Input::Seen(attempt, Sighting::Pending("busy".into())),
                     6 => Input::Seen(attempt, Sighting::Running(NOW)),
                     7 => Input::Seen(attempt, ended(None, false)),
+                    11 => Input::Delivery(DeliveryNews::Progress(TransferProgress::default())),
+                    12 => Input::Delivery(DeliveryNews::Done("sent".into())),
+                    13 => Input::Delivery(DeliveryNews::Failed(failure())),
+                    14 => Input::Redeliver,
+                    10 => Input::Seen(attempt, ended(None, false)),
                     _ => Input::Seen(attempt, ended(Some(failure()), step == 8)),
                 };
-                let Ok(Some(Change { status: next, message })) = status.apply(input, NOW) else { continue };
+                let Ok(Some(change)) = status.apply(input, NOW) else { continue };
+                let is_put_off = matches!(step, 9 | 10) && change.ends_a_run();
+                let Change { status: next, message } = if is_put_off { change.after_delivery() } else { change };
+                prop_assert_eq!(next.is_delivering(), next.state == State::Running && next.attempt.is_none());
                 prop_assert!(!message.is_empty());
-                prop_assert!(!status.state.is_at_rest() || step <= 2);
+                prop_assert!(!status.state.is_at_rest() || step <= 2 || step == 14);
                 prop_assert!(!next.state.is_at_rest() || next.attempt.is_none());
                 prop_assert!(status.attempt.is_none() || next.attempt == status.attempt || step >= 7);
                 prop_assert_eq!(next.state.has_ended(), next.ended_at.is_some());

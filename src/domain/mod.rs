@@ -10,5 +10,7 @@ pub mod model;
 pub mod program;
 pub mod resources;
 pub mod secret;
+pub mod source;
 pub mod time;
 pub mod user;
+pub mod workspace;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     about::About,
-    ids::{DatasetId, JobId, ModelId, UserId},
+    ids::{DatasetId, JobId, ModelId, UserId, WorkspaceId},
     secret::Secret,
     time::Timestamp,
 };
@@ -28,6 +28,8 @@ pub struct Model {
     /// Picks the best epoch; the network's main metric if unset.
     pub metric: Option<String>,
     pub checkpoint: CheckpointChoice,
+    /// Gets the results and the log of each job, if it has a bucket.
+    pub workspace: Option<WorkspaceId>,
     /// Set for the catalogue's pretrained models, which are never stored.
     #[serde(skip)]
     pub built_in: Option<BuiltIn>,
@@ -53,6 +55,7 @@ impl Model {
             pretrained: Vec::new(),
             metric: None,
             checkpoint: CheckpointChoice::default(),
+            workspace: None,
             built_in: None,
             automl: Automl::default(),
             published: false,

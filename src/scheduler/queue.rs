@@ -12,6 +12,7 @@ use crate::{
         ids::{JobId, UserId},
         lifecycle::State,
         resources::Device,
+        source::{Pull, dataset_unavailable},
         time::Timestamp,
     },
     executor::Capacity,
@@ -74,9 +75,7 @@ fn hold(job: &QueuedJob) -> Option<Lot> {
         None | Some((_, Some(State::Succeeded))) => match &job.weights {
             None => Some(wait("weights", "the server is fetching its pretrained weights")),
             Some(Err(problem)) => Some(Lot::Abandon(Finding::new("weights-fetch", problem.as_str()))),
-            Some(Ok(())) => {
-                job.arriving_dataset.map(|dataset| wait("dataset", format!("dataset {dataset} is still arriving")))
-            }
+            Some(Ok(())) => hold_for_datasets(job),
         },
         Some((parent, Some(State::Failed))) => Some(parent_failed(parent, "had to succeed first, and it failed")),
         Some((parent, Some(State::Canceled))) => Some(parent_failed(parent, "had to succeed first, and was canceled")),
@@ -84,6 +83,18 @@ fn hold(job: &QueuedJob) -> Option<Lot> {
         Some((parent, Some(state))) => {
             Some(wait("parent", format!("waiting for job {parent}, which is {}", state.name())))
         }
+    }
+}
+
+fn hold_for_datasets(job: &QueuedJob) -> Option<Lot> {
+    match &job.pull {
+        Some(Pull { dataset, failure: Some(failure), .. }) => {
+            Some(Lot::Abandon(dataset_unavailable(*dataset, &failure.message)))
+        }
+        Some(Pull { dataset, progress, .. }) => {
+            Some(wait("dataset", format!("dataset {dataset} is still arriving: {progress}")))
+        }
+        None => job.arriving_dataset.map(|dataset| wait("dataset", format!("dataset {dataset} is still arriving"))),
     }
 }
 

@@ -7,12 +7,12 @@ use crate::{
         failure::Finding,
         ids::{AttemptId, JobId},
         job::{Attempt, Job},
-        lifecycle::{Input, Outcome, Sighting},
+        lifecycle::{Input, Outcome, Sighting, State},
         resources::Device,
         time::Timestamp,
     },
     executor::Ending,
-    service::{Pool, Result, Service},
+    service::{Pool, Result, Service, deliver_first},
     store::{Drain, Fence, PoolReport, Session},
 };
 
@@ -26,6 +26,7 @@ pub struct Recorder<'a> {
 async fn apply(session: &mut Session, job: JobId, input: Input) -> Result<Option<Job>> {
     let Some(mut job) = session.lock_job(job).await? else { return Ok(None) };
     let Ok(Some(change)) = job.status.apply(input, Timestamp::now()) else { return Ok(None) };
+    let change = deliver_first(session, &job, change).await?;
     session.change_job(&mut job, change).await?;
     Ok(Some(job))
 }
@@ -113,7 +114,8 @@ impl Recorder<'_> {
         if let Some(at) = started_at {
             self.started(&mut session, job, attempt, at).await?;
         }
-        let outcome = failure.as_ref().map_or(after.status.state.name(), |failure| &failure.cause);
+        let state = if after.status.is_delivering() { State::Succeeded } else { after.status.state };
+        let outcome = failure.as_ref().map_or(state.name(), |failure| &failure.cause);
         session.end_attempt(attempt.id, ended_at, outcome).await?;
         if let Some(failure) = failure.as_ref().filter(|_| judgement.gpus_are_faulty) {
             for device in &attempt.devices {

@@ -37,10 +37,20 @@ pub(super) fn visible(caller: &Caller, id: DatasetId, dataset: Option<Dataset>) 
 
 impl Service {
     pub async fn create_dataset(&self, caller: &Caller, new: NewDataset) -> Result<Dataset> {
+        let dataset = self.blank_dataset(caller, new)?;
+        tokio::fs::create_dir_all(self.layout.dataset(&dataset)).await?;
+        let mut session = self.store.write().await?;
+        session.save_dataset(&dataset).await?;
+        session.commit().await?;
+        Ok(dataset)
+    }
+
+    /// Checked, and not yet stored.
+    pub(super) fn blank_dataset(&self, caller: &Caller, new: NewDataset) -> Result<Dataset> {
         check_about(caller, &new.about, false)?;
         let (release, format) = self.resolve_dataset_type(&new).map_err(Error::Invalid)?;
         let now = Timestamp::now();
-        let dataset = Dataset {
+        Ok(Dataset {
             id: DatasetId::random(),
             owner: caller.user.id,
             about: new.about,
@@ -49,14 +59,12 @@ impl Service {
             release,
             filled: false,
             arriving: false,
+            source: None,
+            source_version: None,
+            pull: None,
             created_at: now,
             updated_at: now,
-        };
-        tokio::fs::create_dir_all(self.layout.dataset(&dataset)).await?;
-        let mut session = self.store.write().await?;
-        session.save_dataset(&dataset).await?;
-        session.commit().await?;
-        Ok(dataset)
+        })
     }
 
     /// The release and the format.
@@ -97,15 +105,20 @@ impl Service {
     }
 
     pub async fn dataset_folder(self: &Arc<Self>, caller: &Caller, id: DatasetId) -> Result<Folder> {
-        let dir = self.layout.dataset(&self.dataset(caller, id).await?);
-        self.blocking(move |_| Ok(Folder::open(&dir)?)).await
+        let dataset = self.dataset(caller, id).await?;
+        self.blocking(move |service| {
+            service.check_in_place(&dataset).map_err(Error::Conflict)?;
+            Ok(Folder::open(&service.layout.dataset(&dataset))?)
+        })
+        .await
     }
 
     /// The classes of some datasets together, in the order in which they are first named.
     pub async fn classes(self: &Arc<Self>, datasets: Vec<Dataset>) -> Result<Vec<String>> {
         let classes = self.blocking(move |service| {
             let mut seen = std::collections::HashSet::new();
-            let named = datasets.iter().flat_map(|set| catalog::layout::classes(&service.layout.dataset(set)));
+            let readable = datasets.iter().filter(|set| service.check_in_place(set).is_ok());
+            let named = readable.flat_map(|set| catalog::layout::classes(&service.layout.dataset(set)));
             Ok(named.filter(|class| seen.insert(class.clone())).collect())
         });
         classes.await
@@ -133,13 +146,13 @@ impl Service {
         Ok(dataset)
     }
 
-    /// Deletes its files, and its own jobs with their results.
+    /// Deletes its files unless they are used in place, and its own jobs with their results. Ends its pull.
     pub async fn delete_dataset(self: &Arc<Self>, caller: &Caller, id: DatasetId) -> Result<Dataset> {
         let mut session = self.store.write().await?;
         let dataset = visible(caller, id, session.lock_dataset(id).await?)?;
         require_owner(caller, dataset.owner, "dataset")?;
         require_deletable(&dataset.about, "dataset")?;
-        let obstacle = if dataset.arriving {
+        let obstacle = if session.dataset_has_uploads(id).await? {
             Some("data is still arriving in the dataset; wait for that to end")
         } else if session.dataset_has_models(id).await? {
             Some("a model uses the dataset; delete that model or take the dataset out of it first")
@@ -152,7 +165,7 @@ impl Service {
             return Err(Error::Conflict(obstacle.to_owned()));
         }
         let mut folders = self.delete_jobs_of(&mut session, Subject::Dataset(id)).await?;
-        folders.extend([self.layout.dataset(&dataset), self.layout.dataset_outputs(dataset.owner, id)]);
+        folders.extend([self.layout.own_dataset(&dataset), self.layout.dataset_outputs(dataset.owner, id)]);
         session.delete_dataset(id).await?;
         self.commit_deletion(session, folders).await?;
         Ok(dataset)

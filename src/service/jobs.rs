@@ -11,7 +11,7 @@ use crate::{
     domain::{
         ids::JobId,
         job::{Event, Job, Subject, Task, TrialPlace, Work},
-        lifecycle::Input,
+        lifecycle::{Delivery, Input},
         time::Timestamp,
         user::Caller,
     },
@@ -92,9 +92,13 @@ impl Service {
     }
 
     /// Queues a paused or ended job for another attempt on the same results, with `spec` merged over its own.
+    /// If only its delivery failed and no `spec` is given, only that is done again.
     pub async fn resume_job(self: &Arc<Self>, caller: &Caller, id: JobId, spec: Option<Value>) -> Result<Job> {
         let job = search::as_launched(self.job(caller, id).await?);
         job.status.apply(Input::Resume, Timestamp::now()).map_err(Error::Conflict)?;
+        if job.status.delivery == Some(Delivery::Failed) && spec.is_none() {
+            return self.steer(self.store.write().await?, caller, id, Input::Redeliver).await;
+        }
         self.check_trial_may_resume(&job).await?;
         let pool = self.pool_for(Some(&job.pool))?;
         let mut work = self.stored_work(id).await?;
@@ -127,7 +131,7 @@ impl Service {
         let mut job = visible(caller, id, session.lock_job(id).await?)?;
         if let Some(change) = job.status.apply(input.clone(), Timestamp::now()).map_err(Error::Conflict)? {
             session.change_job(&mut job, change).await?;
-            if job.search.is_some() && !matches!(input, Input::Resume) {
+            if job.search.is_some() && matches!(input, Input::Cancel | Input::Pause) {
                 search::stop_trials(&mut session, id, &input).await?;
             }
             session.commit().await?;

@@ -24,6 +24,7 @@ use crate::{
         program::Program,
         resources::{Device, Resources},
         secret::HIDDEN,
+        source::dataset_unavailable,
     },
     executor::{Capacity, Description, Launch, Mount, MountKind},
     progress::Goal,
@@ -209,6 +210,9 @@ impl Service {
 
     /// A dataset that is still arriving is checked at launch.
     fn check_layouts(&self, inputs: &Inputs, work: &Work) -> Refusable<()> {
+        for dataset in inputs.datasets.values() {
+            self.check_source(dataset).map_err(|why| dataset_unavailable(dataset.id, &why))?;
+        }
         let task = match &work.task {
             Task::Action(task) if task.spec_text.is_none() => task,
             Task::Action(_) | Task::Command(_) => return Ok(()),

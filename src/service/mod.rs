@@ -2,6 +2,7 @@
 
 mod chores;
 mod datasets;
+mod deliveries;
 mod error;
 mod jobs;
 mod launch;
@@ -10,30 +11,37 @@ mod outcome;
 mod outputs;
 mod pools;
 mod publishing;
+mod pulls;
 mod request_checks;
 mod search;
+mod sources;
 mod specs;
 mod submit;
+mod transfers;
 mod uploads;
 mod users;
 mod waiting;
 mod weights;
 mod weights_fetch;
+mod workspaces;
 
 use std::{collections::BTreeMap, sync::Arc};
 
 pub use datasets::NewDataset;
+pub use deliveries::deliver_first;
 pub use error::{Error, Result};
 pub use launch::Plan;
 pub use models::NewModel;
 pub use outputs::{Log, LogRequest};
 pub use pools::{GpuUsage, Pool, PoolStatus};
 pub use search::SearchReport;
+pub use sources::SourceRequest;
 pub use submit::{JobRequest, TaskRequest};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 pub use users::{UserChanges, install_admin, nullable};
 pub use waiting::JobReport;
+pub use workspaces::NewBucket;
 
 use crate::{
     catalog::Catalog,
@@ -49,6 +57,7 @@ use crate::{
     progress,
     storage::Layout,
     store::Store,
+    vault::Vault,
 };
 
 pub struct Service {
@@ -62,6 +71,7 @@ pub struct Service {
     /// Ends the loops, and the requests that would otherwise wait for a job.
     pub shutdown: CancellationToken,
     diagnoser: Diagnoser,
+    vault: Vault,
     logs: logs::Hub,
     progress: progress::Cache,
     chores: Notify,
@@ -79,6 +89,7 @@ impl Service {
         config: Config,
         store: Store,
         layout: Layout,
+        vault: Vault,
         pools: BTreeMap<String, Pool>,
         identity: Identity,
     ) -> anyhow::Result<Arc<Self>> {
@@ -93,6 +104,7 @@ impl Service {
             config,
             store,
             layout,
+            vault,
             pools,
             identity,
             metrics: Metrics::default(),

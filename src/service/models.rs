@@ -79,6 +79,9 @@ impl Service {
         if model.pretrained != before.pretrained {
             self.check_pretrained(&mut session, caller, &model).await?;
         }
+        if model.workspace != before.workspace {
+            self.check_model_workspace(&mut session, caller, &model).await?;
+        }
         session.save_model(&model).await?;
         session.commit().await?;
         Ok(model)

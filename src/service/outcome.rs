@@ -104,12 +104,16 @@ impl Service {
     /// The failure of a job that has no attempt.
     pub async fn explain_unstarted(self: &Arc<Self>, job: JobId, finding: Finding) -> Result<Failure> {
         self.blocking(move |service| {
-            let failure =
-                service.diagnoser.diagnose(io::empty(), &Hints { finding: Some(&finding), ..Hints::default() });
+            let failure = service.explain_finding(finding);
             service.log_failure_if_silent(job, 0, &failure, false);
             Ok(failure)
         })
         .await
+    }
+
+    /// Adds the remedy.
+    pub(super) fn explain_finding(&self, finding: Finding) -> Failure {
+        self.diagnoser.diagnose(io::empty(), &Hints { finding: Some(&finding), ..Hints::default() })
     }
 
     /// A job whose program never ran would otherwise fail with an empty log. Doing this twice writes once.

@@ -107,7 +107,8 @@ impl Service {
         let upload = upload.ok_or_else(|| anyhow::anyhow!("a new upload's folder is locked"))?;
         let admitted = async {
             let mut session = self.store.write().await?;
-            session.lock_dataset(id).await?.ok_or_else(|| Error::missing("dataset", id))?;
+            let dataset = session.lock_dataset(id).await?.ok_or_else(|| Error::missing("dataset", id))?;
+            super::sources::make_way_for_upload(&mut session, &dataset).await?;
             if session.dataset_has_live_jobs(id).await? {
                 let message = "a running job uses this dataset; wait for it to end, or upload to a new dataset";
                 return Err(Error::Conflict(message.to_owned()));

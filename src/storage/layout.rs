@@ -54,7 +54,18 @@ impl Layout {
         self.root.join(format!("uploads/{id}"))
     }
 
+    /// Holds a folder for each pull that is under way.
+    pub fn pulls(&self) -> PathBuf {
+        self.root.join("pulls")
+    }
+
+    /// Where its files are, which for a dataset that is used in place is outside the data folder.
     pub fn dataset(&self, dataset: &Dataset) -> PathBuf {
+        dataset.in_place().map_or_else(|| self.own_dataset(dataset), Path::to_owned)
+    }
+
+    /// The folder that the server may replace or remove.
+    pub fn own_dataset(&self, dataset: &Dataset) -> PathBuf {
         self.root.join(format!("users/{}/datasets/{}", dataset.owner, dataset.id))
     }
 

@@ -5,12 +5,14 @@
 pub mod archive;
 mod bundle;
 mod folder;
+mod in_place;
 mod layout;
 mod streaming;
 pub mod text;
 
 pub use bundle::Bundle;
 pub use folder::{Entry, FileChunks, Folder};
+pub use in_place::Roots;
 pub use layout::{Layout, if_present};
 pub use streaming::{Chunks, read_ahead};
 

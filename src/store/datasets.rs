@@ -4,13 +4,17 @@ use super::{Result, Row, Session, args, sql::Json};
 use crate::domain::{
     dataset::Dataset,
     ids::{DatasetId, UploadId, UserId},
+    source::Pull,
 };
 
 const SELECT: &str =
-    "SELECT body, (SELECT COUNT(*) FROM uploads WHERE dataset_id = datasets.id) AS uploads FROM datasets";
+    "SELECT body, pull, (SELECT COUNT(*) FROM uploads WHERE uploads.dataset_id = datasets.id) AS uploads
+    FROM datasets LEFT JOIN pulls ON pulls.dataset_id = datasets.id";
 
 fn dataset(row: &Row) -> Result<Dataset> {
-    Ok(Dataset { arriving: row.get("uploads")?, ..row.json("body")? })
+    let pull: Option<Pull> = row.optional("pull")?.map(|Json(pull)| pull);
+    let arriving = row.get("uploads")? || pull.as_ref().is_some_and(|pull| pull.failure.is_none());
+    Ok(Dataset { arriving, pull, ..row.json("body")? })
 }
 
 impl Session {
@@ -40,11 +44,16 @@ impl Session {
 
     pub async fn delete_dataset(&mut self, id: DatasetId) -> Result<()> {
         self.delete_saved_specs(id.0).await?;
+        self.delete_pull(id).await?;
         self.run("DELETE FROM datasets WHERE id = $1", args![id]).await
     }
 
     pub async fn dataset_has_models(&mut self, id: DatasetId) -> Result<bool> {
         self.any("SELECT 1 FROM model_datasets WHERE dataset_id = $1 LIMIT 1", args![id]).await
+    }
+
+    pub async fn dataset_has_uploads(&mut self, id: DatasetId) -> Result<bool> {
+        self.any("SELECT 1 FROM uploads WHERE dataset_id = $1 LIMIT 1", args![id]).await
     }
 
     pub async fn dataset_has_live_jobs(&mut self, id: DatasetId) -> Result<bool> {

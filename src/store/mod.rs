@@ -18,6 +18,7 @@ mod searches;
 mod sql;
 mod users;
 mod weights;
+mod workspaces;
 
 use std::sync::Arc;
 

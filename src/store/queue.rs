@@ -1,10 +1,11 @@
 //! What the planner needs to know of the queue, without the rest of each job.
 
-use super::{Result, Session, args, jobs::state};
+use super::{Result, Session, args, jobs::state, sql::Json};
 use crate::domain::{
     ids::{DatasetId, JobId, UserId},
     lifecycle::{State, Status},
     resources::Resources,
+    source::Pull,
 };
 
 #[derive(Debug)]
@@ -17,6 +18,8 @@ pub struct QueuedJob {
     /// With no state if it has been deleted.
     pub parent: Option<(JobId, Option<State>)>,
     pub arriving_dataset: Option<DatasetId>,
+    /// Of one of its datasets; one that has failed, if there is any.
+    pub pull: Option<Pull>,
     /// `None` while its pretrained weights are being fetched; then why they could not be, if so.
     pub weights: Option<std::result::Result<(), String>>,
 }
@@ -28,7 +31,9 @@ impl Session {
             "SELECT job.id, job.owner_id, job.priority, job.resources, job.status, job.parent_id,
                 parent.state AS parent_state, weights.models, weights.answered_for, weights.problem,
                 (SELECT MIN(used.dataset_id) FROM job_datasets used JOIN uploads USING (dataset_id)
-                 WHERE used.job_id = job.id) AS arriving_dataset
+                 WHERE used.job_id = job.id) AS arriving_dataset,
+                (SELECT pull FROM job_datasets used JOIN pulls USING (dataset_id)
+                 WHERE used.job_id = job.id ORDER BY failed DESC, dataset_id LIMIT 1) AS pull
              FROM jobs job LEFT JOIN jobs parent ON parent.id = job.parent_id
                 LEFT JOIN job_weights weights ON weights.job_id = job.id
              WHERE job.state = 'queued' AND job.pool = $1 AND job.search IS NULL
@@ -49,6 +54,7 @@ impl Session {
                     status,
                     parent: row.optional("parent_id")?.map(|id| (id, parent_state)),
                     arriving_dataset: row.optional("arriving_dataset")?,
+                    pull: row.optional("pull")?.map(|Json(pull)| pull),
                 })
             },
         )

@@ -141,7 +141,19 @@ macro_rules! text_columns {
         }
     )*};
 }
-text_columns!(String, uuid::Uuid, InstallationId, UserId, KeyId, DatasetId, UploadId, ModelId, JobId, AttemptId);
+text_columns!(
+    String,
+    uuid::Uuid,
+    InstallationId,
+    UserId,
+    KeyId,
+    DatasetId,
+    UploadId,
+    WorkspaceId,
+    ModelId,
+    JobId,
+    AttemptId
+);
 
 macro_rules! integer_columns {
     ($($kind:ty),*) => {$(

@@ -38,6 +38,7 @@ struct Belongings {
     dataset_job: String,
     model: String,
     job: String,
+    workspace: String,
 }
 
 impl Belongings {
@@ -50,9 +51,10 @@ impl Belongings {
         let dataset_job = owner.run(json!({"name": PRIVATE, "dataset": dataset["id"], "action": "convert"})).await;
         let model = owner.classification_model(json!({"name": PRIVATE, "encryption_key": PRIVATE})).await;
         let job = owner.run(json!({"name": PRIVATE, "model": model["id"], "action": "train"})).await;
-        let [key, dataset, dataset_job, model, job] =
-            [key, dataset, dataset_job, model, job].map(|it| id(&it).to_owned());
-        Self { user, key, dataset, dataset_job, model, job }
+        let workspace = owner.post("workspaces", json!({"name": PRIVATE})).await.json();
+        let [key, dataset, dataset_job, model, job, workspace] =
+            [key, dataset, dataset_job, model, job, workspace].map(|it| id(&it).to_owned());
+        Self { user, key, dataset, dataset_job, model, job, workspace }
     }
 
     /// The path with `user` as its user and these belongings as its objects, and whether it names any of them.
@@ -69,6 +71,7 @@ impl Belongings {
                 (_, "path") => (if path.contains("/dataset") { "file" } else { "train/status.json" }, false),
                 ("user", _) => (user, user == self.user),
                 ("key", _) => (&*self.key, true),
+                ("workspace", _) => (&*self.workspace, true),
                 ("dataset", _) => (&*self.dataset, true),
                 ("model" | "experiment", _) => (&*self.model, true),
                 ("job", _) => (&**if path.contains("/dataset") { &self.dataset_job } else { &self.job }, true),
@@ -76,7 +79,7 @@ impl Belongings {
                 ("pool", _) => ("local", false),
                 ("network", _) => ("classification_timm", false),
                 ("org", _) => ("org", false),
-                ("inference_microservice" | "workspace", _) => (&*self.job, true),
+                ("inference_microservice", _) => (&*self.job, true),
                 _ => panic!("teach this test what {segment} is in {path}"),
             };
             names_one |= is_theirs;
@@ -96,7 +99,7 @@ impl Belongings {
 
     async fn as_seen_by(&self, client: &Client) -> Vec<Value> {
         let mut seen = Vec::new();
-        for path in ["jobs", "datasets", "models", "me", &format!("users/{}/keys", self.user)] {
+        for path in ["jobs", "datasets", "models", "workspaces", "me", &format!("users/{}/keys", self.user)] {
             seen.push(client.get(path).await.json());
         }
         seen
@@ -163,6 +166,10 @@ async fn another_users_objects_cannot_be_named_in_a_body_or_a_filter() {
     stranger.post("jobs", json!({"dataset": things.dataset, "action": "convert"})).await.refused(404, &[]);
     let model = json!({"network": "dino", "train_datasets": [things.dataset]});
     stranger.post("models", model).await.refused(400, &["train_datasets", "there is no"]);
+    for (path, fields) in [("models", json!({"network": "dino"})), ("datasets", json!({"source": "/data"}))] {
+        let body = with(fields, json!({"workspace": things.workspace}));
+        stranger.post(path, body).await.refused(400, &["workspace", "there is no"]);
+    }
     for filter in [format!("owner={}", things.user), format!("model={}", things.model), format!("name={PRIVATE}")] {
         assert_eq!(stranger.get(&format!("jobs?{filter}")).await.json()["jobs"], json!([]));
     }

@@ -15,6 +15,8 @@ mod openapi;
 mod queue;
 mod search;
 mod server;
+mod sources;
 mod tao;
 mod users;
 mod weights;
+mod workspaces;

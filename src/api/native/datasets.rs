@@ -24,12 +24,13 @@ use crate::{
     domain::{
         about::About,
         dataset::{Dataset, PLAIN_FILES},
-        ids::{DatasetId, UserId},
+        ids::{DatasetId, UserId, WorkspaceId},
         job::Subject,
+        source::{PullFailure, Source, TransferProgress},
         time::Timestamp,
         user::Caller,
     },
-    service::{NewDataset, Result, Service},
+    service::{Error, NewDataset, Result, Service, SourceRequest},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -43,8 +44,14 @@ pub struct DatasetView {
     format: String,
     /// The TAO release that defines its actions.
     release: Option<String>,
-    /// `empty`, `arriving` or `ready`.
+    /// `empty`, `arriving`, `ready`, or `failed` after a pull that did.
     state: &'static str,
+    /// Shown to its owner and to admins, without a URL's password or query.
+    source: Option<String>,
+    workspace: Option<WorkspaceId>,
+    /// Of a pull that is under way or has failed.
+    progress: Option<TransferProgress>,
+    failure: Option<PullFailure>,
     actions: Vec<String>,
     owner: UserId,
     public: bool,
@@ -55,12 +62,17 @@ pub struct DatasetView {
 }
 
 pub fn view(service: &Service, caller: &Caller, dataset: Dataset) -> DatasetView {
+    let failure = dataset.pull_failure().cloned();
+    let source = dataset.source.as_ref().filter(|_| caller.user.acts_for(dataset.owner));
     DatasetView {
         actions: service
             .network_of_dataset(&dataset)
             .map(|kind| kind.action_names_for(&dataset.format))
             .unwrap_or_default(),
         env: variables(&dataset.about.env, caller, dataset.owner),
+        source: source.map(Source::uri),
+        workspace: source.and_then(Source::workspace),
+        progress: dataset.pull.as_ref().map(|pull| pull.progress),
         id: dataset.id,
         name: dataset.about.name,
         description: dataset.about.description,
@@ -69,9 +81,11 @@ pub fn view(service: &Service, caller: &Caller, dataset: Dataset) -> DatasetView
         release: Some(dataset.release).filter(|release| !release.is_empty()),
         state: match (dataset.arriving, dataset.filled) {
             (true, _) => "arriving",
+            _ if failure.is_some() => "failed",
             (false, true) => "ready",
             (false, false) => "empty",
         },
+        failure,
         owner: dataset.owner,
         public: dataset.about.public,
         read_only: dataset.about.read_only,
@@ -96,9 +110,28 @@ pub struct DatasetFields {
     read_only: Option<bool>,
     /// For the dataset's own jobs.
     env: Option<BTreeMap<String, String>>,
+    /// Where to pull its files from: `s3://bucket/folder`, `azure://container/folder`, a path in the workspace's
+    /// bucket, an HTTP or HTTPS URL, or `file:///folder` to use a folder in place.
+    source: Option<String>,
+    /// Whose credentials read the source; by default your newest workspace with that bucket.
+    workspace: Option<WorkspaceId>,
+    /// Whether the source's archives are unpacked; by default true.
+    unpack: Option<bool>,
+    /// Whether a wrong layout fails the pull; by default true.
+    check: Option<bool>,
 }
 
 impl DatasetFields {
+    fn take_source(&mut self) -> Result<Option<SourceRequest>> {
+        let Self { workspace, unpack, check, .. } = *self;
+        let (is_set, unpack, check) =
+            (workspace.is_some() || unpack.or(check).is_some(), unpack != Some(false), check != Some(false));
+        match self.source.take() {
+            None if is_set => Err(Error::Invalid("`workspace`, `unpack` and `check` go with a `source`".to_owned())),
+            source => Ok(source.map(|uri| SourceRequest { uri, workspace, unpack, check })),
+        }
+    }
+
     /// Gives the type, format and release.
     fn apply(self, about: &mut About) -> [Option<String>; 3] {
         let Self { name, description, public, read_only, env, .. } = self;
@@ -107,18 +140,22 @@ impl DatasetFields {
     }
 }
 
-/// Create an empty dataset
+/// Create a dataset, empty or with a source that is pulled in the background
 #[utoipa::path(post, path = "/taod/v1/datasets", tag = "datasets", request_body = DatasetFields,
     responses((status = 201, body = DatasetView)))]
 pub async fn create(
     State(service): App,
     caller: Caller,
-    JsonBody(fields): JsonBody<DatasetFields>,
+    JsonBody(mut fields): JsonBody<DatasetFields>,
 ) -> Result<(StatusCode, Json<DatasetView>)> {
-    let mut about = About::default();
+    let (mut about, source) = (About::default(), fields.take_source()?);
     let [kind, format, release] = fields.apply(&mut about);
     let new = NewDataset { about, kind: kind.unwrap_or_else(|| PLAIN_FILES.to_owned()), format, release };
-    Ok((StatusCode::CREATED, Json(view(&service, &caller, service.create_dataset(&caller, new).await?))))
+    let dataset = match source {
+        Some(source) => service.create_dataset_from(&caller, new, source).await?,
+        None => service.create_dataset(&caller, new).await?,
+    };
+    Ok((StatusCode::CREATED, Json(view(&service, &caller, dataset))))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -140,15 +177,16 @@ pub async fn get(State(service): App, caller: Caller, Path(id): Path<DatasetId>)
     Ok(Json(view(&service, &caller, service.dataset(&caller, id).await?)))
 }
 
-/// Change some of a dataset's fields
+/// Change some of a dataset's fields; a `source` is pulled, and replaces its files
 #[utoipa::path(patch, path = "/taod/v1/datasets/{id}", tag = "datasets", params(("id" = DatasetId, Path)),
     request_body = DatasetFields, responses((status = 200, body = DatasetView)))]
 pub async fn update(
     State(service): App,
     caller: Caller,
     Path(id): Path<DatasetId>,
-    JsonBody(fields): JsonBody<DatasetFields>,
+    JsonBody(mut fields): JsonBody<DatasetFields>,
 ) -> Result<Json<DatasetView>> {
+    let source = fields.take_source()?;
     let updated = service.update_dataset(&caller, id, |dataset| {
         let [kind, format, release] = fields.apply(&mut dataset.about);
         replace(&mut dataset.kind, kind);
@@ -156,7 +194,18 @@ pub async fn update(
         replace(&mut dataset.release, release);
         Ok(())
     });
-    Ok(Json(view(&service, &caller, updated.await?)))
+    let mut dataset = updated.await?;
+    if source.is_some() {
+        dataset = service.pull_dataset(&caller, id, source).await?;
+    }
+    Ok(Json(view(&service, &caller, dataset)))
+}
+
+/// Pull a dataset from its source again, in the background
+#[utoipa::path(post, path = "/taod/v1/datasets/{id}/pull", tag = "datasets", params(("id" = DatasetId, Path)),
+    responses((status = 200, body = DatasetView)))]
+pub async fn pull(State(service): App, caller: Caller, Path(id): Path<DatasetId>) -> Result<Json<DatasetView>> {
+    Ok(Json(view(&service, &caller, service.pull_dataset(&caller, id, None).await?)))
 }
 
 /// Delete a dataset that nothing uses, with its files and its own jobs

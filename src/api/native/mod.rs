@@ -11,6 +11,7 @@ mod pools;
 mod search_view;
 mod submit;
 mod users;
+mod workspaces;
 
 use std::collections::BTreeMap;
 
@@ -47,6 +48,9 @@ pub fn routes() -> Routes {
         .with(routes!(datasets::files))
         .with(routes!(datasets::file))
         .with(routes!(datasets::schema))
+        .with(routes!(datasets::pull))
+        .with(routes!(workspaces::create, workspaces::list))
+        .with(routes!(workspaces::get, workspaces::update, workspaces::delete))
         .with(routes!(models::create, models::list))
         .with(routes!(models::get, models::update, models::delete))
         .with(routes!(models::schema))

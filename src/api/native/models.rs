@@ -16,7 +16,7 @@ use crate::{
     },
     automl::Automl,
     domain::{
-        ids::{DatasetId, JobId, ModelId, UserId},
+        ids::{DatasetId, JobId, ModelId, UserId, WorkspaceId},
         job::Subject,
         model::{BuiltIn, CheckpointMethod, Model},
         time::Timestamp,
@@ -44,6 +44,7 @@ pub struct ModelView {
     metric: Option<String>,
     checkpoint: CheckpointMethod,
     checkpoint_epochs: BTreeMap<JobId, u32>,
+    workspace: Option<WorkspaceId>,
     automl: Automl,
     /// Shown to the model's owner alone.
     encryption_key: Option<String>,
@@ -75,6 +76,7 @@ fn view(service: &Service, caller: &Caller, model: Model) -> ModelView {
         metric: model.metric,
         checkpoint: model.checkpoint.method,
         checkpoint_epochs: model.checkpoint.epochs,
+        workspace: model.workspace,
         automl: model.automl,
         owner: model.owner,
         public: model.about.public,
@@ -110,6 +112,9 @@ pub struct ModelFields {
     checkpoint: Option<CheckpointMethod>,
     /// For `checkpoint: "epoch"`, by parent job.
     checkpoint_epochs: Option<BTreeMap<JobId, u32>>,
+    /// Its bucket gets each job's results and log before the job ends.
+    #[serde(default, deserialize_with = "nullable")]
+    workspace: Option<Option<WorkspaceId>>,
     /// Replaces all of the model's AutoML settings.
     automl: Option<Automl>,
     encryption_key: Option<String>,
@@ -131,6 +136,7 @@ impl ModelFields {
         replace(&mut model.datasets.inference, self.inference_dataset);
         replace(&mut model.datasets.calibration, self.calibration_dataset);
         replace(&mut model.pretrained, self.pretrained);
+        replace(&mut model.workspace, self.workspace);
         replace(&mut model.metric, self.metric);
         replace(&mut model.checkpoint.method, self.checkpoint);
         replace(&mut model.checkpoint.epochs, self.checkpoint_epochs);

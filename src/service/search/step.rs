@@ -34,7 +34,8 @@ impl<'a> Step<'a> {
     /// The jobs whose next change calls for another step: none if one is due at once, `None` if the search is at rest.
     pub async fn take(service: &'a Arc<Service>, fence: &'a Fence, id: JobId) -> Result<Option<Vec<JobId>>> {
         let mut session = service.store.read().await?;
-        let Some(job) = session.job(id).await?.filter(|job| !job.status.state.is_at_rest()) else { return Ok(None) };
+        let is_searching = |job: &Job| !job.status.state.is_at_rest() && !job.status.is_delivering();
+        let Some(job) = session.job(id).await?.filter(is_searching) else { return Ok(None) };
         let Some(report) = SearchReport::read(&mut session, &job).await? else { return Ok(None) };
         drop(session);
         let live = report.trials().filter(|(_, record)| record.is_running()).map(|(trial, _)| trial.id);
@@ -259,6 +260,7 @@ impl<'a> Step<'a> {
 
     async fn apply(&mut self, session: &mut Session, input: Input) -> Result<()> {
         if let Some(change) = self.job.status.apply(input, Timestamp::now()).map_err(Error::Conflict)? {
+            let change = crate::service::deliver_first(session, &self.job, change).await?;
             session.change_job(&mut self.job, change).await?;
         }
         Ok(())

@@ -3,6 +3,7 @@
 //! An upload is unpacked whole into a staging folder first, and moved into the dataset only if all of it was
 //! sound. So a cut-off or refused archive leaves the dataset as it was.
 
+mod assemble;
 mod formats;
 mod merge;
 mod staging;
@@ -11,6 +12,7 @@ mod tests;
 
 use std::{fs::File, io, path::Path};
 
+pub use assemble::{Piece, assemble, stem};
 pub use merge::{check_merge, merge};
 
 #[derive(Clone, Copy, Debug)]

@@ -21,7 +21,7 @@ use super::{
 use crate::storage::text;
 
 const MAX_DEPTH: usize = 64;
-const CLASS_LIST: &str = "classes.txt";
+pub const CLASS_LIST: &str = "classes.txt";
 const MAX_CLASS_LIST_BYTES: u64 = 16 << 20;
 
 pub enum Member {
@@ -203,7 +203,7 @@ fn inner_path(name: &str) -> Result<String, UnpackError> {
 }
 
 /// What macOS, Windows and Jupyter leave among people's files. Trainers take these for images or classes.
-fn is_litter(name: &str) -> bool {
+pub fn is_litter(name: &str) -> bool {
     let known = ["__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"];
     name.starts_with("._") || known.iter().any(|litter| litter.eq_ignore_ascii_case(name))
 }
@@ -246,7 +246,7 @@ fn replacing<T>(place: &Path, create: impl Fn() -> io::Result<T>) -> io::Result<
 }
 
 /// Tells the archive's faults from the disk's.
-fn blame(path: &str, error: io::Error) -> UnpackError {
+pub fn blame(path: &str, error: io::Error) -> UnpackError {
     match error.kind() {
         ErrorKind::AlreadyExists | ErrorKind::IsADirectory | ErrorKind::NotADirectory => {
             Invalid(format!("the archive has {path:?} both as a folder and as a file or link; rename one"))
@@ -309,7 +309,7 @@ fn unwrap(root: &Path, wrapper: &Path) -> io::Result<()> {
 }
 
 /// Trainers read this file line by line, and take a byte-order mark or a blank line for part of a class's name.
-fn tidy_class_list(path: &Path) -> Result<(), UnpackError> {
+pub fn tidy_class_list(path: &Path) -> Result<(), UnpackError> {
     match fs::metadata(path) {
         Ok(metadata) if metadata.is_file() && metadata.len() <= MAX_CLASS_LIST_BYTES => {}
         _ => return Ok(()),

@@ -1,0 +1,82 @@
+//! Streams one remote file to disk, going on from where an earlier try or an earlier server stopped.
+
+use std::{io::SeekFrom, path::Path};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, future::BoxFuture, stream::BoxStream};
+use tokio::{
+    fs::OpenOptions,
+    io::{AsyncSeekExt, AsyncWriteExt, BufWriter},
+};
+
+use super::{FIRST_PAUSE, Fault, FaultKind, LONGEST_PAUSE, Meter, Result};
+use crate::storage::if_present;
+
+pub(super) struct Body {
+    /// The offset that was asked for, or zero.
+    pub start: u64,
+    pub chunks: BoxStream<'static, Result<Bytes>>,
+}
+
+pub(super) struct Download<'a> {
+    pub file: &'a Path,
+    pub max_bytes: u64,
+    pub retries: u32,
+    pub meter: &'a Meter,
+}
+
+impl<'a> Download<'a> {
+    /// `open` asks for the bytes from an offset on. A try that gets further than any before it uses up no retry.
+    pub async fn run(&self, open: &(dyn Fn(u64) -> BoxFuture<'a, Result<Body>> + Sync)) -> Result<()> {
+        let (mut counted, mut furthest, mut retried) = (0, 0, 0);
+        loop {
+            let size = if_present(tokio::fs::metadata(self.file).await)?.map_or(0, |file| file.len());
+            self.count(&mut counted, size);
+            let fault = match async { self.write(open(size).await?, &mut counted).await }.await {
+                Ok(()) => break,
+                Err(fault) if fault.kind == FaultKind::Passing => fault,
+                Err(fault) => return Err(fault),
+            };
+            if counted > furthest {
+                (furthest, retried) = (counted, 0);
+            }
+            if retried == self.retries {
+                return Err(Fault::new(format!("{fault} (retried {retried} times)")));
+            }
+            tokio::time::sleep((FIRST_PAUSE * (1 << retried.min(16))).min(LONGEST_PAUSE)).await;
+            retried += 1;
+        }
+        self.meter.update(|progress| progress.files += 1);
+        Ok(())
+    }
+
+    async fn write(&self, Body { start, mut chunks }: Body, counted: &mut u64) -> Result<()> {
+        // Not opened to append: a server that has lost its lease may still write the same bytes to the same place.
+        let mut file = OpenOptions::new().write(true).create(true).truncate(start == 0).open(self.file).await?;
+        file.seek(SeekFrom::Start(start)).await?;
+        self.count(counted, start);
+        let mut file = BufWriter::with_capacity(256 << 10, file);
+        let copied = async {
+            while let Some(chunk) = chunks.next().await.transpose()? {
+                self.count(counted, *counted + chunk.len() as u64);
+                if *counted > self.max_bytes {
+                    return Err(too_large(self.max_bytes));
+                }
+                file.write_all(&chunk).await?;
+            }
+            Ok(())
+        };
+        let copied = copied.await;
+        file.flush().await?;
+        copied
+    }
+
+    fn count(&self, counted: &mut u64, size: u64) {
+        self.meter.update(|progress| progress.bytes = progress.bytes + size - *counted);
+        *counted = size;
+    }
+}
+
+pub(super) fn too_large(max_bytes: u64) -> Fault {
+    Fault::new(format!("it is larger than {max_bytes} bytes; an admin can raise `limits.max_upload_bytes`"))
+}

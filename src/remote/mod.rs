@@ -1,0 +1,93 @@
+//! Talking to the servers that users name: object stores, and web servers that hold datasets.
+//!
+//! Every connection is made by [`AllowHosts::client`], so none escapes the address check.
+
+mod address;
+mod bucket;
+mod download;
+mod web;
+
+use std::{error::Error, io, sync::Mutex, time::Duration};
+
+pub use address::AllowHosts;
+pub use bucket::{BucketClient, BucketSettings, Object};
+use reqwest::StatusCode;
+pub use web::download_url;
+
+use crate::domain::source::TransferProgress;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// Why a transfer failed, in words for its user.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultKind {
+    /// Worth another try.
+    Passing,
+    Missing,
+    Denied,
+    Other,
+}
+
+pub type Result<T> = std::result::Result<T, Fault>;
+
+impl Fault {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { kind: FaultKind::Other, message: message.into() }
+    }
+
+    pub fn context(self, context: impl std::fmt::Display) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
+    }
+
+    fn answered(status: StatusCode, detail: &str) -> Self {
+        let kind = match status.as_u16() {
+            401 | 403 => FaultKind::Denied,
+            404 => FaultKind::Missing,
+            408 | 429 | 500 | 502..=504 => FaultKind::Passing,
+            _ => FaultKind::Other,
+        };
+        Self { kind, message: format!("the server answered {status}{detail}") }
+    }
+
+    /// One of ours that a library has wrapped, or else the innermost cause: the outer ones quote whole URLs.
+    fn within(error: &(dyn Error + 'static)) -> Self {
+        let chain = || std::iter::successors(Some(error), |&error| error.source());
+        let innermost = || chain().last().map(ToString::to_string).unwrap_or_default();
+        let ours = chain().find_map(|error| error.downcast_ref::<Self>().cloned());
+        ours.unwrap_or_else(|| Self { kind: FaultKind::Passing, message: innermost() })
+    }
+}
+
+impl From<reqwest::Error> for Fault {
+    fn from(error: reqwest::Error) -> Self {
+        Self::within(&error.without_url())
+    }
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::new(format!("the server's data folder: {error}"))
+    }
+}
+
+/// A transfer's progress, written by those who do it and read by whoever reports it.
+#[derive(Debug, Default)]
+pub struct Meter(Mutex<TransferProgress>);
+
+impl Meter {
+    pub fn update(&self, change: impl FnOnce(&mut TransferProgress)) {
+        change(&mut self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner));
+    }
+
+    pub fn read(&self) -> TransferProgress {
+        *self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}

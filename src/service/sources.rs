@@ -1,0 +1,230 @@
+//! Giving a dataset a source: a bucket folder, a URL, or a folder that is used in place.
+
+use std::{path::Path, sync::Arc};
+
+use url::Url;
+
+use super::{Error, NewDataset, Result, Service, datasets::visible, require_owner, workspaces::QUICK_RETRIES};
+use crate::{
+    domain::{
+        dataset::Dataset,
+        ids::{DatasetId, UploadId, WorkspaceId},
+        source::{Place, Pull, Source, TransferProgress},
+        time::Timestamp,
+        user::Caller,
+        workspace::{Provider, Workspace},
+    },
+    storage::{Roots, check_relative_name},
+    store::Session,
+};
+
+#[derive(Clone, Debug)]
+pub struct SourceRequest {
+    /// A bare path is in the workspace's bucket if there is one, and otherwise a folder on the server.
+    pub uri: String,
+    /// For a bucket's URI, by default the caller's newest workspace with that bucket.
+    pub workspace: Option<WorkspaceId>,
+    pub unpack: bool,
+    /// Whether a wrong layout fails the pull.
+    pub check: bool,
+}
+
+impl Service {
+    /// Answers at once; the files arrive in the background.
+    pub async fn create_dataset_from(
+        self: &Arc<Self>,
+        caller: &Caller,
+        new: NewDataset,
+        request: SourceRequest,
+    ) -> Result<Dataset> {
+        let dataset = self.sourced_dataset(caller, new, request).await?;
+        self.begin_first_pull(self.store.write().await?, dataset).await
+    }
+
+    /// The caller's dataset with this source, type and format, or a new one. A bucket folder is listed, so that
+    /// data that has changed there is never taken from an older copy.
+    pub async fn dataset_for_uri(
+        self: &Arc<Self>,
+        caller: &Caller,
+        new: NewDataset,
+        request: SourceRequest,
+    ) -> Result<Dataset> {
+        let mut wanted = self.sourced_dataset(caller, new, request).await?;
+        if let Some(source @ Source { place: Place::Bucket { workspace, bucket, path, .. }, .. }) = &wanted.source {
+            let workspace = self.workspace(caller, *workspace).await?;
+            let listing =
+                async { self.list_source(&self.bucket_client(&workspace, Some(bucket), QUICK_RETRIES)?, path).await };
+            let listing = listing.await.map_err(|fault| Error::Invalid(fault.context(source.uri()).message))?;
+            wanted.source_version = Some(listing.version());
+        }
+        let is_wanted = |dataset: &Dataset| {
+            (dataset.owner, &dataset.kind, &dataset.format) == (wanted.owner, &wanted.kind, &wanted.format)
+                && (&dataset.release, &dataset.source) == (&wanted.release, &wanted.source)
+                && (dataset.source_version == wanted.source_version || !dataset.filled)
+        };
+        let mut session = self.store.write().await?;
+        session.lock_user(wanted.owner).await?;
+        let found = match session.datasets(Some(wanted.owner)).await?.into_iter().find(is_wanted) {
+            Some(listed) => session.lock_dataset(listed.id).await?,
+            None => None,
+        };
+        match found {
+            Some(failed) if failed.pull_failure().is_some() => begin_pull(session, failed).await,
+            Some(dataset) => Ok(dataset),
+            None => self.begin_first_pull(session, wanted).await,
+        }
+    }
+
+    /// Pulls again, from a new source if one is given. Once that has succeeded, it replaces the dataset's files.
+    pub async fn pull_dataset(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: DatasetId,
+        request: Option<SourceRequest>,
+    ) -> Result<Dataset> {
+        require_owner(caller, self.dataset(caller, id).await?.owner, "dataset")?;
+        let source = match request {
+            Some(request) => Some(self.resolve_source(caller, request).await?),
+            None => None,
+        };
+        let mut session = self.store.write().await?;
+        let before = visible(caller, id, session.lock_dataset(id).await?)?;
+        let source = source.or(before.source.clone());
+        let dataset = Dataset { source, updated_at: Timestamp::now(), ..before.clone() };
+        let obstacle = if dataset.source.is_none() {
+            "the dataset has no source; give one"
+        } else if before.filled && before.in_place().is_some() != dataset.in_place().is_some() {
+            "a dataset cannot change between a copy and a folder used in place; create a new dataset"
+        } else if session.dataset_has_uploads(id).await? {
+            "an upload to the dataset is under way; wait for it to end"
+        } else if session.dataset_has_live_jobs(id).await? {
+            "a running job uses this dataset; wait for it to end, or create a new dataset"
+        } else {
+            return begin_pull(session, dataset).await;
+        };
+        Err(Error::Conflict(obstacle.to_owned()))
+    }
+
+    /// Why no job can use the dataset. Blocks.
+    pub(super) fn check_source(&self, dataset: &Dataset) -> std::result::Result<(), String> {
+        match dataset.pull_failure() {
+            Some(failure) => Err(failure.message.clone()),
+            None => self.check_in_place(dataset),
+        }
+    }
+
+    /// The admin may have taken its root away, or someone may have put a link in the folder's place. Blocks.
+    pub(super) fn check_in_place(&self, dataset: &Dataset) -> std::result::Result<(), String> {
+        match dataset.in_place() {
+            Some(path) if self.roots().resolve(path)? != path => {
+                Err(format!("{path:?} has become a link to another folder; register that folder"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Blocks.
+    pub(super) fn roots(&self) -> Roots {
+        Roots::new(&self.config.dataset_roots, [self.layout.root().to_owned(), self.vault.folder().to_owned()])
+    }
+
+    async fn sourced_dataset(
+        self: &Arc<Self>,
+        caller: &Caller,
+        new: NewDataset,
+        request: SourceRequest,
+    ) -> Result<Dataset> {
+        let blank = self.blank_dataset(caller, new)?;
+        Ok(Dataset { source: Some(self.resolve_source(caller, request).await?), ..blank })
+    }
+
+    async fn begin_first_pull(&self, session: Session, dataset: Dataset) -> Result<Dataset> {
+        tokio::fs::create_dir_all(self.layout.own_dataset(&dataset)).await?;
+        begin_pull(session, dataset).await
+    }
+
+    async fn resolve_source(self: &Arc<Self>, caller: &Caller, request: SourceRequest) -> Result<Source> {
+        let SourceRequest { uri, workspace, unpack, check } = request;
+        let workspace = match workspace {
+            Some(id) => Some(self.workspace(caller, id).await.map_err(|error| error.in_field("workspace"))?),
+            None => None,
+        };
+        let own_bucket = workspace.as_ref().and_then(|workspace| Some((workspace.id, workspace.bucket.clone()?)));
+        let (scheme, rest) = uri.trim().split_once("://").unwrap_or(("", uri.trim()));
+        let place = match (scheme.to_ascii_lowercase().as_str(), own_bucket) {
+            _ if rest.is_empty() => return Err(Error::Invalid("the dataset's source is empty".to_owned())),
+            ("http" | "https", _) => {
+                let url = Url::parse(&uri).map_err(|why| Error::Invalid(format!("the URL is not valid: {why}")))?;
+                self.config.allow_hosts.check(&url).map_err(|fault| Error::Invalid(fault.message))?;
+                Place::Url(String::from(url).into())
+            }
+            ("s3" | "aws" | "seaweedfs", _) => self.bucket_of_uri(caller, workspace, Provider::S3, rest).await?,
+            ("azure", _) => self.bucket_of_uri(caller, workspace, Provider::Azure, rest).await?,
+            ("", Some((id, bucket))) => in_bucket(id, bucket.provider, &bucket.name, rest)?,
+            ("" | "file" | "local" | "lustre", _) => {
+                let path = Path::new("/").join(rest);
+                Place::Folder(
+                    self.blocking(move |service| service.roots().resolve(&path).map_err(Error::Invalid)).await?,
+                )
+            }
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "a dataset cannot come from {scheme:?}; use s3://, azure://, https://, http://, file:// or a path"
+                )));
+            }
+        };
+        Ok(Source { place, unpack, check })
+    }
+
+    async fn bucket_of_uri(
+        &self,
+        caller: &Caller,
+        given: Option<Workspace>,
+        provider: Provider,
+        rest: &str,
+    ) -> Result<Place> {
+        let (name, path) = rest.split_once('/').unwrap_or((rest, ""));
+        let bucket_of = |workspace: &Workspace| workspace.bucket.clone().filter(|bucket| bucket.provider == provider);
+        let mut workspace = given.filter(|given| bucket_of(given).is_some());
+        if workspace.is_none() {
+            let own = self.store.read().await?.workspaces(Some(caller.user.id)).await?;
+            workspace = own.into_iter().find(|own| bucket_of(own).is_some_and(|bucket| bucket.name == name));
+        }
+        let Some(workspace) = workspace else {
+            return Err(Error::Invalid(format!(
+                "none of your workspaces has credentials for {}; create one, and give its id as `workspace`",
+                provider.uri(name, "")
+            )));
+        };
+        in_bucket(workspace.id, provider, name, path)
+    }
+}
+
+fn in_bucket(workspace: WorkspaceId, provider: Provider, bucket: &str, path: &str) -> Result<Place> {
+    let path = path.split('/').filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/");
+    if !path.is_empty() {
+        check_relative_name(&path).map_err(Error::Invalid)?;
+    }
+    Ok(Place::Bucket { workspace, provider, bucket: bucket.to_owned(), path })
+}
+
+async fn begin_pull(mut session: Session, dataset: Dataset) -> Result<Dataset> {
+    let pull =
+        Pull { id: UploadId::random(), dataset: dataset.id, progress: TransferProgress::default(), failure: None };
+    session.save_dataset(&dataset).await?;
+    session.save_pull(&pull).await?;
+    session.wake_schedulers();
+    session.commit().await?;
+    Ok(Dataset { arriving: true, pull: Some(pull), ..dataset })
+}
+
+/// Refuses an upload that the dataset's source rules out. An upload takes the place of a pull that failed.
+pub(super) async fn make_way_for_upload(session: &mut Session, dataset: &Dataset) -> Result<()> {
+    let obstacle = match &dataset.pull {
+        _ if dataset.in_place().is_some() => "the dataset is a folder used in place, which is read-only",
+        Some(Pull { failure: None, .. }) => "the dataset is being pulled from its source; wait for that to end",
+        Some(_) => return Ok(session.delete_pull(dataset.id).await?),
+        None => return Ok(()),
+    };
+    Err(Error::Conflict(obstacle.to_owned()))
+}

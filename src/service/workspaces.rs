@@ -1,0 +1,190 @@
+//! Creating, reading, changing and deleting workspaces.
+
+use std::time::Duration;
+
+use super::{Error, Result, Service, check_about, deliveries::RESULTS_FOLDER, require_deletable, scope};
+use crate::{
+    domain::{
+        about::About,
+        ids::WorkspaceId,
+        model::Model,
+        secret::Secret,
+        source::Source,
+        time::Timestamp,
+        user::Caller,
+        workspace::{Bucket, Credentials, Provider, Workspace},
+    },
+    remote::{self, BucketClient, BucketSettings, Fault},
+    store::Session,
+    vault::WRONG_KEY,
+};
+
+const PROBE_LIMIT: Duration = Duration::from_secs(45);
+/// For what a caller waits for.
+pub(super) const QUICK_RETRIES: u32 = 1;
+
+#[derive(Debug)]
+pub struct NewBucket {
+    pub provider: Provider,
+    pub name: String,
+    pub region: Option<String>,
+    pub endpoint: Option<String>,
+    /// S3's access key, or Azure's account name.
+    pub key_id: Secret,
+    pub secret: Secret,
+}
+
+fn visible(caller: &Caller, id: WorkspaceId, workspace: Option<Workspace>) -> Result<Workspace> {
+    workspace.filter(|workspace| caller.user.acts_for(workspace.owner)).ok_or_else(|| Error::missing("workspace", id))
+}
+
+fn check_private(caller: &Caller, about: &About) -> Result<()> {
+    if about.public {
+        return Err(Error::Invalid("a workspace holds credentials, so it cannot be public".to_owned()));
+    }
+    check_about(caller, about, false)
+}
+
+impl Service {
+    /// Tries the credentials first.
+    pub async fn create_workspace(
+        &self,
+        caller: &Caller,
+        about: About,
+        bucket: Option<NewBucket>,
+    ) -> Result<Workspace> {
+        check_private(caller, &about)?;
+        // Sealing with a second key would leave no server able to use every workspace.
+        if bucket.is_some() && self.has_wrong_key().await? {
+            return Err(Error::Unavailable(WRONG_KEY.to_owned()));
+        }
+        let (id, now) = (WorkspaceId::random(), Timestamp::now());
+        let bucket = self.admit_bucket(id, bucket).await?;
+        let workspace = Workspace { id, owner: caller.user.id, about, bucket, created_at: now, updated_at: now };
+        let mut session = self.store.write().await?;
+        session.save_workspace(&workspace).await?;
+        session.commit().await?;
+        Ok(workspace)
+    }
+
+    pub async fn workspace(&self, caller: &Caller, id: WorkspaceId) -> Result<Workspace> {
+        visible(caller, id, self.store.read().await?.workspace(id).await?)
+    }
+
+    /// Newest first.
+    pub async fn workspaces(&self, caller: &Caller) -> Result<Vec<Workspace>> {
+        Ok(self.store.read().await?.workspaces(scope(caller)).await?)
+    }
+
+    /// A bucket is replaced whole, so that stored credentials can never be pointed at another server.
+    pub async fn update_workspace(
+        &self,
+        caller: &Caller,
+        id: WorkspaceId,
+        bucket: Option<Option<NewBucket>>,
+        edit: impl FnOnce(&mut About) + Send,
+    ) -> Result<Workspace> {
+        self.workspace(caller, id).await?;
+        let bucket = match bucket {
+            Some(bucket) => Some(self.admit_bucket(id, bucket).await?),
+            None => None,
+        };
+        let mut session = self.store.write().await?;
+        let before = visible(caller, id, session.lock_workspace(id).await?)?;
+        let mut workspace =
+            Workspace { bucket: bucket.unwrap_or(before.bucket), updated_at: Timestamp::now(), ..before };
+        edit(&mut workspace.about);
+        check_private(caller, &workspace.about)?;
+        session.save_workspace(&workspace).await?;
+        session.commit().await?;
+        Ok(workspace)
+    }
+
+    /// Forgets the credentials. The bucket's objects stay, and so do the datasets that were pulled from it.
+    pub async fn delete_workspace(&self, caller: &Caller, id: WorkspaceId) -> Result<Workspace> {
+        let mut session = self.store.write().await?;
+        let workspace = visible(caller, id, session.lock_workspace(id).await?)?;
+        require_deletable(&workspace.about, "workspace")?;
+        if let Some(model) = session.models(None).await?.iter().find(|model| model.workspace == Some(id)) {
+            return Err(Error::Conflict(format!(
+                "model {} uses the workspace; delete that model or give it another workspace first",
+                model.id
+            )));
+        }
+        for (dataset, _) in session.datasets_to_pull().await? {
+            if dataset.source.as_ref().and_then(Source::workspace) == Some(id) {
+                let message = format!("dataset {} is being pulled through the workspace; wait for that", dataset.id);
+                return Err(Error::Conflict(message));
+            }
+        }
+        session.delete_workspace(id).await?;
+        session.commit().await?;
+        Ok(workspace)
+    }
+
+    /// Whether credentials are stored, and this server can open none of them.
+    pub async fn has_wrong_key(&self) -> Result<bool> {
+        let workspaces = self.store.read().await?.workspaces(None).await?;
+        let mut buckets = workspaces.iter().filter_map(|workspace| workspace.bucket.as_ref()).peekable();
+        Ok(buckets.peek().is_some() && !buckets.any(|bucket| self.vault.can_open(&bucket.credentials)))
+    }
+
+    pub(super) async fn check_model_workspace(
+        &self,
+        session: &mut Session,
+        caller: &Caller,
+        model: &Model,
+    ) -> Result<()> {
+        let Some(id) = model.workspace else { return Ok(()) };
+        let workspace = visible(caller, id, session.lock_workspace(id).await?);
+        if workspace.map_err(|error| error.in_field("workspace"))?.bucket.is_some_and(|bucket| !bucket.writable) {
+            return Err(Error::Invalid(format!(
+                "`workspace`: the credentials of workspace {id} cannot write to `{RESULTS_FOLDER}/`, where results \
+                 go; enter credentials that can, or use another workspace"
+            )));
+        }
+        Ok(())
+    }
+
+    /// A client with the workspace's credentials, for its own bucket unless another is named.
+    pub(super) fn bucket_client(
+        &self,
+        workspace: &Workspace,
+        name: Option<&str>,
+        retries: u32,
+    ) -> remote::Result<BucketClient> {
+        let id = workspace.id;
+        let bucket = workspace.bucket.as_ref().ok_or_else(|| Fault::new(format!("workspace {id} has no bucket")))?;
+        let credentials = self.vault.open(id, &bucket.credentials).map_err(|why| Fault::new(format!("{why:#}")))?;
+        let settings = BucketSettings {
+            provider: bucket.provider,
+            name: name.unwrap_or(&bucket.name),
+            region: bucket.region.as_deref(),
+            endpoint: bucket.endpoint.as_deref(),
+            credentials: &credentials,
+        };
+        BucketClient::new(&settings, &self.config.allow_hosts, retries)
+    }
+
+    async fn admit_bucket(&self, id: WorkspaceId, new: Option<NewBucket>) -> Result<Option<Bucket>> {
+        let Some(NewBucket { provider, name, region, endpoint, key_id, secret }) = new else { return Ok(None) };
+        // Notebooks send an empty string for what is left out.
+        let [region, endpoint] = [region, endpoint].map(|text| text.filter(|text| !text.is_empty()));
+        let credentials = Credentials { key_id, secret };
+        let settings = BucketSettings {
+            provider,
+            name: &name,
+            region: region.as_deref(),
+            endpoint: endpoint.as_deref(),
+            credentials: &credentials,
+        };
+        let probe = async {
+            let client = BucketClient::new(&settings, &self.config.allow_hosts, QUICK_RETRIES)?;
+            let answer = tokio::time::timeout(PROBE_LIMIT, client.probe(RESULTS_FOLDER)).await;
+            answer.map_err(|_| Fault::new(format!("no answer in {} seconds", PROBE_LIMIT.as_secs())))?
+        };
+        let writable = probe.await.map_err(|fault| Error::Invalid(format!("cannot use bucket {name:?}: {fault}")))?;
+        let credentials = self.vault.seal(id, &credentials)?;
+        Ok(Some(Bucket { provider, name, region, endpoint, writable, credentials }))
+    }
+}
