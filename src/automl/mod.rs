@@ -17,7 +17,7 @@ mod tests;
 
 pub use ranges::Spec;
 pub use record::{Search, Story, TrialRecord};
-pub use request::{Automl, PARAMS_FILE, SearchRange, SearchRequest};
+pub use request::{Automl, DEFAULT_LADDER, DEFAULT_TRIALS, PARAMS_FILE, SearchRange, SearchRequest};
 pub use searcher::{Algorithm, Next, Trial, TrialState};
 pub use space::{Domain, Params};
 

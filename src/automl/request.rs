@@ -107,6 +107,37 @@ impl From<&Domain> for SearchRange {
     }
 }
 
+impl Search {
+    /// With what the catalogue supplied.
+    pub fn ranges(&self) -> BTreeMap<String, SearchRange> {
+        let Space { dimensions, orderings } = &self.searcher.space;
+        let ranges = dimensions.iter().map(|Dimension { name, domain }| {
+            let below = orderings.iter().find(|(low, _)| low == name).map(|(_, high)| high.clone());
+            (name.clone(), SearchRange { below, ..domain.into() })
+        });
+        ranges.collect()
+    }
+}
+
+impl From<&Search> for SearchRequest {
+    fn from(search: &Search) -> Self {
+        let Searcher { algorithm, goal, max_trials, seed, ladder, .. } = search.searcher;
+        Self {
+            algorithm: Some(algorithm.name().to_owned()),
+            metric: Some(search.metric().to_owned()),
+            goal: Some(goal),
+            max_trials: max_trials.try_into().ok(),
+            parallel: search.parallel,
+            seed: Some(seed),
+            space: Some(search.ranges()),
+            max_epochs: Some(ladder.max_epochs),
+            reduction_factor: Some(ladder.reduction_factor),
+            epoch_multiplier: Some(ladder.epoch_multiplier),
+            keep_checkpoints: Some(search.keep_checkpoints),
+        }
+    }
+}
+
 impl SearchRequest {
     /// `spec` is `None` for a command. `resources` are each trial's.
     pub fn resolve(self, spec: Option<&Spec>, resources: Resources, spare_seed: u64) -> Result<Search, String> {

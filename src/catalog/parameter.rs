@@ -25,6 +25,24 @@ pub enum Kind {
     Any,
 }
 
+impl Kind {
+    /// As TAO's schemas have it.
+    pub fn name(self) -> Option<&'static str> {
+        match self {
+            Self::Integer => Some("integer"),
+            Self::Number => Some("number"),
+            Self::Boolean => Some("boolean"),
+            Self::String => Some("string"),
+            Self::Array => Some("array"),
+            Self::Object => Some("object"),
+            Self::Ordered => Some("ordered"),
+            Self::OrderedInt => Some("ordered_int"),
+            Self::Categorical => Some("categorical"),
+            Self::Hidden | Self::Any => None,
+        }
+    }
+}
+
 /// `min`, `max` and `options` are enforced. Their `usual_` twins only guide a search: many of NVIDIA's limits are
 /// narrower than what its trainers accept, and some exclude their own default.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -100,21 +118,9 @@ impl Parameter {
 
     /// The parameter's own part of a schema, in TAO's words.
     fn describe(&self) -> Map<String, Value> {
-        let kind = match self.kind {
-            Kind::Integer => Some("integer"),
-            Kind::Number => Some("number"),
-            Kind::Boolean => Some("boolean"),
-            Kind::String => Some("string"),
-            Kind::Array => Some("array"),
-            Kind::Object => Some("object"),
-            Kind::Ordered => Some("ordered"),
-            Kind::OrderedInt => Some("ordered_int"),
-            Kind::Categorical => Some("categorical"),
-            Kind::Hidden | Kind::Any => None,
-        };
         let bound = |bound: f64| if self.kind == Kind::Integer { json!(bound as i64) } else { json!(bound) };
         let fields = [
-            ("type", kind.map(Value::from)),
+            ("type", self.kind.name().map(Value::from)),
             ("default", self.default.clone()),
             ("minimum", self.min.or(self.usual_min).map(bound)),
             ("maximum", self.max.or(self.usual_max).map(bound)),

@@ -166,7 +166,7 @@ impl Service {
             (Task::Action(_), None) => return Err(Error::missing("model or dataset of job", job.id)),
             (Task::Command(command), _) => TaskRequest::Command(command),
         };
-        let resources = job.resources.clone();
+        let resources = search::as_launched(job.clone()).resources;
         Ok(JobRequest {
             name: Some(job.name.clone()),
             description: job.description.clone(),
@@ -181,6 +181,7 @@ impl Service {
             stop_grace: Some(stop_grace),
             retries: Some(job.retries),
             after: job.parent,
+            search: job.search.as_deref().map(Into::into),
             ..task.into()
         })
     }

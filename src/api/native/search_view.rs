@@ -68,11 +68,6 @@ impl From<(&Job, &TrialRecord)> for TrialView {
 impl From<&SearchReport> for SearchView {
     fn from(report: &SearchReport) -> Self {
         let searcher = &report.search.searcher;
-        let ranges = searcher.space.dimensions.iter().map(|dimension| {
-            let ordering = searcher.space.orderings.iter().find(|(low, _)| *low == dimension.name);
-            let below = ordering.map(|(_, high)| high.clone());
-            (dimension.name.clone(), SearchRange { below, ..SearchRange::from(&dimension.domain) })
-        });
         Self {
             algorithm: searcher.algorithm,
             metric: report.search.metric().to_owned(),
@@ -80,7 +75,7 @@ impl From<&SearchReport> for SearchView {
             max_trials: searcher.max_trials,
             parallel: report.search.parallel,
             seed: searcher.seed,
-            space: ranges.collect(),
+            space: report.search.ranges(),
             best: report.best().map(TrialView::from),
             trials: report.trials().map(TrialView::from).collect(),
         }

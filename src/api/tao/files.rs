@@ -13,7 +13,7 @@ use super::{
     Dialect,
     call::{Call, Result, invalid, ok},
     job_view::{self, JobStatus},
-    jobs, progress,
+    jobs, progress, search_view,
 };
 use crate::{
     api::transfer,
@@ -49,7 +49,7 @@ fn spec_name(job: &Job) -> String {
 }
 
 pub async fn log(call: Call) -> Result<Response> {
-    let job = jobs::in_path(&call).await?;
+    let job = search_view::chosen_trial(&call, jobs::in_path(&call).await?).await?;
     whole_log(&call, &job).await
 }
 

@@ -20,7 +20,7 @@ use crate::{
         lifecycle::{Desired, State},
         model::Model,
     },
-    service::JobReport,
+    service::{JobReport, SearchReport},
     store::JobFilter,
 };
 
@@ -88,7 +88,7 @@ pub struct JobView {
     /// In version 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     result: Option<JobResult>,
-    /// From 5.5: the result, under the job's id.
+    /// From 5.5: the result, under the job's id. One search also has each trial's.
     #[serde(skip_serializing_if = "Option::is_none")]
     job_details: Option<BTreeMap<JobId, JobResult>>,
     /// From 5.3, for one job; in version 2 only with `return_specs`.
@@ -142,6 +142,9 @@ impl JobView {
     pub async fn whole(call: &Call, job: Job) -> Result<Value> {
         let report = call.service.report(job).await?;
         let (mut view, job) = (Self::new(call.dialect, &report), &report.job);
+        if let Some(search) = &report.search {
+            view.add_trials(call, job, search).await?;
+        }
         let is_late_v1 = matches!(call.dialect, Dialect::Users | Dialect::Orgs);
         if call.flag("return_specs").unwrap_or(is_late_v1) {
             view.specs = Some(spec(call, job).await?);
@@ -154,6 +157,23 @@ impl JobView {
             _ => None,
         };
         Ok(view.over(call, model.as_ref()))
+    }
+
+    async fn add_trials(&mut self, call: &Call, job: &Job, search: &SearchReport) -> Result<()> {
+        let trials = call.service.reports(search.jobs.clone()).await?;
+        // A search waits when its trials do, and says why.
+        let is_moving = trials.iter().any(|trial| matches!(trial.job.status.state, State::Starting | State::Running));
+        if let Some(waiting) = trials.iter().find_map(|trial| trial.waiting.as_ref()).filter(|_| !is_moving) {
+            for own in self.result.iter_mut().chain(self.job_details.as_mut().and_then(|all| all.get_mut(&job.id))) {
+                own.detailed_status.message += &format!("\nThe next trial is queued: {}", waiting.reason);
+            }
+        }
+        if let Some(details) = &mut self.job_details {
+            for (trial, record) in trials.iter().zip(&search.records) {
+                details.entry(trial.job.id).or_insert(JobResult::new(trial)).specs = Some(record.trial.params.clone());
+            }
+        }
+        Ok(())
     }
 
     /// The job's fields, over those of the model that version 2 hides behind it.
@@ -175,9 +195,10 @@ pub async fn spec(call: &Call, job: &Job) -> Result<Value> {
     })
 }
 
-/// Newest first; of everything if there is no subject.
+/// Newest first; of everything if there is no subject. To TAO a trial is not a job.
 pub async fn jobs_of(call: &Call, subject: Option<Subject>) -> Result<Vec<Job>> {
-    Ok(call.service.jobs(&call.caller, JobFilter { subject, ..JobFilter::default() }).await?)
+    let jobs = call.service.jobs(&call.caller, JobFilter { subject, ..JobFilter::default() }).await?;
+    Ok(jobs.into_iter().filter(|job| job.trial.is_none()).collect())
 }
 
 pub async fn reports_of(call: &Call, subject: Subject) -> Result<Vec<JobReport>> {

@@ -5,6 +5,7 @@
 //! which [`Dialect`] was called.
 
 mod about;
+mod automl;
 mod base_models;
 mod call;
 mod datasets;
@@ -19,6 +20,7 @@ mod paths;
 mod placement;
 mod progress;
 mod routes;
+mod search_view;
 mod specs;
 mod submit;
 mod table;

@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 use super::{
     Dialect,
     about::{AboutView, label},
+    automl::AutomlView,
     call::{Call, Result},
     job_view::{self, JobStatus, Jobs},
 };
@@ -78,6 +79,8 @@ pub struct ModelView {
     #[serde(skip_serializing_if = "Option::is_none")]
     base_experiment_ids: Option<Vec<ModelId>>,
     metric: Option<String>,
+    #[serde(flatten)]
+    automl: AutomlView,
     checkpoint_choose_method: CheckpointChoice,
     /// By `<method>_<job id>`.
     checkpoint_epoch_number: BTreeMap<String, i64>,
@@ -121,6 +124,7 @@ impl ModelView {
             base_experiment: pretrained_in(&[Dialect::Users, Dialect::Orgs]),
             base_experiment_ids: pretrained_in(&[Dialect::Orgs, Dialect::V2]),
             metric: model.metric.clone(),
+            automl: AutomlView::new(call.dialect, &model.automl),
             checkpoint_choose_method: match model.checkpoint.method {
                 CheckpointMethod::Best => CheckpointChoice::BestModel,
                 CheckpointMethod::Latest => CheckpointChoice::LatestModel,

@@ -10,6 +10,7 @@ use utoipa::ToSchema;
 use super::{
     Dialect,
     about::{AboutFields, set, store_labels},
+    automl::AutomlFields,
     base_models,
     call::{Call, Result, created, invalid, ok},
     listing,
@@ -57,6 +58,10 @@ pub struct ModelFields {
     pub about: AboutFields,
     #[serde(flatten)]
     labels: ModelLabels,
+    /// Last, since it takes every field that is left.
+    #[serde(flatten)]
+    #[schema(value_type = super::automl::AutomlView)]
+    automl: AutomlFields,
 }
 
 /// Stored and shown again; they change nothing.
@@ -97,7 +102,7 @@ impl ModelFields {
         set(&mut model.checkpoint.epochs, self.checkpoint_epoch_number.map(chosen_epochs).transpose()?);
         self.about.apply(&mut model.about);
         store_labels(&mut model.about, self.labels);
-        Ok(())
+        self.automl.apply(model)
     }
 
     /// What is fixed at creation.

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use super::search_view::{self, SearchResult};
 use crate::{
     domain::{failure::Failure, lifecycle::State},
     progress::{Curve, Progress},
@@ -27,6 +28,12 @@ pub struct JobResult {
     kpi: Vec<Kpi>,
     graphical: Vec<Graph>,
     categorical: Vec<Categories>,
+    #[serde(flatten)]
+    search: SearchResult,
+    /// A trial's values.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    pub specs: Option<Map<String, Value>>,
 }
 
 #[derive(Clone, Serialize, ToSchema)]
@@ -94,6 +101,8 @@ impl JobResult {
             kpi: progress.kpi.iter().map(kpi).collect(),
             graphical: progress.graphical.iter().map(graph).collect(),
             categorical: progress.categorical.iter().map(categories).collect(),
+            search: SearchResult::new(report),
+            specs: None,
         }
     }
 }
@@ -106,7 +115,7 @@ impl DetailedStatus {
             State::Starting => status.note.clone(),
             State::Failed => status.failure.as_ref().map(explain),
             State::Stopping | State::Paused | State::Canceled => Some(format!("The job is {}.", status.state.name())),
-            State::Running | State::Succeeded => None,
+            State::Running | State::Succeeded => report.search.as_ref().map(search_view::summary),
         };
         // A crashed trainer writes no last line, and from 5.5 neither does one that succeeds.
         let word = match status.state {

@@ -7,6 +7,7 @@ use axum::{
 
 use super::{
     Dialect::{self, Orgs, User, Users, V2},
+    automl,
     base_models::{self, Publication},
     call::{Call, Message, Refusal, Result},
     datasets::{self, DatasetFields, DatasetView},
@@ -18,7 +19,7 @@ use super::{
     model_view::ModelView,
     models::{self, ModelFields},
     placement::{self, GpuType},
-    specs,
+    search_view, specs,
     submit::{self, NewChain, NewFlatJob, NewJob},
     table::{Route, Shape},
 };
@@ -165,6 +166,14 @@ impl Table {
                 .query(&["action", "network_arch", "base_experiment_id", "job_id"]),
             Route::new(GET, format!("{all}:gpu_types"), "GPU types", placement::gpu_types)
                 .gives(200, Shape::of::<GpuType>().array()),
+            Route::new(
+                GET,
+                format!("{}/automl:get_param_details", self.base),
+                "Ranges that AutoML searches",
+                automl::parameter_details,
+            )
+            .query(&["network_arch", "parameters"])
+            .gives(200, Shape::of::<automl::ParameterDetails>()),
         ]);
         self.jobs(all);
     }
@@ -208,9 +217,13 @@ impl Table {
                 Route::new(POST, format!("{one}:pause"), "Pause a job", jobs::pause).gives(200, Shape::of::<Message>()),
                 Route::new(POST, format!("{one}:retry"), "Submit a copy of a failed or canceled job", jobs::retry)
                     .gives(201, copy),
-                Route::new(GET, log, "The log so far", files::log).gives(200, Shape::Bytes("text/plain")),
+                Route::new(GET, log, "The log so far", files::log)
+                    .query(&["automl_experiment_index"])
+                    .gives(200, Shape::Bytes("text/plain")),
             ],
         );
+        let details = Route::new(GET, format!("{one}:automl_details"), "A search's trials", search_view::details);
+        self.add_in(&[Orgs], [details.gives(200, Shape::of::<search_view::Details>())]);
     }
 
     fn base_models(&mut self, collection: &str) {

@@ -1,5 +1,6 @@
 //! TAO's dialects. NVIDIA's own clients and notebooks are driven by `tests/real/run clients`.
 
+mod automl;
 mod files;
 mod jobs;
 mod objects;
