@@ -3,11 +3,14 @@
 import json
 
 import pytest
+
 from harness import digits_archives
 
 
 def test_a_search_survives_a_kill_and_evaluation_confirms_its_best_model(start_server, trainer_python, tmp_path):
-    server = start_server('[pools.local]\nexecutor = "local"\nruntime = "process"\n', env={"TAOD_PYTHON": trainer_python})
+    server = start_server(
+        '[pools.local]\nexecutor = "local"\nruntime = "process"\n', env={"TAOD_PYTHON": trainer_python}
+    )
     api = server.api
     model = api.classification_model(digits_archives(tmp_path, every=4))
     spec = {"model": {"backbone": "resnet10t", "pretrained": False}, "dataset": {"image_size": 32}}
