@@ -12,9 +12,12 @@ use object_store::{
     RetryConfig,
     aws::AmazonS3Builder,
     azure::MicrosoftAzureBuilder,
-    client::{HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpService},
+    client::{
+        HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse, HttpResponseBody, HttpService,
+    },
     path::Path,
 };
+use reqwest::Method;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use url::{Origin, Url};
 
@@ -29,6 +32,9 @@ const PART_BYTES: u64 = 8 << 20;
 /// S3's limit.
 const MAX_PARTS: u64 = 10_000;
 const PARTS_AT_ONCE: usize = 3;
+/// These two are held in memory, and the server that sends them is a user's choice.
+const MAX_REPLY_BYTES: usize = 32 << 20;
+const MAX_LISTING_BYTES: usize = 1 << 30;
 
 pub struct BucketSettings<'a> {
     pub provider: Provider,
@@ -162,12 +168,16 @@ impl BucketClient {
     /// Everything below a folder, from every page, sorted by key.
     pub async fn list(&self, folder: &str, max_objects: u64) -> Result<Vec<Object>> {
         let mut listing = self.store.list(Some(&key(folder)?));
-        let mut objects: Vec<Object> = Vec::new();
+        let (mut objects, mut held) = (Vec::<Object>::new(), 0);
         while let Some(meta) = listing.try_next().await? {
             if objects.len() as u64 == max_objects {
                 return Err(Fault::new(format!(
                     "it holds more than {max_objects} objects; an admin can raise `limits.max_archive_entries`"
                 )));
+            }
+            held += size_of::<Object>() + meta.location.as_ref().len() + meta.e_tag.as_ref().map_or(0, String::len);
+            if held > MAX_LISTING_BYTES {
+                return Err(Fault::new("it holds too many objects to list; pack them into archives"));
             }
             objects.push(meta.into());
         }
@@ -290,13 +300,18 @@ impl Endpoint {
         if !Url::parse(&request.uri().to_string()).is_ok_and(|url| url.origin() == self.origin) {
             return Err(Fault::new("a request would have left the workspace's endpoint"));
         }
+        let is_download = request.method() == Method::GET && request.uri().query().is_none();
         let response = self.client.call(request).await.map_err(|error| Fault::within(&error))?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() && is_download {
             return Ok(response);
         }
-        let start = response.into_body().bytes_stream().next().await.and_then(|chunk| chunk.ok()).unwrap_or_default();
-        let body = String::from_utf8_lossy(&start);
+        let (head, body) = response.into_parts();
+        let body = read_reply(body).await;
+        if status.is_success() {
+            return Ok(HttpResponse::from_parts(head, body?.into()));
+        }
+        let body = String::from_utf8_lossy(body.as_deref().unwrap_or_default());
         let detail = match (element(&body, "Code"), element(&body, "Message")) {
             _ if status.is_redirection() => "; check the region and the endpoint".to_owned(),
             (Some(code), Some(message)) => format!(" ({code}: {message})"),
@@ -304,6 +319,17 @@ impl Endpoint {
         };
         Err(Fault::answered(status, &detail))
     }
+}
+
+async fn read_reply(body: HttpResponseBody) -> Result<Vec<u8>> {
+    let (mut chunks, mut reply) = (body.bytes_stream(), Vec::new());
+    while let Some(chunk) = chunks.try_next().await.map_err(|error| Fault::within(&error))? {
+        reply.extend_from_slice(&chunk);
+        if reply.len() > MAX_REPLY_BYTES {
+            return Err(Fault::new("the server's reply is far too long for an object store's"));
+        }
+    }
+    Ok(reply)
 }
 
 /// The first line of an element of an XML error. The other elements may quote the access key.

@@ -6,11 +6,13 @@ use bytes::Bytes;
 use futures_util::{StreamExt, future::BoxFuture, stream::BoxStream};
 use tokio::{
     fs::OpenOptions,
-    io::{AsyncSeekExt, AsyncWriteExt, BufWriter},
+    io::{AsyncSeekExt, AsyncWriteExt},
 };
 
 use super::{FIRST_PAUSE, Fault, FaultKind, LONGEST_PAUSE, Meter, Result};
 use crate::storage::if_present;
+
+const CHUNKS_PER_WRITE: usize = 16;
 
 pub(super) struct Body {
     /// The offset that was asked for, or zero.
@@ -50,19 +52,22 @@ impl<'a> Download<'a> {
         Ok(())
     }
 
-    async fn write(&self, Body { start, mut chunks }: Body, counted: &mut u64) -> Result<()> {
+    async fn write(&self, Body { start, chunks }: Body, counted: &mut u64) -> Result<()> {
         // Not opened to append: a server that has lost its lease may still write the same bytes to the same place.
         let mut file = OpenOptions::new().write(true).create(true).truncate(start == 0).open(self.file).await?;
         file.seek(SeekFrom::Start(start)).await?;
         self.count(counted, start);
-        let mut file = BufWriter::with_capacity(256 << 10, file);
+        // Whatever has come is written at once, so a server that is killed during a stall loses none of it.
+        let mut batches = chunks.ready_chunks(CHUNKS_PER_WRITE);
         let copied = async {
-            while let Some(chunk) = chunks.next().await.transpose()? {
-                self.count(counted, *counted + chunk.len() as u64);
+            while let Some(batch) = batches.next().await {
+                let bytes = batch.iter().map_while(|chunk| chunk.as_deref().ok()).collect::<Vec<_>>().concat();
+                self.count(counted, *counted + bytes.len() as u64);
                 if *counted > self.max_bytes {
                     return Err(too_large(self.max_bytes));
                 }
-                file.write_all(&chunk).await?;
+                file.write_all(&bytes).await?;
+                batch.into_iter().try_for_each(|chunk| chunk.map(drop))?;
             }
             Ok(())
         };

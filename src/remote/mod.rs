@@ -7,10 +7,11 @@ mod bucket;
 mod download;
 mod web;
 
-use std::{error::Error, io, sync::Mutex, time::Duration};
+use std::{error::Error, io, panic::AssertUnwindSafe, sync::Mutex, time::Duration};
 
 pub use address::AllowHosts;
 pub use bucket::{BucketClient, BucketSettings, Object};
+use futures_util::FutureExt;
 use reqwest::StatusCode;
 pub use web::download_url;
 
@@ -18,6 +19,7 @@ use crate::domain::source::TransferProgress;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MAX_QUOTED_CHARS: usize = 1000;
 
 /// Why a transfer failed, in words for its user.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -60,7 +62,7 @@ impl Fault {
     /// One of ours that a library has wrapped, or else the innermost cause: the outer ones quote whole URLs.
     fn within(error: &(dyn Error + 'static)) -> Self {
         let chain = || std::iter::successors(Some(error), |&error| error.source());
-        let innermost = || chain().last().map(ToString::to_string).unwrap_or_default();
+        let innermost = || chain().last().unwrap_or(error).to_string().chars().take(MAX_QUOTED_CHARS).collect();
         let ours = chain().find_map(|error| error.downcast_ref::<Self>().cloned());
         ours.unwrap_or_else(|| Self { kind: FaultKind::Passing, message: innermost() })
     }
@@ -76,6 +78,14 @@ impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Self {
         Self::new(format!("the server's data folder: {error}"))
     }
+}
+
+/// A transfer that panics on what a server sent must fail, or it would be started again for ever.
+pub async fn guarded<T, E: From<Fault>>(
+    transfer: impl Future<Output = std::result::Result<T, E>>,
+) -> std::result::Result<T, E> {
+    let outcome = AssertUnwindSafe(transfer).catch_unwind().await;
+    outcome.unwrap_or_else(|_| Err(Fault::new("an internal error, which the server's log has").into()))
 }
 
 /// A transfer's progress, written by those who do it and read by whoever reports it.

@@ -70,7 +70,7 @@ impl Service {
         let (folder, meter) = (format!("{RESULTS_FOLDER}/{}", job.id), Meter::default());
         let uri = bucket.provider.uri(&bucket.name, &folder);
         let sent = tokio::select! {
-            sent = self.send_results(&job, workspace, &folder, &meter) => sent,
+            sent = remote::guarded(self.send_results(&job, workspace, &folder, &meter)) => sent,
             never = self.report_delivery(&fence, &job, &meter) => match never {},
         };
         let news = match sent {

@@ -104,7 +104,7 @@ impl Service {
     pub(super) async fn pull(self: Arc<Self>, fence: Fence, dataset: Dataset, pull: Pull) -> Result<()> {
         let meter = Meter::default();
         let outcome = tokio::select! {
-            outcome = self.fetch_and_check(&dataset, pull.id, &meter) => outcome,
+            outcome = remote::guarded(self.fetch_and_check(&dataset, pull.id, &meter)) => outcome,
             never = self.report_pull(&fence, &pull, &meter) => match never {},
         };
         let Some((mut session, dataset)) = self.lock_pull(&fence, &pull).await? else { return Ok(()) };

@@ -135,6 +135,19 @@ async fn jobs_wait_for_one_download_that_goes_on_where_it_was_cut_off() {
 }
 
 #[tokio::test]
+async fn a_pull_survives_a_kill() {
+    let web = Web::start().await;
+    let mut server = web.site("").await.start().await;
+    let dataset = server.post("datasets", images_from(&web.url("held.tar.gz"))).await.json();
+    let job = server.submit(reading(&dataset)).await;
+    once(&server, &dataset, |dataset| dataset["progress"]["bytes"] != 0).await;
+    server.restart().await;
+    web.open.send_replace(true);
+    server.reaches(&job, "succeeded").await;
+    assert_eq!(settled(&server, &dataset).await["state"], "ready");
+}
+
+#[tokio::test]
 async fn a_failed_pull_fails_its_jobs_and_can_be_mended() {
     let web = Web::start().await;
     let server = web.site("").await.start().await;

@@ -65,6 +65,9 @@ impl Storage {
 }
 
 async fn answer(State(storage): State<Storage>, method: Method, uri: Uri, body: Bytes) -> Response {
+    if uri.path() == "/verbose" {
+        return vec![b' '; 40 << 20].into_response();
+    }
     if method == Method::GET {
         return "<ListBucketResult></ListBucketResult>".into_response();
     }
@@ -166,6 +169,7 @@ async fn a_bucket_that_cannot_be_used_is_refused_with_the_reason() {
     let (storage, server) = Storage::start().await;
     for (fields, words) in [
         (json!({"name": "a/../b"}), "name"),
+        (json!({"name": "verbose"}), "far too long"),
         (json!({"region": "a.b/"}), "region"),
         (json!({"key_id": "a\nb"}), "access key"),
         (json!({"secret": ""}), "secret"),

@@ -4,10 +4,13 @@ import os
 import secrets
 import socket
 import socketserver
+import ssl
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
@@ -101,7 +104,7 @@ def environment(tmp_path_factory):
     programs = tmp_path_factory.mktemp("bin")
     (programs / "classification_pyt").write_text(
         f"#!/bin/sh\nhead -c {LARGE} /dev/urandom >large.bin; echo odd >'{ODD_NAME}'\n"
-        ": >empty; ln -s large.bin link\n"
+        "[ -e empty ] || { : >empty; ln -s large.bin link; echo 1 | tee once again; }\n"
         f'exec {Path(__file__).parents[1]}/stand-ins/bin/classification_pyt "$@"\n'
     )
     (programs / "classification_pyt").chmod(0o755)
@@ -164,6 +167,15 @@ def test_from_a_bucket_folder_to_results_in_the_bucket(api, bucket, tmp_path):
     pulled = files_of(api, f"/datasets/{dataset['id']}")
     assert len(pulled) == 5 and pulled["classes.txt"] == b"cat\ndog\n" and pulled["images_val/dog/1.png"] == b"dog"
     assert all(key.startswith(job["id"]) for key in bucket.read("results/"))
+
+    folder = f"results/{job['id']}/"
+    bucket.put(f"{folder}once", b"2\n")
+    bucket.put(f"{folder}again", b"cut short")
+    api.post(f"/jobs/{job['id']}/resume")
+    api.wait_succeeded(job)
+    sent = bucket.read(folder)
+    assert (sent["once"], sent["again"]) == (b"2\n", b"1\n"), "what seems to be there already is not sent twice"
+    assert sent["large.bin"] == api.file(job, "large.bin")
 
 
 def test_archives_become_the_folders_that_they_are_named_for(api, bucket, tmp_path):
@@ -232,6 +244,24 @@ def test_results_wait_on_the_server_for_a_bucket_that_has_gone(api, bucket, tmp_
     api.post(f"/jobs/{job['id']}/resume")
     assert_delivered(api, bucket, job)
     assert api.job(job)["attempts"] == 1
+
+
+def test_https_needs_a_certificate_that_the_host_trusts(api, start_server, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=DNS:localhost"
+    request += " -addext basicConstraints=critical,CA:FALSE"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    write_archive(tmp_path / "data.tar.gz", {"a.txt": b"a"})
+    trusting = start_server(CONFIG.format(retries=1), env={"SSL_CERT_FILE": certificate}).api
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as web:
+        web.socket = context.wrap_socket(web.socket, server_side=True)
+        threading.Thread(target=web.serve_forever, daemon=True).start()
+        fields = {"source": f"https://localhost:{web.server_port}/data.tar.gz"}
+        assert "certificate" in settled(api, api.post("/datasets", fields))["failure"]["message"]
+        assert settled(trusting, trusting.post("/datasets", fields))["state"] == "ready"
+        web.shutdown()
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 # shellcheck source=tests/real/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
+command -v openssl >/dev/null || apt_install openssl
 rig_up s3
 rig_up azurite
 rig_up postgres
