@@ -17,6 +17,11 @@ adminKey:
   # A Secret whose key `key` is the admin's key. Without it, the chart makes one.
   existingSecret: ""
 
+secretKey:
+  # A Secret whose key `key`, of at least 32 characters, encrypts workspaces' credentials. Without it, the chart
+  # makes one; give your own if you render the chart with `helm template`, which makes a new one each time.
+  existingSecret: ""
+
 # Datasets, results and logs. The server and every job mount it, so with several nodes it must be ReadWriteMany.
 data:
   existingClaim: ""

@@ -17,6 +17,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- .Values.data.existingClaim | default (printf "%s-data" (include "taod.name" .)) -}}
 {{- end -}}
 
+{{- define "taod.keySecret" -}}
+{{- .Values.secretKey.existingSecret | default (printf "%s-secret-key" (include "taod.name" .)) -}}
+{{- end -}}
+
 {{- define "taod.adminSecret" -}}
 {{- .Values.adminKey.existingSecret | default (printf "%s-admin" (include "taod.name" .)) -}}
 {{- end -}}

@@ -39,6 +39,9 @@ spec:
             - name: TAOD_ADMIN_KEY
               valueFrom:
                 secretKeyRef: {name: {{ include "taod.adminSecret" . | quote }}, key: key}
+            - name: TAOD_SECRET_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ include "taod.keySecret" . | quote }}, key: key}
             {{- if $postgres }}
             - name: TAOD_DATABASE
               valueFrom:
