@@ -5,6 +5,7 @@ mod automl;
 mod catalog;
 mod cli;
 mod config;
+mod dashboard;
 mod diagnosis;
 mod domain;
 mod executor;

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use serde::de::DeserializeOwned;
 
+use super::cookie;
 use crate::{
     domain::user::Caller,
     service::{Error, Result, Service},
@@ -31,7 +32,12 @@ impl FromRequestParts<Arc<Service>> for Caller {
 
     async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self> {
         let missing = || Error::Unauthorized("send your key in the header `Authorization: Bearer KEY`".to_owned());
-        service.authenticate(bearer(&parts.headers).ok_or_else(missing)?).await
+        if let Some(secret) = bearer(&parts.headers) {
+            return service.authenticate(secret).await;
+        }
+        let token = cookie::token(&parts.headers).ok_or_else(missing)?;
+        cookie::require_own_page(&parts.method, &parts.headers)?;
+        service.authenticate(token).await
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! A handler parses, calls the service, and renders.
 
+mod cookie;
 mod documents;
 pub mod extract;
 mod native;
@@ -38,6 +39,7 @@ pub fn app(service: Arc<Service>) -> Router {
         documents.push(document);
     }
     let router = router
+        .merge(crate::dashboard::router())
         .merge(operations::router())
         .merge(documents::router(documents))
         .fallback(no_such_route)

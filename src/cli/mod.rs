@@ -1,12 +1,13 @@
 //! The command line.
 
 mod catalog;
+mod client;
 mod diagnose;
 mod serve;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{io::Write, path::PathBuf, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -21,8 +22,12 @@ enum Command {
     Serve(serve::Args),
     /// Show which image runs which network
     Catalog(catalog::Args),
+    #[command(flatten)]
+    Client(client::Command),
     /// Say why a training log ended in failure, and what to change
     Diagnose(diagnose::Args),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
     /// Hold one attempt of a job; only the server starts this
     #[command(hide = true)]
     Supervise { attempt_dir: PathBuf },
@@ -33,12 +38,21 @@ pub fn run() -> ExitCode {
         Command::Serve(args) => block_on(serve::run(args)).map(|()| ExitCode::SUCCESS),
         Command::Catalog(args) => catalog::run(&args).map(|()| ExitCode::SUCCESS),
         Command::Diagnose(args) => diagnose::run(&args).map(|()| ExitCode::SUCCESS),
+        Command::Client(command) => block_on(client::run(command)),
+        Command::Completions { shell } => print_completions(shell).map(|()| ExitCode::SUCCESS),
         Command::Supervise { attempt_dir } => Ok(crate::supervisor::run(&attempt_dir)),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("taod: {error:#}");
         ExitCode::FAILURE
     })
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // Into memory first, since the generator panics on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "taod", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 /// Only commands that need a runtime get one, which keeps a supervisor small.

@@ -21,7 +21,9 @@ pub(super) fn remove_tree(path: &Path) -> io::Result<()> {
 impl Service {
     pub async fn do_chores(self: Arc<Self>) {
         loop {
-            for done in [self.settle_abandoned_uploads().await, self.empty_trash().await] {
+            for done in
+                [self.settle_abandoned_uploads().await, self.remove_stale_pieces().await, self.empty_trash().await]
+            {
                 if let Err(error) = done {
                     tracing::warn!(error = format!("{error:#}"), "cannot tidy the data folder; will try again");
                 }

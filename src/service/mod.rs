@@ -1,6 +1,7 @@
 //! The use cases. Each takes the caller and checks its access, so that no dialect has to.
 
 mod chores;
+mod dataset_summary;
 mod datasets;
 mod deliveries;
 mod error;
@@ -13,6 +14,7 @@ mod pools;
 mod publishing;
 mod pulls;
 mod request_checks;
+mod resumable_uploads;
 mod search;
 mod sources;
 mod specs;
@@ -27,6 +29,7 @@ mod workspaces;
 
 use std::{collections::BTreeMap, sync::Arc};
 
+pub use dataset_summary::DatasetSummary;
 pub use datasets::NewDataset;
 pub use deliveries::deliver_first;
 pub use error::{Error, Result};
@@ -34,6 +37,7 @@ pub use launch::Plan;
 pub use models::NewModel;
 pub use outputs::{Log, LogRequest};
 pub use pools::{GpuUsage, Pool, PoolStatus};
+pub use resumable_uploads::UploadProgress;
 pub use search::SearchReport;
 pub use sources::SourceRequest;
 pub use submit::{JobRequest, TaskRequest};

@@ -70,6 +70,27 @@ impl Service {
         let upload = self.begin_upload(caller, id).await?;
         let archive = upload.dir.join("archive");
         let received = self.receive(body, &archive).await.map(|()| archive);
+        self.complete_upload(caller, upload, received).await
+    }
+
+    /// As [`Self::upload`], for an archive that is in the data folder already. It stays there.
+    pub(super) async fn upload_file(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: DatasetId,
+        file: PathBuf,
+    ) -> Result<Dataset> {
+        let upload = self.begin_upload(caller, id).await?;
+        let archive = upload.dir.join("archive");
+        let linked = self.blocking(move |_| {
+            fs::hard_link(&file, &archive).or_else(|_| fs::copy(&file, &archive).map(drop))?;
+            Ok(archive)
+        });
+        self.complete_upload(caller, upload, linked.await).await
+    }
+
+    async fn complete_upload(&self, caller: &Caller, upload: Upload, received: Result<PathBuf>) -> Result<Dataset> {
+        let id = upload.dataset.id;
         // Once the bytes are in, the rest goes on even if the client has gone.
         let finished = tokio::spawn(async move {
             let unpacked = async { upload.unpack(received?).await }.await;
@@ -81,23 +102,37 @@ impl Service {
     }
 
     /// Streams a body to a file.
-    pub(super) async fn receive(&self, mut body: BoxStream<'_, Result<Bytes>>, path: &Path) -> Result<()> {
-        let limit = self.config.limits.max_upload_bytes;
-        let mut file = BufWriter::with_capacity(1 << 20, tokio::fs::File::create(path).await?);
+    pub(super) async fn receive(&self, body: BoxStream<'_, Result<Bytes>>, path: &Path) -> Result<()> {
+        self.receive_after(body, tokio::fs::File::create(path).await?, 0).await
+    }
+
+    /// As [`Self::receive`], to a file whose position is `size` bytes from its start.
+    pub(super) async fn receive_after(
+        &self,
+        mut body: BoxStream<'_, Result<Bytes>>,
+        file: tokio::fs::File,
+        mut size: u64,
+    ) -> Result<()> {
+        let mut file = BufWriter::with_capacity(1 << 20, file);
         let stalled =
             |_| Error::Invalid(format!("no data came for {} seconds; upload it again", STALL_LIMIT.as_secs()));
-        let mut size = 0;
         while let Some(chunk) = tokio::time::timeout(STALL_LIMIT, body.next()).await.map_err(stalled)? {
             let chunk = chunk?;
             size += chunk.len() as u64;
-            if size > limit {
-                return Err(Error::TooLarge(format!(
-                    "the upload is larger than {limit} bytes; send it in parts, or raise `limits.max_upload_bytes`"
-                )));
-            }
+            self.check_upload_size(size)?;
             file.write_all(&chunk).await?;
         }
         Ok(file.flush().await?)
+    }
+
+    pub(super) fn check_upload_size(&self, size: u64) -> Result<()> {
+        let limit = self.config.limits.max_upload_bytes;
+        if size > limit {
+            return Err(Error::TooLarge(format!(
+                "the upload is larger than {limit} bytes; send it in parts, or raise `limits.max_upload_bytes`"
+            )));
+        }
+        Ok(())
     }
 
     async fn begin_upload(self: &Arc<Self>, caller: &Caller, id: DatasetId) -> Result<Upload> {

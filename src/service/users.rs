@@ -118,6 +118,13 @@ impl Service {
         Ok((caller.user, token))
     }
 
+    /// Ends one login. A key that is given in place of a token is left as it is.
+    pub async fn logout(&self, token: &str) -> Result<()> {
+        let mut session = self.store.write().await?;
+        session.delete_token(&hash(token)).await?;
+        Ok(session.commit().await?)
+    }
+
     pub async fn create_user(&self, caller: &Caller, name: String, changes: UserChanges) -> Result<(User, Secret)> {
         require_admin(caller, "create users")?;
         check_name("name", &name).map_err(Error::Invalid)?;

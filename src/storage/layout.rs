@@ -54,6 +54,11 @@ impl Layout {
         self.root.join(format!("uploads/{id}"))
     }
 
+    /// Archives that are arriving in pieces.
+    pub fn partial_uploads(&self) -> PathBuf {
+        self.root.join("uploads/partial")
+    }
+
     /// Holds a folder for each pull that is under way.
     pub fn pulls(&self) -> PathBuf {
         self.root.join("pulls")

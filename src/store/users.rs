@@ -75,6 +75,10 @@ impl Session {
         .await
     }
 
+    pub async fn delete_token(&mut self, hash: &str) -> Result<()> {
+        self.run("DELETE FROM keys WHERE hash = $1 AND traded_for IS NOT NULL", args![hash]).await
+    }
+
     /// A token works only while the key that it was traded for does.
     pub async fn caller(&mut self, hash: &str) -> Result<Option<Caller>> {
         self.first(

@@ -7,6 +7,7 @@ use crate::support::*;
 
 /// In the name of everything that the owner has, and in its log and files.
 const PRIVATE: &str = "private-to-the-owner";
+const SOME_CHECKSUM: &str = "0000000000000000000000000000000000000000000000000000000000000000";
 
 struct Operation {
     method: Method,
@@ -68,6 +69,7 @@ impl Belongings {
             };
             let (value, is_theirs) = match (collection.trim_end_matches('s'), parameter) {
                 (_, "action") => ("train", false),
+                (_, "sha256") => (SOME_CHECKSUM, false),
                 (_, "path") => (if path.contains("/dataset") { "file" } else { "train/status.json" }, false),
                 ("user", _) => (user, user == self.user),
                 ("key", _) => (&*self.key, true),

@@ -6,6 +6,8 @@
 mod support;
 
 mod access;
+mod cli;
+mod dashboard;
 mod datasets;
 mod jobs;
 mod local;

@@ -30,7 +30,7 @@ use crate::{
         time::Timestamp,
         user::Caller,
     },
-    service::{Error, NewDataset, Result, Service, SourceRequest},
+    service::{DatasetSummary, Error, NewDataset, Result, Service, SourceRequest},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -225,6 +225,13 @@ pub async fn upload(
     body: Body,
 ) -> Result<Json<DatasetView>> {
     Ok(Json(view(&service, &caller, service.upload(&caller, id, chunks(body)).await?)))
+}
+
+/// Count a dataset's files, and its images in each class
+#[utoipa::path(get, path = "/taod/v1/datasets/{id}/summary", tag = "datasets", params(("id" = DatasetId, Path)),
+    responses((status = 200, body = DatasetSummary)))]
+pub async fn summary(State(service): App, caller: Caller, Path(id): Path<DatasetId>) -> Result<Json<DatasetSummary>> {
+    service.dataset_summary(&caller, id).await.map(Json)
 }
 
 /// List a dataset's files

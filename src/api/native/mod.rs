@@ -9,7 +9,9 @@ mod networks;
 mod outputs;
 mod pools;
 mod search_view;
+mod session;
 mod submit;
+mod uploads;
 mod users;
 mod workspaces;
 
@@ -45,6 +47,8 @@ pub fn routes() -> Routes {
         .with(routes!(datasets::create, datasets::list))
         .with(routes!(datasets::get, datasets::update, datasets::delete))
         .with(routes!(datasets::upload))
+        .with(routes!(uploads::progress, uploads::piece, uploads::finish))
+        .with(routes!(datasets::summary))
         .with(routes!(datasets::files))
         .with(routes!(datasets::file))
         .with(routes!(datasets::schema))
@@ -63,6 +67,7 @@ pub fn routes() -> Routes {
         .with(routes!(pools::drain))
         .with(routes!(pools::undrain))
         .with(routes!(pools::usage))
+        .with(routes!(session::sign_in, session::sign_out))
         .with(routes!(users::me))
         .with(routes!(users::create, users::list))
         .with(routes!(users::get, users::update))

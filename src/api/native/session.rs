@@ -1,0 +1,31 @@
+//! The dashboard's sign-in: a key is traded for a token, in a cookie that scripts cannot read.
+
+use axum::{
+    Json,
+    extract::State,
+    http::{HeaderMap, header},
+    response::IntoResponse,
+};
+
+use crate::{
+    api::{App, cookie, extract::bearer},
+    domain::user::{Caller, User},
+    service::{Error, Result},
+};
+
+/// Trade the key in the header for the dashboard's cookie
+#[utoipa::path(post, path = "/taod/v1/session", tag = "users", responses((status = 200, body = User)))]
+pub async fn sign_in(State(service): App, headers: HeaderMap) -> Result<impl IntoResponse> {
+    let missing = || Error::Unauthorized("send your key in the header `Authorization: Bearer KEY`".to_owned());
+    let (user, token) = service.login(bearer(&headers).ok_or_else(missing)?, None).await?;
+    Ok(([(header::SET_COOKIE, cookie::set(Some(token.expose()), &headers))], Json(user)))
+}
+
+/// Revoke the dashboard's cookie
+#[utoipa::path(delete, path = "/taod/v1/session", tag = "users", responses((status = 200, body = User)))]
+pub async fn sign_out(State(service): App, caller: Caller, headers: HeaderMap) -> Result<impl IntoResponse> {
+    if let Some(token) = cookie::token(&headers) {
+        service.logout(token).await?;
+    }
+    Ok(([(header::SET_COOKIE, cookie::set(None, &headers))], Json(caller.user)))
+}

@@ -1,0 +1,278 @@
+//! Finding the server, asking it, and asking again while it is away.
+
+use std::{
+    cell::Cell,
+    env, fs,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, header, redirect};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+use url::{Host, Url};
+
+use super::output::{printable, remark};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// For everything but logs, downloads and unpacking, which take as long as they take.
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(300);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Connection {
+    /// The server
+    #[arg(long, global = true, env = "TAOD_URL", default_value = "http://127.0.0.1:8470")]
+    url: String,
+    /// Your key [default: admin.key of a server on this machine]
+    #[arg(long, global = true, env = "TAOD_KEY", hide_env_values = true)]
+    key: Option<String>,
+    /// How long to keep trying once a server that has answered goes away
+    #[arg(long, global = true, env = "TAOD_RETRY_SECONDS", default_value_t = 600, value_name = "SECONDS")]
+    retry_seconds: u64,
+    /// Print JSON, for scripts
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+pub struct Client {
+    pub json: bool,
+    http: reqwest::Client,
+    root: Url,
+    key: header::HeaderValue,
+    patience: Duration,
+    has_answered: Cell<bool>,
+    last_progress: Cell<Instant>,
+}
+
+/// A fault that may pass: the connection broke, or the server said to come back.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Interrupted(pub String);
+
+impl From<reqwest::Error> for Interrupted {
+    fn from(error: reqwest::Error) -> Self {
+        Self(anyhow!(error).root_cause().to_string())
+    }
+}
+
+/// Something with an id, which a user may name by the start of that id or by its name.
+#[derive(Deserialize)]
+struct Named {
+    id: String,
+    name: String,
+}
+
+impl Connection {
+    pub fn open(&self) -> Result<Client> {
+        let text = if self.url.contains("://") { self.url.clone() } else { format!("http://{}", self.url) };
+        let root = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let root = root.with_context(|| format!("TAOD_URL is {:?}; it should be like http://host:8470", self.url))?;
+        let is_local = match root.host() {
+            Some(Host::Ipv4(address)) => address.is_loopback(),
+            Some(Host::Ipv6(address)) => address.is_loopback(),
+            host => host == Some(Host::Domain("localhost")),
+        };
+        let key = self.key.clone().filter(|key| !key.is_empty()).or_else(|| is_local.then(saved_admin_key).flatten());
+        let key = key.context("no key: set TAOD_KEY. A new server saves its admin's key as taod-data/admin.key")?;
+        let mut key = header::HeaderValue::try_from(format!("Bearer {}", key.trim()))
+            .context("TAOD_KEY holds characters that no key has; copy it again")?;
+        key.set_sensitive(true);
+
+        let mut http = reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT).redirect(redirect::Policy::none());
+        if is_local {
+            http = http.no_proxy();
+        }
+        if root.scheme() == "http" {
+            // Otherwise a host with no certificate store could not even speak plain HTTP.
+            http = http.tls_certs_only([]);
+        }
+        Ok(Client {
+            json: self.json,
+            http: http.build()?,
+            root,
+            key,
+            patience: Duration::from_secs(self.retry_seconds),
+            has_answered: Cell::new(false),
+            last_progress: Cell::new(Instant::now()),
+        })
+    }
+}
+
+fn saved_admin_key() -> Option<String> {
+    let folder = env::var_os("TAOD_STATE_DIR").or_else(|| env::var_os("TAOD_DATA_DIR"));
+    fs::read_to_string(PathBuf::from(folder.unwrap_or("taod-data".into())).join("admin.key")).ok()
+}
+
+impl Client {
+    /// `path` is below `/taod/v1`. Each of its segments is escaped.
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        let mut url = self.root.clone();
+        url.path_segments_mut()
+            .expect("an HTTP URL has a path")
+            .pop_if_empty()
+            .extend(["taod", "v1"])
+            .extend(path.split('/'));
+        self.http.request(method, url).header(header::AUTHORIZATION, &self.key)
+    }
+
+    pub fn dashboard_page(&self, page: &str) -> String {
+        format!("{}/#/{page}", self.root.as_str().trim_end_matches('/'))
+    }
+
+    /// Sends once. A refusal becomes an error with the server's own words.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let response = match request.send().await {
+            Ok(response) => response,
+            Err(error) if error.is_connect() && !self.has_answered.get() => bail!(
+                "cannot reach {}: {}. Start a server with `taod serve`, or set TAOD_URL to yours",
+                self.root,
+                Interrupted::from(error)
+            ),
+            Err(error) => bail!(Interrupted::from(error)),
+        };
+        self.has_answered.set(true);
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let reply: Value = response.json().await.unwrap_or_default();
+        let message = reply["error"]["message"].as_str().map(printable);
+        match (status, message) {
+            (StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT, message) => {
+                bail!(Interrupted(message.unwrap_or_else(|| status.to_string())))
+            }
+            (StatusCode::UNAUTHORIZED, Some(message)) => bail!("{message}; check TAOD_KEY"),
+            (_, Some(message)) => bail!(message),
+            (_, None) => bail!("{} answered {status}, and not as taod would; check TAOD_URL", self.root),
+        }
+    }
+
+    /// Sends once, and reads the reply.
+    pub async fn call(&self, request: RequestBuilder) -> Result<Value> {
+        let body = self.send(request).await?.bytes().await.map_err(Interrupted::from)?;
+        serde_json::from_slice(&body)
+            .with_context(|| format!("{} did not answer as taod would; check TAOD_URL", self.root))
+    }
+
+    /// For a request that is safe to repeat.
+    pub async fn call_until_answered(&self, request: impl Fn() -> RequestBuilder) -> Result<Value> {
+        self.persist(async || self.call(request().timeout(REPLY_TIMEOUT)).await).await
+    }
+
+    pub async fn get(&self, path: &str, query: &[(&str, String)]) -> Result<Value> {
+        self.call_until_answered(|| self.request(Method::GET, path).query(query)).await
+    }
+
+    /// Sent once, since doing it twice may not be the same as doing it once.
+    pub async fn change(&self, method: Method, path: &str, body: &Value) -> Result<Value> {
+        self.call(self.request(method, path).json(body).timeout(REPLY_TIMEOUT)).await
+    }
+
+    /// Runs `attempt` again after each [`Interrupted`], until it has made no progress for too long.
+    pub async fn persist<T>(&self, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+        let mut outage: Option<(Instant, Duration)> = None;
+        loop {
+            let error = match attempt().await {
+                Err(error) if error.is::<Interrupted>() => error,
+                outcome => return outcome,
+            };
+            if !self.has_answered.get() {
+                bail!("{} gave no answer: {error}. Check TAOD_URL, and whether it should begin with https", self.root);
+            }
+            let (since, pause) = outage.filter(|(since, _)| self.last_progress.get() < *since).unwrap_or_else(|| {
+                remark(&format!("interrupted ({error}); trying again"));
+                (Instant::now(), FIRST_PAUSE)
+            });
+            if since.elapsed() >= self.patience {
+                bail!("gave up after {} seconds: {error}. Try again once the server is back", self.patience.as_secs());
+            }
+            tokio::time::sleep(pause).await;
+            outage = Some((since, LONGEST_PAUSE.min(pause * 2)));
+        }
+    }
+
+    /// Tells [`Self::persist`] that the outage is over.
+    pub fn note_progress(&self) {
+        self.last_progress.set(Instant::now());
+    }
+
+    pub async fn job_id(&self, wanted: &str) -> Result<String> {
+        for filter in ["id_prefix", "name"] {
+            let page = self.get("jobs", &[(filter, wanted.to_owned()), ("limit", "10".to_owned())]).await?;
+            let found: Vec<Named> = read(&page["jobs"])?;
+            if !found.is_empty() {
+                return choose(found, wanted, "job", "jobs");
+            }
+        }
+        choose(Vec::new(), wanted, "job", "jobs")
+    }
+
+    pub async fn dataset_id(&self, wanted: &str) -> Result<String> {
+        choose(read(&self.get("datasets", &[]).await?["datasets"])?, wanted, "dataset", "datasets")
+    }
+
+    pub async fn model_id(&self, wanted: &str) -> Result<String> {
+        choose(read(&self.get("models", &[]).await?["models"])?, wanted, "model", "models")
+    }
+
+    /// A user's model, or one of the catalogue's for this network.
+    pub async fn pretrained_id(&self, wanted: &str, network: &str) -> Result<String> {
+        let built_in = [("built_in", true.to_string()), ("network", network.to_owned())];
+        let mut known: Vec<Named> = read(&self.get("models", &built_in).await?["models"])?;
+        known.extend(read::<Vec<Named>>(&self.get("models", &[]).await?["models"])?);
+        choose(known, wanted, "model", "models --pretrained")
+    }
+
+    pub async fn user_id(&self, wanted: &str) -> Result<String> {
+        choose(read(&self.get("users", &[]).await?["users"])?, wanted, "user", "user list")
+    }
+
+    pub async fn key_id(&self, user: &str, wanted: &str) -> Result<String> {
+        choose(read(&self.get(&format!("users/{user}/keys"), &[]).await?["keys"])?, wanted, "key", "user keys")
+    }
+}
+
+pub fn read<T: DeserializeOwned>(reply: &Value) -> Result<T> {
+    T::deserialize(reply).context("the server's reply is not what this taod expects; use one of the server's version")
+}
+
+/// A whole name outranks the start of an id, since names such as `ada` are also hexadecimal.
+fn choose(known: Vec<Named>, wanted: &str, thing: &str, lister: &str) -> Result<String> {
+    let mut found: Vec<_> = known.iter().filter(|one| one.name == wanted).collect();
+    if found.is_empty() {
+        found = known.iter().filter(|one| one.id.starts_with(&wanted.to_lowercase())).collect();
+    }
+    match found[..] {
+        _ if wanted.is_empty() => bail!("the {thing} is empty; give its id, the start of its id, or its name"),
+        [] => bail!("no {thing} has the id or name {wanted:?}; `taod {lister}` lists them"),
+        [only] => Ok(only.id.clone()),
+        _ => {
+            let lines: String =
+                found.iter().take(10).map(|one| format!("\n  {}  {}", one.id, printable(&one.name))).collect();
+            bail!("{wanted:?} fits more than one {thing}; give more of the id:{lines}")
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_or_a_unique_prefix_picks_one() {
+        let pick = |wanted| {
+            let known = [("ada1", "first"), ("ada2", "second"), ("b000", "ada1")];
+            let known = known.map(|(id, name)| Named { id: id.to_owned(), name: name.to_owned() });
+            choose(known.into(), wanted, "job", "jobs").map_err(|error| error.to_string())
+        };
+        assert_eq!(pick("ADA2").unwrap(), "ada2");
+        assert_eq!(pick("ada1").unwrap(), "b000");
+        assert!(pick("ad").unwrap_err().ends_with("\n  ada1  first\n  ada2  second"));
+        assert!(pick("c").unwrap_err().contains("`taod jobs` lists them"));
+        assert!(pick("").is_err());
+    }
+}

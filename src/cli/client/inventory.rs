@@ -1,0 +1,173 @@
+//! `taod datasets` and `taod models`.
+
+use anyhow::Result;
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    http::{Client, Connection, read},
+    output::{ago, print_json, print_line, print_table, short_id},
+};
+use crate::domain::time::Timestamp;
+
+#[derive(Deserialize)]
+pub struct Dataset {
+    pub id: String,
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub format: String,
+    pub state: String,
+    pub owner: String,
+    created_at: Timestamp,
+}
+
+#[derive(clap::Args)]
+pub struct DatasetArgs {
+    #[command(subcommand)]
+    command: Option<DatasetCommand>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum DatasetCommand {
+    /// Delete a dataset that nothing uses, with its files
+    Delete { dataset: String },
+}
+
+pub async fn datasets(args: DatasetArgs) -> Result<()> {
+    let client = args.connection.open()?;
+    if let Some(DatasetCommand::Delete { dataset }) = args.command {
+        return delete(&client, "datasets", &client.dataset_id(&dataset).await?).await;
+    }
+    let reply = client.get("datasets", &[]).await?;
+    if client.json {
+        return print_json(&reply);
+    }
+    let row = |set: Dataset| vec![short_id(&set.id), set.name, set.kind, set.format, set.state, ago(set.created_at)];
+    let rows = read::<Vec<Dataset>>(&reply["datasets"])?.into_iter().map(row).collect();
+    print_table(
+        &["id", "name", "type", "format", "state", "created"],
+        rows,
+        "no datasets yet; add one with `taod upload`",
+    )
+}
+
+#[derive(Deserialize)]
+struct Model {
+    id: String,
+    name: String,
+    network: String,
+    release: String,
+    built_in: Option<BuiltIn>,
+}
+
+#[derive(Deserialize)]
+struct BuiltIn {
+    ngc_path: String,
+}
+
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// List the catalogue's pretrained models instead
+    #[arg(long)]
+    pretrained: bool,
+    /// Only those of this network
+    #[arg(long)]
+    network: Option<String>,
+    #[command(subcommand)]
+    command: Option<ModelCommand>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum ModelCommand {
+    /// Create a model: a network, and the datasets to train it on
+    Create(NewModel),
+    /// Delete a model, with all its jobs and their results
+    Delete { model: String },
+}
+
+#[derive(clap::Args)]
+struct NewModel {
+    name: String,
+    /// One of those that `taod catalog` lists
+    #[arg(long, default_value = "classification_timm")]
+    network: String,
+    /// A TAO release [default: the newest with the network]
+    #[arg(long)]
+    release: Option<String>,
+    #[arg(long, value_name = "DATASET")]
+    train: Vec<String>,
+    #[arg(long, value_name = "DATASET")]
+    eval: Option<String>,
+    #[arg(long, value_name = "DATASET")]
+    inference: Option<String>,
+    #[arg(long, value_name = "DATASET")]
+    calibration: Option<String>,
+    /// A model whose weights training starts from
+    #[arg(long, value_name = "MODEL")]
+    pretrained: Vec<String>,
+    /// The key of NVIDIA's encrypted model files
+    #[arg(long, env = "TAOD_ENCRYPTION_KEY", hide_env_values = true)]
+    encryption_key: Option<String>,
+}
+
+pub async fn models(args: ModelArgs) -> Result<()> {
+    let client = args.connection.open()?;
+    match args.command {
+        Some(ModelCommand::Create(new)) => return create_model(&client, new).await,
+        Some(ModelCommand::Delete { model }) => {
+            return delete(&client, "models", &client.model_id(&model).await?).await;
+        }
+        None => {}
+    }
+    let mut filters = vec![("built_in", args.pretrained.to_string())];
+    filters.extend(args.network.map(|network| ("network", network)));
+    let reply = client.get("models", &filters).await?;
+    if client.json {
+        return print_json(&reply);
+    }
+    let row = |model: Model| {
+        // Many pretrained models share a name.
+        let name = model.built_in.map_or(model.name, |built_in| built_in.ngc_path);
+        vec![short_id(&model.id), name, model.network, model.release]
+    };
+    let rows = read::<Vec<Model>>(&reply["models"])?.into_iter().map(row).collect();
+    print_table(&["id", "name", "network", "release"], rows, "no models; see `taod models create --help`")
+}
+
+async fn create_model(client: &Client, new: NewModel) -> Result<()> {
+    let (mut train, mut pretrained) = (Vec::new(), Vec::new());
+    for dataset in &new.train {
+        train.push(client.dataset_id(dataset).await?);
+    }
+    for model in &new.pretrained {
+        pretrained.push(client.pretrained_id(model, &new.network).await?);
+    }
+    let mut fields = json!({
+        "name": new.name,
+        "network": new.network,
+        "release": new.release,
+        "train_datasets": train,
+        "pretrained": pretrained,
+        "encryption_key": new.encryption_key,
+    });
+    for (field, dataset) in
+        [("eval_dataset", new.eval), ("inference_dataset", new.inference), ("calibration_dataset", new.calibration)]
+    {
+        if let Some(dataset) = dataset {
+            fields[field] = client.dataset_id(&dataset).await?.into();
+        }
+    }
+    let reply = client.change(Method::POST, "models", &fields).await?;
+    if client.json { print_json(&reply) } else { print_line(&read::<Model>(&reply)?.id) }
+}
+
+async fn delete(client: &Client, collection: &str, id: &str) -> Result<()> {
+    let reply = client.change(Method::DELETE, &format!("{collection}/{id}"), &Value::Null).await?;
+    if client.json { print_json(&reply) } else { print_line(&format!("{} deleted", short_id(id))) }
+}

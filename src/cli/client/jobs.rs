@@ -1,0 +1,329 @@
+//! `taod jobs`, `show`, `cancel`, `pause`, `resume` and `delete`.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{
+    http::{Client, Connection, read},
+    output::{ago, columns, number, print_json, print_line, print_table, remark, short_id, span},
+    submit::{Assignment, assign},
+};
+use crate::{
+    domain::{failure::Failure, lifecycle::State, time::Timestamp},
+    executor::runtime::shell_quote,
+};
+
+const LARGEST_PAGE: usize = 1000;
+
+#[derive(Deserialize)]
+pub struct Job {
+    pub id: String,
+    name: String,
+    pub state: State,
+    pub waiting: Option<Waiting>,
+    preparing: Option<String>,
+    progress: Option<Progress>,
+    silent_seconds: Option<u64>,
+    pub exit_code: Option<i32>,
+    pub failure: Option<Failure>,
+    model: Option<String>,
+    action: Option<String>,
+    after: Option<String>,
+    pool: String,
+    gpus: u32,
+    nodes: u32,
+    devices: Vec<String>,
+    created_at: Timestamp,
+    started_at: Option<Timestamp>,
+    ended_at: Option<Timestamp>,
+    work: Option<Work>,
+    search: Option<Search>,
+}
+
+#[derive(Deserialize)]
+pub struct Waiting {
+    pub reason: String,
+    position: usize,
+}
+
+#[derive(Deserialize)]
+struct Progress {
+    epoch: Option<i64>,
+    max_epoch: Option<i64>,
+    eta: Option<String>,
+    metrics: BTreeMap<String, Option<f64>>,
+}
+
+#[derive(Deserialize)]
+struct Work {
+    command: Option<Vec<String>>,
+    image: Option<String>,
+    network: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Search {
+    best: Option<Best>,
+    #[serde(default)]
+    trials: Vec<Trial>,
+}
+
+#[derive(Deserialize)]
+struct Best {
+    job: String,
+    value: f64,
+    params: Value,
+}
+
+#[derive(Deserialize)]
+struct Trial {
+    job: String,
+    state: State,
+    value: Option<f64>,
+    params: Value,
+}
+
+#[derive(Deserialize)]
+struct Event {
+    at: Timestamp,
+    state: State,
+    message: String,
+}
+
+impl Job {
+    fn gpus_text(&self) -> String {
+        if self.nodes > 1 { format!("{}x{}", self.nodes, self.gpus) } else { self.gpus.to_string() }
+    }
+
+    fn run_time(&self) -> Option<String> {
+        let is_live = !self.state.is_at_rest() && self.state != State::Queued;
+        Some(span(self.ended_at.or(is_live.then(Timestamp::now))?.since(self.started_at?)))
+    }
+
+    fn epochs(&self) -> Option<String> {
+        let progress = self.progress.as_ref()?;
+        let of = progress.max_epoch.map(|last| format!("/{last}")).unwrap_or_default();
+        let eta = progress.eta.as_ref().filter(|_| self.state == State::Running);
+        Some(format!("epoch {}{of}{}", progress.epoch?, eta.map(|eta| format!(", {eta} left")).unwrap_or_default()))
+    }
+
+    /// The one thing most worth knowing.
+    fn detail(&self) -> Option<String> {
+        let failure = self.failure.as_ref().map(|failure| match (failure.cause.as_str(), self.exit_code) {
+            ("none", Some(code)) => format!("exit code {code}"),
+            (cause, _) => cause.to_owned(),
+        });
+        let waiting = self.waiting.as_ref().map(|waiting| waiting.reason.clone());
+        failure.or(waiting).or_else(|| self.preparing.clone()).or_else(|| self.epochs())
+    }
+
+    fn facts(&self) -> Vec<Vec<String>> {
+        let (work, failure) = (self.work.as_ref(), self.failure.as_ref());
+        let metrics = self.progress.iter().flat_map(|progress| &progress.metrics);
+        let metrics: Vec<_> =
+            metrics.filter_map(|(name, value)| Some(format!("{name} {}", number((*value)?)))).collect();
+        let best = self.search.as_ref().and_then(|search| search.best.as_ref());
+        let facts = [
+            ("Id", Some(self.id.clone())),
+            ("Name", Some(self.name.clone())),
+            ("State", Some(self.state.name().to_owned())),
+            (
+                "Waiting",
+                self.waiting.as_ref().map(|wait| format!("{} (number {} in the queue)", wait.reason, wait.position)),
+            ),
+            ("Preparing", self.preparing.clone()),
+            ("Silent for", self.silent_seconds.map(|seconds| span(std::time::Duration::from_secs(seconds)))),
+            ("Exit code", self.exit_code.map(|code| code.to_string())),
+            ("Cause", failure.map(|failure| failure.cause.clone())),
+            ("Evidence", failure.map(|failure| failure.evidence.clone())),
+            ("Remedy", failure.map(|failure| failure.remedy.clone())),
+            ("Progress", self.epochs()),
+            ("Metrics", Some(metrics.join(", "))),
+            (
+                "Best",
+                best.map(|best| format!("{} by {} with {}", number(best.value), short_id(&best.job), best.params)),
+            ),
+            ("Command", work.and_then(|work| Some(shell_words(work.command.as_ref()?)))),
+            ("Image", work.and_then(|work| work.image.clone())),
+            ("Network", work.and_then(|work| work.network.clone())),
+            ("Action", self.action.clone()),
+            ("Model", self.model.clone()),
+            ("After", self.after.clone()),
+            ("Pool", Some(self.pool.clone())),
+            ("GPUs", Some(self.gpus_text())),
+            ("Devices", Some(self.devices.join(", "))),
+            ("Time", self.run_time()),
+        ];
+        let row = |(label, value): (&str, Option<String>)| {
+            Some(vec![label.to_owned(), value.filter(|text| !text.is_empty())?])
+        };
+        facts.into_iter().filter_map(row).collect()
+    }
+}
+
+pub fn shell_words(argv: &[String]) -> String {
+    let is_plain =
+        |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "_-+=/.,:@%".contains(c));
+    argv.iter().map(|word| if is_plain(word) { word.clone() } else { shell_quote(word) }).collect::<Vec<_>>().join(" ")
+}
+
+#[derive(clap::Args)]
+pub struct ListArgs {
+    /// Only these states, such as queued,running
+    #[arg(long)]
+    state: Option<String>,
+    #[arg(long)]
+    pool: Option<String>,
+    #[arg(long)]
+    model: Option<String>,
+    #[arg(long)]
+    user: Option<String>,
+    /// How many jobs to list
+    #[arg(long, short = 'n', default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    limit: u32,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub async fn list(args: ListArgs) -> Result<()> {
+    let client = args.connection.open()?;
+    let mut filters = Vec::from_iter(args.state.map(|state| ("state", state)));
+    filters.extend(args.pool.map(|pool| ("pool", pool)));
+    if let Some(model) = args.model {
+        filters.push(("model", client.model_id(&model).await?));
+    }
+    if let Some(user) = args.user {
+        filters.push(("owner", client.user_id(&user).await?));
+    }
+
+    let (mut jobs, mut next) = (Vec::<Value>::new(), None::<String>);
+    loop {
+        let mut query = filters.clone();
+        query.push(("limit", (args.limit as usize - jobs.len()).min(LARGEST_PAGE).to_string()));
+        query.extend(next.map(|cursor| ("cursor", cursor)));
+        let page = client.get("jobs", &query).await?;
+        jobs.extend(read::<Vec<Value>>(&page["jobs"])?);
+        next = read(&page["next"])?;
+        if next.is_none() || jobs.len() >= args.limit as usize {
+            break;
+        }
+    }
+    if client.json {
+        return print_json(&json!({ "jobs": jobs, "next": next }));
+    }
+    let row = |job: Job| {
+        let (time, detail) = (job.run_time().unwrap_or_default(), job.detail().unwrap_or_default());
+        let (state, gpus) = (job.state.name().to_owned(), job.gpus_text());
+        vec![short_id(&job.id), job.name, state, job.pool, gpus, ago(job.created_at), time, detail]
+    };
+    let rows = read::<Vec<Job>>(&jobs.into())?.into_iter().map(row).collect();
+    let otherwise = if filters.is_empty() { "no jobs yet; try `taod submit -f -- echo hello`" } else { "no job fits" };
+    print_table(&["id", "name", "state", "pool", "gpus", "submitted", "time", "detail"], rows, otherwise)?;
+    if next.is_some() {
+        remark("there are older jobs; raise --limit to see them");
+    }
+    Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct ShowArgs {
+    /// Its id, the start of its id, or its name
+    job: String,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub async fn show(args: ShowArgs) -> Result<()> {
+    let client = args.connection.open()?;
+    let path = format!("jobs/{}", client.job_id(&args.job).await?);
+    let reply = client.get(&path, &[]).await?;
+    if client.json {
+        return print_json(&reply);
+    }
+    let job: Job = read(&reply)?;
+    print_line(&columns(&job.facts()))?;
+    if let Some(search) = job.search {
+        let row = |trial: Trial| {
+            let value = trial.value.map(number).unwrap_or_default();
+            vec![short_id(&trial.job), trial.state.name().to_owned(), value, trial.params.to_string()]
+        };
+        print_line("")?;
+        print_table(
+            &["trial", "state", "value", "parameters"],
+            search.trials.into_iter().map(row).collect(),
+            "no trials yet",
+        )?;
+    }
+    let events: Vec<Event> = read(&client.get(&format!("{path}/events"), &[]).await?["events"])?;
+    let row = |event: Event| {
+        let time = event.at.utc().with_timezone(&chrono::Local).format("%F %T").to_string();
+        vec![time, event.state.name().to_owned(), event.message]
+    };
+    print_line(&format!("\n{}", columns(&events.into_iter().map(row).collect::<Vec<_>>())))
+}
+
+#[derive(clap::Args)]
+pub struct SteerArgs {
+    /// Each by its id, the start of its id, or its name
+    #[arg(required = true, value_name = "JOB")]
+    jobs: Vec<String>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Args)]
+pub struct ResumeArgs {
+    /// Change a spec value, such as train.num_epochs=20
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<Assignment>,
+    #[command(flatten)]
+    steer: SteerArgs,
+}
+
+pub enum Order {
+    Cancel,
+    Pause,
+    Resume { spec: Option<Value> },
+    Delete,
+}
+
+pub async fn resume(args: ResumeArgs) -> Result<()> {
+    let spec = (!args.set.is_empty()).then(|| assign(Map::new(), &args.set));
+    steer(args.steer, Order::Resume { spec }).await
+}
+
+/// Every name is looked up before anything is done. A job that refuses does not keep the order from the others.
+pub async fn steer(args: SteerArgs, order: Order) -> Result<()> {
+    let client = args.connection.open()?;
+    let mut ids = Vec::new();
+    for job in &args.jobs {
+        ids.push(client.job_id(job).await?);
+    }
+    let mut refusals = Vec::new();
+    for id in ids {
+        match give(&client, &id, &order).await {
+            Ok(reply) if client.json => print_json(&reply)?,
+            Ok(_) if matches!(order, Order::Delete) => print_line(&format!("{} deleted", short_id(&id)))?,
+            Ok(reply) => print_line(&format!("{} {}", short_id(&id), read::<Job>(&reply)?.state.name()))?,
+            Err(error) => refusals.push(format!("{}: {error:#}", short_id(&id))),
+        }
+    }
+    if !refusals.is_empty() {
+        bail!(refusals.join("\n"));
+    }
+    Ok(())
+}
+
+async fn give(client: &Client, id: &str, order: &Order) -> Result<Value> {
+    let (method, path, body) = match order {
+        Order::Cancel => (Method::POST, format!("jobs/{id}/cancel"), json!({})),
+        Order::Pause => (Method::POST, format!("jobs/{id}/pause"), json!({})),
+        Order::Resume { spec } => (Method::POST, format!("jobs/{id}/resume"), json!({ "spec": spec })),
+        Order::Delete => (Method::DELETE, format!("jobs/{id}"), json!({})),
+    };
+    client.change(method, &path, &body).await
+}

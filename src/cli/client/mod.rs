@@ -1,0 +1,80 @@
+//! The commands that talk to a server, over `/taod/v1`.
+//!
+//! What a script would read goes to standard output; remarks and progress go to standard error.
+
+mod download;
+mod http;
+mod inventory;
+mod jobs;
+mod logs;
+mod output;
+mod pack;
+mod pools;
+mod submit;
+mod upload;
+mod users;
+
+use std::{io, process::ExitCode};
+
+/// As if SIGPIPE had ended the process, which Rust's runtime prevents.
+const BROKEN_PIPE: u8 = 141;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Queue a command, or an action of a model or dataset
+    Submit(Box<submit::Args>),
+    /// List jobs, newest first
+    Jobs(jobs::ListArgs),
+    /// Show a job: its state, why it waits or failed, its progress and its timeline
+    Show(jobs::ShowArgs),
+    /// Print or follow a job's log
+    Logs(logs::Args),
+    /// Cancel jobs
+    Cancel(jobs::SteerArgs),
+    /// Stop jobs and free their GPUs, to resume them later
+    Pause(jobs::SteerArgs),
+    /// Queue paused or ended jobs again, from their last checkpoint
+    Resume(jobs::ResumeArgs),
+    /// Delete ended jobs, with their results and logs
+    Delete(jobs::SteerArgs),
+    /// Upload a folder or an archive as a dataset
+    Upload(upload::Args),
+    /// Download a job's results, or a dataset
+    Download(download::Args),
+    /// List or delete datasets
+    Datasets(inventory::DatasetArgs),
+    /// List, create or delete models
+    Models(inventory::ModelArgs),
+    /// Show the pools, their GPUs and who holds each; drain them
+    Pools(pools::Args),
+    /// Manage users and keys, and show GPU use
+    User(users::Args),
+}
+
+pub async fn run(command: Command) -> anyhow::Result<ExitCode> {
+    let done = match command {
+        Command::Submit(args) => return submit::run(*args).await.or_else(quiet_if_unread),
+        Command::Jobs(args) => jobs::list(args).await,
+        Command::Show(args) => jobs::show(args).await,
+        Command::Logs(args) => logs::run(args).await,
+        Command::Cancel(args) => jobs::steer(args, jobs::Order::Cancel).await,
+        Command::Pause(args) => jobs::steer(args, jobs::Order::Pause).await,
+        Command::Resume(args) => jobs::resume(args).await,
+        Command::Delete(args) => jobs::steer(args, jobs::Order::Delete).await,
+        Command::Upload(args) => upload::run(args).await,
+        Command::Download(args) => download::run(args).await,
+        Command::Datasets(args) => inventory::datasets(args).await,
+        Command::Models(args) => inventory::models(args).await,
+        Command::Pools(args) => pools::run(args).await,
+        Command::User(args) => users::run(args).await,
+    };
+    done.map(|()| ExitCode::SUCCESS).or_else(quiet_if_unread)
+}
+
+/// `taod logs JOB | head` is no error.
+fn quiet_if_unread(error: anyhow::Error) -> anyhow::Result<ExitCode> {
+    match error.downcast_ref::<io::Error>() {
+        Some(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(BROKEN_PIPE.into()),
+        _ => Err(error),
+    }
+}

@@ -1,0 +1,98 @@
+//! Text for people. Names come from other users, so nothing in them reaches the terminal as a control.
+
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::Value;
+
+use crate::domain::time::Timestamp;
+
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}
+
+pub fn print_line(text: &str) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{}", printable(text))?)
+}
+
+pub fn print_json(value: &Value) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{value:#}")?)
+}
+
+pub fn remark(text: &str) {
+    let _ = writeln!(io::stderr(), "taod: {}", printable(text));
+}
+
+/// With no rows, says `otherwise`.
+pub fn print_table(headings: &[&str], mut rows: Vec<Vec<String>>, otherwise: &str) -> Result<()> {
+    if rows.is_empty() {
+        remark(otherwise);
+        return Ok(());
+    }
+    rows.insert(0, headings.iter().map(|heading| heading.to_uppercase()).collect());
+    print_line(&columns(&rows))
+}
+
+pub fn columns(rows: &[Vec<String>]) -> String {
+    let width = |column: usize| rows.iter().filter_map(|row| Some(row.get(column)?.chars().count())).max().unwrap_or(0);
+    let widths: Vec<_> = (0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let padded = |(cell, width): (&String, &usize)| {
+            cell.replace(['\n', '\t'], " ") + &" ".repeat(width - cell.chars().count() + 2)
+        };
+        row.iter().zip(&widths).map(padded).collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn short_id(id: &str) -> String {
+    id.chars().take(8).collect()
+}
+
+pub fn span(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds @ ..86400 => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
+        seconds => format!("{}d{:02}h", seconds / 86400, seconds % 86400 / 3600),
+    }
+}
+
+pub fn ago(time: Timestamp) -> String {
+    format!("{} ago", span(Timestamp::now().since(time)))
+}
+
+/// Four significant digits.
+pub fn number(value: f64) -> String {
+    let rounded: f64 = format!("{value:.3e}").parse().unwrap_or(value);
+    if rounded == 0.0 || (1e-4..1e9).contains(&rounded.abs()) { rounded.to_string() } else { format!("{rounded:e}") }
+}
+
+/// Drawn only on a terminal, and gone when dropped.
+pub fn progress_bar(doing: &'static str, bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template(
+        "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}",
+    );
+    let style = style.expect("the template is valid");
+    ProgressBar::new(bytes).with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_steer_the_terminal_or_forge_a_row() {
+        let rows = [vec!["\x1b[2Jé\nb".to_owned(), "1".to_owned()], vec!["x".to_owned(), "2".to_owned()]];
+        assert_eq!(printable(&columns(&rows)), "\u{fffd}[2Jé b  1\nx        2");
+    }
+
+    #[test]
+    fn numbers_keep_four_digits() {
+        assert_eq!([0.988_888, 0.0, 3.0, 1.234_56e-7].map(number), ["0.9889", "0", "3", "1.235e-7"]);
+    }
+}

@@ -1,0 +1,115 @@
+//! `taod pools`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{
+    http::{Connection, read},
+    output::{print_json, print_line, print_table, short_id},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Start nothing new on a pool, or on one of its GPUs; what is running goes on
+    Drain {
+        pool: String,
+        device: Option<String>,
+        /// Shown to the jobs that wait
+        #[arg(long)]
+        reason: Option<String>,
+    },
+    /// Put a pool, or one of its GPUs, back in service
+    Undrain { pool: String, device: Option<String> },
+}
+
+#[derive(Deserialize)]
+struct Pool {
+    name: String,
+    executor: String,
+    default: bool,
+    health: Health,
+    drained: Option<String>,
+    devices: Vec<Device>,
+    gpu_types: BTreeMap<String, u32>,
+    gpus_in_use: u32,
+    queued: u32,
+    running: u32,
+}
+
+#[derive(Deserialize)]
+struct Health {
+    problem: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Device {
+    id: String,
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    state: String,
+    job: Option<String>,
+    user: Option<String>,
+    drained: Option<String>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let client = args.connection.open()?;
+    let order = args.command.map(|command| match command {
+        Command::Drain { pool, device, reason } => {
+            (format!("pools/{pool}/drain"), json!({ "device": device, "reason": reason }))
+        }
+        Command::Undrain { pool, device } => (format!("pools/{pool}/undrain"), json!({ "device": device })),
+    });
+    if let Some((path, body)) = order {
+        client.change(Method::POST, &path, &body).await?;
+    }
+    let reply = client.get("pools", &[]).await?;
+    if client.json {
+        return print_json(&reply);
+    }
+    let pools: Vec<Pool> = read(&reply["pools"])?;
+    let headings = ["pool", "executor", "gpus in use", "running", "queued", "health"];
+    print_table(&headings, pools.iter().map(pool_row).collect(), "there are no pools")?;
+    let devices: Vec<_> =
+        pools.iter().flat_map(|pool| pool.devices.iter().map(|device| device_row(pool, device))).collect();
+    if devices.is_empty() {
+        return Ok(());
+    }
+    print_line("")?;
+    print_table(&["pool", "device", "type", "state", "job", "user"], devices, "")
+}
+
+fn pool_row(pool: &Pool) -> Vec<String> {
+    let drained = pool.drained.as_ref().map(|reason| format!("drained: {reason}"));
+    vec![
+        format!("{}{}", pool.name, if pool.default { " (default)" } else { "" }),
+        pool.executor.clone(),
+        format!("{}/{}", pool.gpus_in_use, pool.gpu_types.values().sum::<u32>()),
+        pool.running.to_string(),
+        pool.queued.to_string(),
+        pool.health.problem.clone().or(drained).unwrap_or_else(|| "ok".to_owned()),
+    ]
+}
+
+fn device_row(pool: &Pool, device: &Device) -> Vec<String> {
+    let state = match (&device.drained, device.state.as_str()) {
+        (None, state) => state.to_owned(),
+        (Some(reason), "drained") => format!("drained: {reason}"),
+        (Some(reason), state) => format!("{state}, drained: {reason}"),
+    };
+    let (job, user) = (device.job.as_deref().map(short_id), device.user.clone());
+    let [kind, job, user] = [device.kind.clone(), job, user].map(Option::unwrap_or_default);
+    vec![pool.name.clone(), device.id.clone(), kind, state, job, user]
+}

@@ -1,0 +1,214 @@
+//! `taod user`.
+
+use anyhow::Result;
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{
+    http::{Client, Connection, read},
+    output::{ago, print_json, print_line, print_table, remark, short_id},
+};
+use crate::domain::time::Timestamp;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// With none, shows who you are
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List the users
+    List,
+    /// Create a user, and print their key
+    #[command(visible_alias = "create")]
+    Add {
+        name: String,
+        #[command(flatten)]
+        rights: Rights,
+    },
+    /// Change a user's rights or limits
+    Set {
+        user: String,
+        #[command(flatten)]
+        rights: Rights,
+    },
+    /// Make all of a user's keys stop working
+    Disable { user: String },
+    /// Make them work again
+    Enable { user: String },
+    /// List your keys, or another user's
+    Keys { user: Option<String> },
+    /// Create a key for yourself or another user, and print it
+    AddKey {
+        user: Option<String>,
+        /// To tell it from the others
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// Revoke a key, and every login made with it
+    RevokeKey {
+        /// Its name, or the start of its id
+        #[arg(value_name = "KEY")]
+        revoked: String,
+        #[arg(long)]
+        user: Option<String>,
+    },
+    /// GPU-hours by user and pool
+    Usage {
+        /// Such as 2026-01-31 [default: 30 days ago]
+        #[arg(long, value_name = "DATE")]
+        from: Option<String>,
+        /// [default: now]
+        #[arg(long, value_name = "DATE")]
+        to: Option<String>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Rights {
+    /// May see and change everything
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    admin: Option<bool>,
+    /// May run any command, also where no container confines it, and may publish
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    trusted: Option<bool>,
+    /// GPUs in use at once: a number, or `default`
+    #[arg(long, value_parser = limit)]
+    max_gpus: Option<Value>,
+    /// Jobs queued at once: a number, or `default`
+    #[arg(long, value_parser = limit)]
+    max_queued: Option<Value>,
+}
+
+fn limit(text: &str) -> Result<Value, &'static str> {
+    if text == "default" {
+        Ok(Value::Null)
+    } else {
+        text.parse::<u32>().map(Into::into).or(Err("give a number, or `default`"))
+    }
+}
+
+impl Rights {
+    /// Only those that were given.
+    fn fields(self) -> Value {
+        let fields = [
+            ("admin", self.admin.map(Into::into)),
+            ("trusted", self.trusted.map(Into::into)),
+            ("max_gpus", self.max_gpus),
+            ("max_queued", self.max_queued),
+        ];
+        fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+    }
+}
+
+#[derive(Deserialize)]
+struct User {
+    id: String,
+    name: String,
+    admin: bool,
+    trusted: bool,
+    disabled: bool,
+    max_gpus: Option<u32>,
+    max_queued: Option<u32>,
+}
+
+#[derive(Deserialize)]
+struct Key {
+    id: String,
+    name: String,
+    created_at: Timestamp,
+}
+
+#[derive(Deserialize)]
+struct Usage {
+    user_name: String,
+    pool: String,
+    gpu_hours: f64,
+}
+
+type Printer = fn(&Value) -> Result<()>;
+
+pub async fn run(args: Args) -> Result<()> {
+    let client = args.connection.open()?;
+    let (reply, print) = ask(&client, args.command).await?;
+    if client.json { print_json(&reply) } else { print(&reply) }
+}
+
+async fn ask(client: &Client, command: Option<Command>) -> Result<(Value, Printer)> {
+    let id_of = async |user: Option<String>| match user {
+        Some(user) => client.user_id(&user).await,
+        None => read(&client.get("me", &[]).await?["id"]),
+    };
+    let update = async |user: String, changes: Value| {
+        client.change(Method::PATCH, &format!("users/{}", client.user_id(&user).await?), &changes).await
+    };
+    let print_user: Printer = |user| print_users(&json!([user]));
+    Ok(match command {
+        None => (client.get("me", &[]).await?, print_user),
+        Some(Command::List) => (client.get("users", &[]).await?, |reply| print_users(&reply["users"])),
+        Some(Command::Add { name, rights }) => {
+            let mut fields = rights.fields();
+            fields["name"] = name.into();
+            (client.change(Method::POST, "users", &fields).await?, print_secret)
+        }
+        Some(Command::Set { user, rights }) => (update(user, rights.fields()).await?, print_user),
+        Some(Command::Disable { user }) => (update(user, json!({ "disabled": true })).await?, print_user),
+        Some(Command::Enable { user }) => (update(user, json!({ "disabled": false })).await?, print_user),
+        Some(Command::Keys { user }) => {
+            (client.get(&format!("users/{}/keys", id_of(user).await?), &[]).await?, print_keys)
+        }
+        Some(Command::AddKey { user, name }) => {
+            let path = format!("users/{}/keys", id_of(user).await?);
+            (client.change(Method::POST, &path, &json!({ "name": name })).await?, print_secret)
+        }
+        Some(Command::RevokeKey { revoked, user }) => {
+            let user = id_of(user).await?;
+            let path = format!("users/{user}/keys/{}", client.key_id(&user, &revoked).await?);
+            let reply = client.change(Method::DELETE, &path, &Value::Null).await?;
+            (reply, |key| print_line(&format!("{} revoked", short_id(&read::<Key>(key)?.id))))
+        }
+        Some(Command::Usage { from, to }) => {
+            let period: Vec<_> =
+                [("from", from), ("to", to)].into_iter().filter_map(|(end, date)| Some((end, date?))).collect();
+            (client.get("usage", &period).await?, print_usage)
+        }
+    })
+}
+
+fn print_users(users: &Value) -> Result<()> {
+    let row = |user: User| {
+        let role = match user {
+            User { disabled: true, .. } => "disabled",
+            User { admin: true, .. } => "admin",
+            User { trusted: true, .. } => "trusted",
+            _ => "user",
+        };
+        let [gpus, queued] =
+            [user.max_gpus, user.max_queued].map(|limit| limit.map_or("default".to_owned(), |n| n.to_string()));
+        vec![short_id(&user.id), user.name, role.to_owned(), gpus, queued]
+    };
+    let rows = read::<Vec<User>>(users)?.into_iter().map(row).collect();
+    print_table(&["id", "name", "role", "max gpus", "max queued"], rows, "there are no users")
+}
+
+fn print_secret(reply: &Value) -> Result<()> {
+    remark("this key is shown only once; its user sets it as TAOD_KEY");
+    print_line(&read::<String>(&reply["key"])?)
+}
+
+fn print_keys(reply: &Value) -> Result<()> {
+    let rows =
+        read::<Vec<Key>>(&reply["keys"])?.into_iter().map(|key| vec![short_id(&key.id), key.name, ago(key.created_at)]);
+    print_table(&["id", "name", "created"], rows.collect(), "there are no keys; add one with `taod user add-key`")
+}
+
+fn print_usage(reply: &Value) -> Result<()> {
+    let row = |usage: Usage| vec![usage.user_name, usage.pool, format!("{:.2}", usage.gpu_hours)];
+    let rows = read::<Vec<Usage>>(&reply["usage"])?.into_iter().map(row).collect();
+    print_table(&["user", "pool", "gpu-hours"], rows, "no GPU was used in that period")
+}

@@ -1,0 +1,142 @@
+// Line charts in SVG. A series is `{name, points: [{x, value}], style}`; `style` is "line", "dots" or "steps".
+
+import { h, svg, update } from "./dom.js";
+import { number } from "./format.js";
+
+const HEIGHT = 190;
+const MARGIN = { top: 10, right: 14, bottom: 24, left: 52 };
+const COLORS = 8;
+const MOST_MARKERS = 40;
+
+/** A grid of charts, each kept from one refresh to the next. */
+export class Charts {
+  element = h("div", { class: "charts" });
+  #charts = new Map();
+
+  /** `plots` is a list of `{title, axis, series}`. */
+  show(plots) {
+    for (const [title, chart] of this.#charts) {
+      if (plots.some((plot) => plot.title === title)) continue;
+      chart.element.remove();
+      this.#charts.delete(title);
+    }
+    for (const plot of plots) {
+      if (!this.#charts.has(plot.title)) {
+        this.#charts.set(plot.title, new Chart());
+        this.element.append(this.#charts.get(plot.title).element);
+      }
+      this.#charts.get(plot.title).show(plot);
+    }
+  }
+}
+
+class Chart {
+  element = h("figure", { class: "chart", tabindex: 0 });
+  #plot;
+  #xs = [];
+  #toPixel;
+  /** The x whose values the legend shows; null for the latest. */
+  #cursor = null;
+
+  constructor() {
+    new ResizeObserver(() => requestAnimationFrame(() => this.#draw())).observe(this.element);
+    this.element.onpointermove = (event) => {
+      const pointer = event.clientX - this.element.getBoundingClientRect().left;
+      const distance = (x) => Math.abs(this.#toPixel(x) - pointer);
+      this.#point(this.#xs.reduce((best, x) => (distance(x) < distance(best) ? x : best), this.#xs[0]));
+    };
+    this.element.onpointerleave = this.element.onblur = () => this.#point(null);
+    this.element.onkeydown = (event) => {
+      const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+      if (!move) return;
+      event.preventDefault();
+      const index = this.#cursor === null ? this.#xs.length - 1 : this.#xs.indexOf(this.#cursor) + move;
+      this.#point(this.#xs[index] ?? this.#cursor);
+    };
+  }
+
+  show(plot) {
+    // A diverged loss has no place on the axis.
+    const finite = (series) => ({ ...series, points: series.points.filter((point) => Number.isFinite(point.value)) });
+    this.#plot = { ...plot, series: plot.series.map(finite) };
+    this.#xs = [...new Set(this.#plot.series.flatMap((series) => series.points.map((point) => point.x)))];
+    this.#xs.sort((a, b) => a - b);
+    this.#draw();
+  }
+
+  #point(x) {
+    this.#cursor = x ?? null;
+    this.#draw();
+  }
+
+  #draw() {
+    const { title, axis, series } = this.#plot;
+    const width = Math.max(this.element.clientWidth, 200);
+    const values = series.flatMap(({ points }) => points.map((point) => point.value));
+    const low = values.reduce((a, b) => Math.min(a, b), values[0] ?? 0);
+    const high = values.reduce((a, b) => Math.max(a, b), values[0] ?? 1);
+    const padding = high > low ? 0 : Math.abs(high) / 10 || 1;
+    const yTicks = ticks(low - padding, high + padding, 4);
+    const [firstX, lastX] = [this.#xs[0] ?? 0, this.#xs.at(-1) ?? 0];
+    const [left, right] = firstX === lastX ? [firstX - 1, lastX + 1] : [firstX, lastX];
+    const xTicks = ticks(left, right, width / 80).filter((x) => Number.isInteger(x) && x >= left && x <= right);
+    const x = (this.#toPixel = scale(left, right, MARGIN.left, width - MARGIN.right));
+    const y = scale(yTicks[0], yTicks.at(-1), HEIGHT - MARGIN.bottom, MARGIN.top);
+
+    const cursor = this.#cursor;
+    const shown = ({ points }) => (cursor === null ? points.at(-1) : points.find((point) => point.x === cursor));
+    const color = (index) => `series-${(series[index].color ?? index) % COLORS}`;
+    const line = (x1, x2, y1, y2, kind) => svg("line", { x1, x2, y1, y2, class: kind });
+    update(
+      this.element,
+      h("figcaption", {}, title, h("span", { class: "muted" }, cursor === null ? `by ${axis}` : `${axis} ${cursor}`)),
+      svg(
+        "svg",
+        { viewBox: `0 0 ${width} ${HEIGHT}`, height: HEIGHT, role: "img", "aria-label": `${title} by ${axis}` },
+        yTicks.map((tick) => [
+          line(MARGIN.left, width - MARGIN.right, y(tick), y(tick), "grid"),
+          svg("text", { x: MARGIN.left - 8, y: y(tick) + 4, "text-anchor": "end" }, number(tick)),
+        ]),
+        xTicks.map((tick) => svg("text", { x: x(tick), y: HEIGHT - 6, "text-anchor": "middle" }, tick)),
+        series.map((one, index) => svg("g", { class: color(index) }, marks(one, x, y, shown(one)))),
+        cursor !== null && line(x(cursor), x(cursor), MARGIN.top, HEIGHT - MARGIN.bottom, "cursor"),
+      ),
+      h(
+        "ul",
+        { class: "legend" },
+        series.map((one, index) =>
+          h("li", { class: color(index) }, one.name, " ", h("b", {}, number(shown(one)?.value))),
+        ),
+      ),
+    );
+  }
+}
+
+function marks({ points, style = "line" }, x, y, current) {
+  const move = (point, index) => {
+    const [across, up] = [x(point.x).toFixed(1), y(point.value).toFixed(1)];
+    if (index === 0) return `M${across} ${up}`;
+    return style === "steps" ? `H${across}V${up}` : `L${across} ${up}`;
+  };
+  const marksAll = style === "dots" || (style === "line" && points.length <= MOST_MARKERS);
+  const marked = marksAll ? points : points.filter((point) => point === current);
+  return [
+    style !== "dots" && svg("path", { d: points.map(move).join("") }),
+    marked.map((point) =>
+      svg("circle", { cx: x(point.x), cy: y(point.value), r: point === current || style === "dots" ? 4 : 2.5 }),
+    ),
+  ];
+}
+
+const scale = (from, to, start, end) => (value) => start + ((value - from) / (to - from)) * (end - start);
+
+/** Round values that cover `low` to `high` in about `parts` steps. */
+function ticks(low, high, parts) {
+  // Steps too fine for the values' size would never get from one end to the other.
+  const rough = Math.max((high - low) / parts, Math.abs(high) * 1e-9, 1e-300);
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
+  const first = Math.floor(low / step);
+  const length = Math.max(Math.ceil(high / step) - first, 1) + 1;
+  return Array.from({ length }, (_, index) => Number(((first + index) * step).toPrecision(12)));
+}

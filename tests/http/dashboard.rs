@@ -1,0 +1,88 @@
+//! What the dashboard needs of the server. Its pages are tested in a real browser, by the suite `browser`.
+
+use reqwest::Method;
+
+use crate::support::*;
+
+/// The value for a `Cookie` header.
+async fn sign_in(client: &Client) -> String {
+    let reply = client.post("session", Value::Null).await;
+    let (cookie, attributes) = reply.header("set-cookie").split_once(';').unwrap();
+    assert!(attributes.contains("HttpOnly") && attributes.contains("SameSite=Strict"));
+    assert!(!cookie.contains(&client.key));
+    format!("other=1; {cookie}")
+}
+
+async fn with_cookie(server: &Server, cookie: &str, method: Method, path: &str, headers: &[(&str, &str)]) -> Reply {
+    let request = server.with_key("").request(method, path).header("cookie", cookie);
+    Reply::to(headers.iter().fold(request, |request, (name, value)| request.header(*name, *value))).await
+}
+
+const OWN_PAGE: (&str, &str) = ("x-taod-dashboard", "1");
+
+#[tokio::test]
+async fn the_cookie_changes_nothing_for_a_page_of_another_origin() {
+    let server = Server::start().await;
+    let cookie = sign_in(&server).await;
+    let create = async |headers| with_cookie(&server, &cookie, Method::POST, "datasets", headers).await;
+    create(&[]).await.refused(403, &["dashboard"]);
+    create(&[OWN_PAGE, ("sec-fetch-site", "same-site")]).await.refused(403, &["dashboard"]);
+    assert_eq!(with_cookie(&server, &cookie, Method::GET, "me", &[("sec-fetch-site", "cross-site")]).await.status, 403);
+    assert_eq!(server.get("datasets").await.json()["datasets"], json!([]));
+    assert_eq!(create(&[OWN_PAGE]).await.status, 201);
+
+    let asks_leave = [("origin", "http://elsewhere.example"), ("access-control-request-method", "POST")];
+    let preflight = with_cookie(&server, "", Method::OPTIONS, "datasets", &asks_leave).await;
+    assert!(!preflight.headers.contains_key("access-control-allow-origin"));
+}
+
+#[tokio::test]
+async fn signing_out_or_revoking_the_key_ends_a_session() {
+    let server = Server::start().await;
+    let user = server.new_user("ada", json!({})).await;
+    let (first, second) = (sign_in(&user).await, sign_in(&user).await);
+    let status = async |cookie| with_cookie(&server, cookie, Method::GET, "me", &[]).await.status;
+
+    with_cookie(&server, &first, Method::DELETE, "session", &[OWN_PAGE]).await.json();
+    assert_eq!((status(&first).await, status(&second).await), (401, 200));
+
+    let keys = format!("users/{}/keys", user.user_id().await);
+    server.delete(&format!("{keys}/{}", id(&user.get(&keys).await.json()["keys"][0]))).await.json();
+    assert_eq!(status(&second).await, 401);
+}
+
+#[tokio::test]
+async fn the_cookie_of_an_https_page_is_never_sent_in_the_clear() {
+    let server = Server::start().await;
+    let reply = Reply::to(server.request(Method::POST, "session").header("origin", "https://taod.example")).await;
+    assert!(reply.header("set-cookie").ends_with("; Secure"));
+}
+
+#[tokio::test]
+async fn pages_need_no_key_and_allow_no_foreign_or_inline_code() {
+    let server = Server::start().await;
+    let page = server.with_key("").get("/").await;
+    let policy = page.header("content-security-policy");
+    assert!(policy.contains("default-src 'none'; script-src 'self';") && !policy.contains("unsafe"));
+
+    let script = server.with_key("").get("/static/app.js").await;
+    let again = server.request(Method::GET, "/static/app.js").header("if-none-match", script.header("etag"));
+    assert_eq!((script.status, Reply::to(again).await.status), (200, 304));
+    assert_eq!(server.get("/static/..%2Fmod.rs").await.status, 404);
+}
+
+#[tokio::test]
+async fn a_summary_counts_the_images_of_each_class() {
+    let server = Server::start().await;
+    let files = [
+        ("classes.txt", "dog\ncat\nemu\n"),
+        ("images_train/cat/1.JPG", "1"),
+        ("images_train/cat/more/2.png", "2"),
+        ("images_train/cat/notes.txt", ""),
+        ("images_train/dog/1.png", "3"),
+    ];
+    let dataset = server.dataset(json!({"type": "image_classification"}), tar_gz(&files)).await;
+    let classes = [("dog", 1), ("cat", 2), ("emu", 0)].map(|(name, images)| json!({"name": name, "images": images}));
+    let summary = server.get(&format!("datasets/{}/summary", id(&dataset))).await.json();
+    assert_eq!(summary, json!({"files": 5, "bytes": 15, "images": 3, "classes": classes}));
+}
