@@ -20,6 +20,7 @@ import sys
 import tarfile
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 from PIL import Image
@@ -51,7 +52,7 @@ class Taod:
     def run(self, **request: Any) -> str:
         """Submits a job, shows its log as it is written, and returns its id once it has succeeded."""
         job_id = self.create("/jobs", **request)
-        print(f"\n== {request['action']}: {self.url}/jobs/{job_id}", flush=True)
+        print(f"\n== {request['action']}: {self.url}/#/jobs/{job_id}", flush=True)
         log = self.call("GET", f"/jobs/{job_id}/logs?follow=true", stream=True)
         for text in codecs.iterdecode(log.iter_content(chunk_size=None), "utf-8", errors="replace"):
             print(text, end="", flush=True)
@@ -84,11 +85,11 @@ def digits_archive(split: str) -> bytes:
     return packed.getvalue()
 
 
-def find_key() -> str:
+def find_key(url: str) -> str:
     saved = Path("taod-data/admin.key")
     if key := os.environ.get("TAOD_KEY"):
         return key
-    if saved.exists():
+    if saved.exists() and urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1"):
         return saved.read_text().strip()
     sys.exit("Set TAOD_KEY to your key. A new server saves its admin's key as taod-data/admin.key.")
 
@@ -99,7 +100,8 @@ def main() -> None:
     parser.add_argument("--device", choices=["auto", "cuda", "cpu"], default="auto")
     parser.add_argument("--output", type=Path, default=Path("digits-results"), help="folder for the downloads")
     arguments = parser.parse_args()
-    taod = Taod(os.environ.get("TAOD_URL", "http://127.0.0.1:8470"), find_key())
+    url = os.environ.get("TAOD_URL", "http://127.0.0.1:8470")
+    taod = Taod(url, find_key(url))
 
     model = taod.create(
         "/models",
