@@ -1,0 +1,318 @@
+"""The dashboard in headless Chromium. Any script error or breach of the content policy fails the test."""
+
+import os
+import re
+import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from harness import digits_archives
+
+CONFIG = """
+[pools.dgx]
+runtime = "process"
+gpus = [
+  { id = "GPU-5f1c9a20", type = "NVIDIA A100-SXM4-80GB" },
+  { id = "GPU-c47e03bb", type = "NVIDIA A100-SXM4-80GB" },
+  { id = "MIG-91d2e6f4", type = "1g.10gb" },
+]
+"""
+MARKUP = "<script>alert(1)</script><img src=x onerror=alert(2)>"
+PATIENCE_MS = 120_000
+
+# Reports an epoch at a time, and before epoch N waits for a file named "N" in the folder GATES, if that is set.
+TRAINER = r"""
+import json, math, os, time
+rate = json.load(open("params.json"))["lr"] if os.path.exists("params.json") else float(os.environ.get("LR", 0.01))
+for epoch in range(1, 11):
+    while "GATES" in os.environ and not os.path.exists(f"{os.environ['GATES']}/{epoch}"):
+        time.sleep(0.1)
+    loss = 2 / epoch + abs(math.log10(rate) + 2) / 4
+    kpi = {"train_loss": loss * 0.9, "val_loss": loss, "val_accuracy": 1 - loss / 3}
+    with open("status.json", "a") as status:
+        print(json.dumps({"epoch": epoch, "max_epoch": 10, "eta": "0:01:05.25", "kpi": kpi}), file=status)
+    print(f"\r 10%\r 50%\repoch {epoch} \033[32mdone\033[0m", flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), timeout=PATIENCE_MS)
+
+
+@pytest.fixture
+def server(start_server):
+    return start_server(CONFIG)
+
+
+@pytest.fixture
+def page(browser, server):
+    """Signed in as the admin, by keyboard."""
+    with browser.new_context(base_url=server.url, viewport={"width": 1280, "height": 800}) as context:
+        context.set_default_timeout(PATIENCE_MS)
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
+        page.on("console", lambda line: line.type == "error" and faults.append(line.text))
+        page.goto("/")
+        sign_in(page, server.key)
+        yield page
+        assert [fault for fault in faults if not str(fault).startswith("Failed to load resource")] == []
+
+
+def sign_in(page, key):
+    expect(page.get_by_label("Your key")).to_be_focused()
+    page.keyboard.type(key)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def train(api, name, **request):
+    return api.submit(name=name, command=["python3", "-u", "train.py"], files={"train.py": TRAINER}, **request)
+
+
+def search(api):
+    space = {"lr": {"min": 1e-4, "max": 1, "log": True}}
+    request = {"algorithm": "random", "metric": "val_loss", "goal": "min", "max_trials": 6, "seed": 1, "space": space}
+    return train(api, "learning rate search", search=request)
+
+
+def test_watch_a_job_grow_through_a_server_restart_and_cancel_it(page, server, tmp_path):
+    expect(page.get_by_text("No jobs yet")).to_be_visible()
+    (tmp_path / "1").touch()
+    job = train(server.api, "watched", gpus=1, env={"GATES": str(tmp_path)})
+    page.get_by_role("link", name="watched").click()
+    rows, markers = page.locator(".log-rows > div"), page.get_by_role("img", name="accuracy").locator("circle")
+    expect(rows).to_have_text(["epoch 1 done"])
+    expect(markers).to_have_count(1)
+    expect(rows.get_by_text("done", exact=True)).to_have_css("color", "rgb(86, 211, 100)")
+
+    server.kill()
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    (tmp_path / "2").touch()
+    server.start()
+    (tmp_path / "3").touch()
+    expect(rows).to_have_text([f"epoch {epoch} done" for epoch in (1, 2, 3)])
+    expect(markers).to_have_count(3)
+    expect(page.get_by_text("Epoch 3 of 10, 1m 5s left")).to_be_visible()
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+    button(page, "Pause").click()
+    expect(page.get_by_role("status")).to_have_text("paused")
+    button(page, "Resume").click()
+    expect(rows).to_have_count(6)
+    button(page, "Cancel").press("Enter")
+    button(page, "Cancel job").press("Enter")
+    expect(page.get_by_role("status")).to_have_text("canceled")
+    assert server.api.job(job)["state"] == "canceled"
+
+    page.get_by_text("Launch plan").click()
+    expect(page.get_by_text("CUDA_VISIBLE_DEVICES=")).to_be_visible()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="train.py").click()
+    assert download.value.path().read_text() == TRAINER
+
+
+def test_a_job_says_why_it_waits_and_why_it_failed(page, server):
+    server.api.post("/pools/dgx/drain", {"reason": "new drivers"})
+    error = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+    job = server.api.submit(command=["sh", "-c", f"echo '{error}'; exit 1"])
+    page.goto(f"/#/jobs/{job['id']}")
+    expect(page.locator(".notice")).to_contain_text(re.compile("Why it waits.*new drivers"))
+
+    page.get_by_role("link", name="Pools").click()
+    button(page, "Put back dgx").click()
+    failure = server.api.wait_ended(job)["failure"]
+    page.go_back()
+    for text in ("Why it failed: cuda-oom", error, failure["remedy"].replace("`", "")):
+        expect(page.locator(".notice")).to_contain_text(text)
+
+
+def test_markup_in_names_logs_and_metrics_is_only_text(page, server):
+    status = f'{{"epoch": 1, "kpi": {{"{MARKUP}": 1}}, "categorical": {{"x": {{"{MARKUP}": 1}}}}}}'
+    steps = f"echo '{MARKUP}'; echo '{status}' > status.json; touch '<b onclick=alert(3)>'; sleep 600"
+    job = server.api.submit(name="<script>", command=["sh", "-c", steps], gpus=1)
+    server.api.wait_log(job, MARKUP)
+    dataset = server.api.post("/datasets", {"name": MARKUP, "description": MARKUP})
+    server.api.new_user(MARKUP)
+
+    for place, text in [
+        ("jobs", "<script>"),
+        ("pools", "<script>"),
+        (f"compare?jobs={job['id']}", MARKUP),
+        ("users", MARKUP),
+        (f"datasets/{dataset['id']}", MARKUP),
+        (f"jobs/{job['id']}", "<b onclick=alert(3)>"),
+    ]:
+        page.goto(f"/#/{place}")
+        expect(page.locator("main")).to_contain_text(text)
+        expect(page.locator("main :is(script, img, [onclick])")).to_have_count(0)
+    expect(page.get_by_role("heading", level=1)).to_have_text("<script>")
+    expect(page.locator(".log-rows")).to_have_text(MARKUP)
+
+
+def test_a_log_of_100000_lines_keeps_few_of_them_in_the_page(page, server):
+    job = server.api.submit(command=["seq", "-f", "line %.0f", "100000"])
+    page.goto(f"/#/jobs/{job['id']}")
+    rows = page.locator(".log-rows > div")
+    expect(rows.last).to_have_text("line 100000")
+    assert rows.count() < 100
+    page.get_by_role("region", name="Log").press("Home")
+    expect(rows.first).to_have_text("line 1")
+    expect(page.get_by_label("Follow")).not_to_be_checked()
+    page.get_by_label("Filter lines").fill("LINE 7777")
+    expect(rows).to_have_text(["line 7777", *[f"line 7777{digit}" for digit in range(10)]])
+
+
+def test_terminal_controls_mean_the_same_wherever_the_stream_is_cut(page):
+    log = "a\r\n1%\r2%\x1b[K\nouter 1\ninner\x1b[Aouter 2\n\n1/9\b\b\b2/9\n\x1b]0;title\x07\x1b[38;5;208mend\x1b[0m"
+    shown = page.evaluate(
+        """async (log) => {
+          const { Terminal } = await import("./static/terminal.js");
+          return [...log].map((_, cut) => {
+            const terminal = new Terminal();
+            terminal.write(log.slice(0, cut));
+            terminal.write(log.slice(cut));
+            return terminal.lines.map((line) => line.text + (line.styles?.[0][1].color ?? ""));
+          });
+        }""",
+        log,
+    )
+    assert shown == [["a", "2%", "outer 2", "inner", "2/9", "endrgb(255 135 0)"]] * len(log)
+
+
+def test_jobs_are_filtered_and_compared_and_the_focus_survives_a_refresh(page, server):
+    for name, rate in [("slow", "0.0001"), ("fast", "0.01")]:
+        server.api.wait_succeeded(train(server.api, name, env={"LR": rate}))
+    page.get_by_label("Compare slow").check()
+    page.get_by_label("Compare fast").check()
+    server.api.submit(name="broken", command=["false"])
+    names = page.locator("tbody a")
+    expect(names).to_have_text(["broken", "fast", "slow"])
+    expect(page.get_by_label("Compare fast")).to_be_focused()
+
+    page.get_by_label("State").select_option("Succeeded")
+    expect(names).to_have_text(["fast", "slow"])
+    page.get_by_label("Name or id").fill("SL")
+    expect(names).to_have_text(["slow"])
+    button(page, "Compare 2 jobs").click()
+    chart = page.locator("figure", has=page.get_by_role("img", name="val_loss"))
+    expect(chart.locator("li")).to_have_text(["slow 0.7", "fast 0.2"])
+    chart.press("ArrowLeft")
+    chart.press("ArrowLeft")
+    expect(chart.locator("li")).to_have_text(["slow 0.7222", "fast 0.2222"])
+
+
+def test_a_search_shows_its_trials_and_the_best_so_far(page, server):
+    job = server.api.wait_succeeded(search(server.api))
+    page.goto(f"/#/jobs/{job['id']}")
+    expect(page.get_by_role("link", name=re.compile(r"^Trial \d"))).to_have_count(6)
+    expect(page.get_by_role("img", name="val_loss by trial").locator(".series-1 circle")).to_have_count(6)
+    page.get_by_role("row").filter(has=page.get_by_text("best", exact=True)).get_by_role("link").click()
+    expect(page).to_have_url(re.compile(job["search"]["best"]["job"]))
+
+
+def test_an_admin_adds_a_user_who_sees_nothing_of_others_and_is_signed_out_with_their_key(page, server):
+    private = server.api.submit(name="private", command=["true"])
+    page.get_by_role("link", name="Users").click()
+    page.get_by_label("New user’s name").fill("ada")
+    button(page, "Add user").click()
+    key = page.locator(".notice pre").inner_text()
+    page.get_by_role("link", name="ada").click()
+    page.get_by_label("GPUs at once").fill("2")
+    with page.expect_response(lambda response: response.request.method == "PATCH"):
+        button(page, "Save limits").click()
+    assert [user["max_gpus"] for user in server.api.get("/users")["users"] if user["name"] == "ada"] == [2]
+
+    button(page, "Sign out").click()
+    sign_in(page, key)
+    expect(page.get_by_role("link", name="Users")).to_have_count(0)
+    page.goto(f"/#/jobs/{private['id']}")
+    expect(page.get_by_text("there is no job")).to_be_visible()
+    page.get_by_role("link", name="ada").click()
+    button(page, "Revoke").click()
+    button(page, "Revoke key").click()
+    page.get_by_label("Your key").fill(key)
+    button(page, "Sign in").click()
+    expect(page.get_by_role("alert")).to_contain_text("unknown or revoked")
+
+
+def test_a_page_on_another_port_cannot_use_the_session(page, server, tmp_path):
+    # The same site as the server, so the browser does send it the cookie.
+    (tmp_path / "index.html").write_text(
+        f'<form method=post enctype=text/plain action="{server.url}/taod/v1/datasets">'
+        """<input name='{"name": "' value='"}'><button>Go</button></form>"""
+    )
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as other:
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        try:
+            page.goto(f"http://127.0.0.1:{other.server_port}/")
+            button(page, "Go").click()
+            expect(page.get_by_text("cookie works only from the dashboard")).to_be_visible()
+        finally:
+            other.shutdown()
+    assert server.api.get("/datasets")["datasets"] == []
+
+
+def test_every_page_fits_a_desktop_and_a_phone_in_light_and_dark(page, server, tmp_path):
+    api = server.api
+    for epoch in range(1, 7):
+        (tmp_path / str(epoch)).touch()
+    searched = api.wait_succeeded(search(api))
+    done = api.wait_succeeded(train(api, "baseline", gpus=1, env={"LR": "0.001"}))
+    failed = api.wait_ended(api.submit(name="large batch", command=["sh", "-c", "echo CUDA out of memory; exit 1"]))
+    running = train(api.new_user("ada", trusted=True), "resnet50 on two GPUs", gpus=2, env={"GATES": str(tmp_path)})
+    api.wait_log(running, "epoch 6")
+    waiting = train(api, "next in line", gpus=2)
+    model = api.classification_model(digits_archives(tmp_path / "digits", every=8))
+    dataset = api.get(f"/models/{model}")["train_datasets"][0]
+    places = {
+        "jobs": ("jobs", "next in line"),
+        "running": (f"jobs/{running['id']}", "Launch plan"),
+        "waiting": (f"jobs/{waiting['id']}", "Launch plan"),
+        "failed": (f"jobs/{failed['id']}", "Launch plan"),
+        "search": (f"jobs/{searched['id']}", "Timeline"),
+        "compare": (f"compare?jobs={done['id']},{running['id']}", "Latest values"),
+        "pools": ("pools", "MIG slice"),
+        "datasets": ("datasets", "digits-train"),
+        "dataset": (f"datasets/{dataset}", "10 classes"),
+        "models": ("models", "classification_timm"),
+        "model": (f"models/{model}", "No jobs yet"),
+        "usage": ("usage", "GPU-hours"),
+        "users": ("users", "trusted"),
+        "user": (f"users/{running['owner']}", "Rights and limits"),
+    }
+
+    def look(name):
+        for width, scheme in [(1280, "light"), (375, "dark")]:
+            page.set_viewport_size({"width": width, "height": 800})
+            page.emulate_media(color_scheme=scheme)
+            page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+            assert page.evaluate("document.documentElement.scrollWidth") == width, name
+            assert not re.search(r"undefined|NaN|\[object|\bnull\b", page.locator("body").inner_text()), name
+            if folder := os.environ.get("SCREENSHOTS"):
+                page.screenshot(path=Path(folder) / f"{name}-{width}.png", full_page=True)
+
+    for name, (place, last_to_appear) in places.items():
+        page.goto(f"/#/{place}")
+        expect(page.locator("main")).to_contain_text(last_to_appear)
+        look(name)
+    button(page, "Sign out").click()
+    expect(page.get_by_label("Your key")).to_be_visible()
+    look("sign-in")
+
+    expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 23)")
+    button(page, "Switch between light and dark").click()
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(246, 247, 249)")

@@ -1,0 +1,42 @@
+"""A binary installed outside the checkout serves its dashboard and trains the example from an empty folder."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+
+from harness import wait_for
+
+
+@pytest.mark.parametrize("source", ["from-package", "from-git"])
+def test_the_installed_binary_trains_the_example(source, tmp_path_factory):
+    taod = Path(os.environ["WORK"]) / source / "bin/taod"
+    folder, log = tmp_path_factory.mktemp("empty"), tmp_path_factory.mktemp("log") / "server.log"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TAOD_")}
+    environment["DOCKER_HOST"] = f"unix://{folder}/no-docker"
+    with log.open("w") as output:
+        command = [taod, "serve", "--listen", "127.0.0.1:0"]
+        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
+
+    def run(*command):
+        return subprocess.run(command, cwd=folder, env=environment, check=True, stdout=subprocess.PIPE).stdout
+
+    try:
+        address = wait_for(lambda: re.search(r"listening on (http://\S+)\s", log.read_text()), "the server", 120)
+        environment["TAOD_URL"] = address[1]
+        try:
+            assert requests.get(f"{address[1]}/static/pages/job.js", timeout=60).ok
+            run(sys.executable, Path(os.environ["REPO"]) / "examples/train_digits.py")
+        finally:
+            for job in json.loads(run(taod, "jobs", "--json", "--state", "queued,starting,running"))["jobs"]:
+                run(taod, "cancel", job["id"])
+                run(taod, "logs", "--follow", job["id"])
+    finally:
+        server.kill()
+        server.wait()
+    assert json.loads((folder / "digits-results/results.json").read_text())["val_accuracy"] >= 0.95
