@@ -26,6 +26,7 @@ pub struct Job {
     pub state: State,
     pub waiting: Option<Waiting>,
     preparing: Option<String>,
+    sending: Option<String>,
     progress: Option<Progress>,
     silent_seconds: Option<u64>,
     pub exit_code: Option<i32>,
@@ -118,7 +119,7 @@ impl Job {
             (cause, _) => cause.to_owned(),
         });
         let waiting = self.waiting.as_ref().map(|waiting| waiting.reason.clone());
-        failure.or(waiting).or_else(|| self.preparing.clone()).or_else(|| self.epochs())
+        failure.or(waiting).or_else(|| self.preparing.clone().or(self.sending.clone())).or_else(|| self.epochs())
     }
 
     fn facts(&self) -> Vec<Vec<String>> {
@@ -136,6 +137,7 @@ impl Job {
                 self.waiting.as_ref().map(|wait| format!("{} (number {} in the queue)", wait.reason, wait.position)),
             ),
             ("Preparing", self.preparing.clone()),
+            ("Finishing", self.sending.clone()),
             ("Silent for", self.silent_seconds.map(|seconds| span(std::time::Duration::from_secs(seconds)))),
             ("Exit code", self.exit_code.map(|code| code.to_string())),
             ("Cause", failure.map(|failure| failure.cause.clone())),

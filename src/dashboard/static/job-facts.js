@@ -41,7 +41,8 @@ export async function userNames() {
 
 /** `owners` adds a column of user names, and `first` a column before the others. */
 export function jobTable(jobs, { owners, first } = {}) {
-  const detail = (job) => (job.failure ? causeOf(job) : (job.waiting?.reason ?? job.preparing ?? position(job)?.text));
+  const detail = (job) =>
+    job.failure ? causeOf(job) : (job.waiting?.reason ?? job.preparing ?? job.sending ?? position(job)?.text);
   const columns = [
     first,
     { title: "Job", cell: (job) => link("jobs", job.id, jobName(job)), kind: "wraps name" },

@@ -150,7 +150,7 @@ function header(page, job) {
 }
 
 function explanation(job) {
-  const { failure, waiting, preparing, silent_seconds } = job;
+  const { failure, waiting, preparing, sending, silent_seconds } = job;
   if (failure) {
     const evidence = failure.evidence && h("pre", {}, failure.evidence);
     return notice("bad", `Why it failed: ${causeOf(job)}`, evidence, h("p", {}, prose(failure.remedy)));
@@ -162,6 +162,7 @@ function explanation(job) {
       h("p", {}, prose(waiting.reason), " ", muted(`(number ${waiting.position} in the queue)`)),
     );
   if (preparing) return notice("busy", "Getting ready", h("p", {}, preparing));
+  if (sending) return notice("busy", "Finishing", h("p", {}, sending));
   return (
     silent_seconds && notice("warn", "No output", h("p", {}, `It has logged nothing for ${duration(silent_seconds)}.`))
   );
