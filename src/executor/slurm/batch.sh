@@ -27,10 +27,10 @@ main() {
   local said=$srun_said
   if ((status != 0 || ${#datasets[@]})) && ! tidy_nodes && ((status != 0)); then
     # A rank notices a dead neighbour minutes before Slurm does.
-    fail slurm-node-fail "a node no longer answers: $srun_said"
+    [[ $srun_said != *'failed on node'* ]] || fail slurm-node-fail "$srun_said"
   fi
   [[ -e $attempt/started || $said != *pyxis:* ]] || fail image-pull "$said"
-  [[ -e $attempt/started ]] || fail slurm-rejected "srun did not start the program: $said"
+  [[ -e $attempt/started ]] || fail launch-rejected "srun did not start the program: $said"
 }
 
 # step FUNCTION SRUN_OPTION...
@@ -38,7 +38,10 @@ step() {
   local status
   while :; do
     [[ $1 == tidy ]] || ! is_stopping || return 0
-    srun_said=$(srun --export=ALL --kill-on-bad-exit=1 --wait=0 --input=none "${@:2}" bash "$attempt/job.sbatch" "$1" 2>&1)
+    # A step that ends while the controller is away stays on its books, so the next must be free to overlap it,
+    # memory included.
+    srun_said=$(SLURM_OVERLAP=1 srun --mem=0 --export=ALL --kill-on-bad-exit=1 --wait=0 --input=none "${@:2}" \
+      bash "$attempt/job.sbatch" "$1" 2>&1)
     status=$?
     [[ ! $srun_said ]] || printf '%s\n' "$srun_said"
     # No task has run when srun could not reach the controller, and an outage should not fail the job.
@@ -50,7 +53,15 @@ step() {
 
 is_stopping() { [[ -e $attempt/stop || -e $attempt/interrupted ]]; }
 
-tidy_nodes() { step tidy "${each_node[@]}" --kill-on-bad-exit=0 || is_stopping; }
+# A controller that has just come back calls the nodes busy, and srun would sleep a minute on that.
+tidy_nodes() {
+  for _ in {1..10}; do
+    step tidy "${each_node[@]}" --kill-on-bad-exit=0 --immediate=3 && return
+    [[ $srun_said == *'nodes are busy'* ]] || return
+    sleep 1
+  done
+  return 1
+}
 
 # The job's id keeps two jobs that start together on one node apart.
 free_port() {
@@ -64,7 +75,8 @@ record() { printf '%s\n' "$2" >"$attempt/$1.new" && mv "$attempt/$1.new" "$attem
 record_exit() {
   local code='' ending=finished
   [[ ! -e $attempt/started ]] || code=$(readlink "$attempt/first-failure") || code=$status
-  [[ ! -e $attempt/interrupted ]] || ending=interrupted
+  # Slurm's TERM reaches the tasks first, and a program that saves and exits 0 on it has not finished.
+  [[ ! -e $attempt/interrupted && ($code != 0 || ! -e $attempt/signalled) ]] || ending=interrupted
   record exit "$code"$'\t'"$ending"
   exit "${code:-1}"
 }
@@ -145,13 +157,13 @@ kill_marked() {
 # Holds one copy of the program.
 task() {
   local mark=$attempt_id.$SLURM_PROCID private=$node_dir-task-$SLURM_PROCID stopping='' program code tick
-  # Slurm sends its TERM to the program too.
-  trap 'stopping=yes; touch "$attempt/interrupted"' TERM
+  # Slurm sends its TERM to the program too, and also when another task has failed.
+  trap 'stopping=yes; touch "$attempt/signalled"' TERM
   trap 'stopping=yes; note time-limit "the job reached its time limit of $time_limit s"; terminate' ALRM
   make_local "$private"
   trap 'remove "$private"' EXIT
   run_or_fail staging-failed "cannot prepare the task on $SLURMD_NODENAME" prepare_task
-  ! is_stopping || return 0
+  [[ ! $stopping ]] && ! is_stopping || return 0
 
   (set -C && : >"$attempt/started") 2>/dev/null
   set -m
@@ -175,7 +187,7 @@ task() {
   code=$?
   trap '' ALRM
 
-  # The other ranks are about to be killed, and srun would report their code.
+  # The other ranks are about to be ended, and srun would report their code.
   ((code == 0)) || ln -sT "$code" "$attempt/first-failure" 2>/dev/null
   if ((code == 127)) && missing=$(tail -n 20 "$log" | grep -am 1 "^$not_found"); then
     note program-not-found "\`${missing#"$not_found"}\` was not found on $SLURMD_NODENAME"
@@ -185,7 +197,7 @@ task() {
   # Once Slurm is ending the job, no step can be started to tidy up.
   local others=("$node_dir"-task-*)
   [[ ! $stopping || -e ${others[0]} ]] || remove "$node_dir"
-  # A failure makes srun kill the other ranks at once; while stopping, they are owed their grace.
+  # A failure makes srun end the other ranks on Slurm's terms; while stopping, they are owed their own grace.
   [[ $stopping ]] || return "$code"
 }
 

@@ -8,7 +8,7 @@ use std::{
 
 use tokio::{io::AsyncWriteExt, process::Command};
 
-use super::shell;
+use super::{settings::Settings, shell};
 use crate::executor::Unreachable;
 
 /// All that Slurm's commands, and through `sbatch` the job, inherit from the server.
@@ -73,8 +73,9 @@ pub struct Controller {
 }
 
 impl Controller {
-    pub fn new(prefix: Vec<String>, timeout: Duration) -> Self {
-        Self { prefix, timeout, is_down: AtomicBool::new(false) }
+    pub fn new(settings: &Settings) -> Self {
+        let timeout = Duration::from_secs(settings.command_timeout_seconds);
+        Self { prefix: settings.command_prefix.clone(), timeout, is_down: AtomicBool::new(false) }
     }
 
     /// Whether the last query went unanswered.
@@ -145,7 +146,10 @@ fn is_refusal(command: &str, errors: &[&str]) -> bool {
 mod tests {
     use super::*;
 
-    const PATIENT: Duration = Duration::from_secs(120);
+    fn behind(prefix: &[&str]) -> Controller {
+        let command_prefix = prefix.iter().map(|word| (*word).to_owned()).collect();
+        Controller::new(&Settings { command_prefix, ..Settings::default() })
+    }
 
     #[test]
     fn only_a_lasting_no_from_slurm_is_a_refusal() {
@@ -164,7 +168,7 @@ mod tests {
     #[tokio::test]
     async fn arguments_survive_a_prefix_whether_or_not_it_splits_them_again() {
         for prefix in [&[][..], &["env"], &["sh", "-c", "eval \"$*\"", "ssh"]] {
-            let controller = Controller::new(prefix.iter().map(|word| (*word).to_owned()).collect(), PATIENT);
+            let controller = behind(prefix);
             let output = controller.run(&["printf", "%s|", "a b", "$(id)", "it's\n;"], "").await.unwrap();
             assert_eq!(output, "a b|$(id)|it's\n;|");
         }
@@ -172,7 +176,7 @@ mod tests {
 
     #[tokio::test]
     async fn commands_inherit_neither_the_servers_variables_nor_a_profiles_filters() {
-        let controller = Controller::new(vec!["env".into(), "SQUEUE_STATES=PD".into()], PATIENT);
+        let controller = behind(&["env", "SQUEUE_STATES=PD"]);
         let output = controller.run(&["env"], "").await.unwrap();
         for (name, _) in output.lines().filter_map(|line| line.split_once('=')) {
             assert!(INHERITED.contains(&name) || ["PWD", "SHLVL", "_"].contains(&name), "{name} got through");

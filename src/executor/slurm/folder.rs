@@ -13,7 +13,10 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::queue::SlurmId;
-use crate::domain::{failure::Finding, time::Timestamp};
+use crate::{
+    domain::{failure::Finding, time::Timestamp},
+    storage::if_present,
+};
 
 pub const SCRIPT: &str = "job.sbatch";
 /// Sets the program's variables, which may be secret. It exists until the attempt has ended.
@@ -178,12 +181,5 @@ impl Folder {
         let mut bytes = Vec::new();
         file.take(MOST).read_to_end(&mut bytes)?;
         Ok(Some((String::from_utf8_lossy(&bytes).trim_end().to_owned(), metadata.modified()?.into())))
-    }
-}
-
-fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }

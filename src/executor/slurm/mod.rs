@@ -80,18 +80,12 @@ impl Slurm {
     pub fn new(settings: Settings, site: Site) -> anyhow::Result<Self> {
         settings.check()?;
         script::directive_path(&site.data_dir).map_err(anyhow::Error::msg)?;
-        let timeout = Duration::from_secs(settings.command_timeout_seconds);
         Ok(Self {
             image_cache: settings.image_cache.clone().unwrap_or_else(|| apptainer::cache_dir(&site.data_dir)),
-            controller: Controller::new(settings.command_prefix.clone(), timeout),
+            controller: Controller::new(&settings),
             memory: Mutex::default(),
             settings,
         })
-    }
-
-    /// Runs a command where Slurm's own are run, and returns its output.
-    pub async fn run(&self, argv: &[&str]) -> Result<String, Unreachable> {
-        Ok(self.controller.run(argv, "").await?)
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
@@ -390,6 +384,11 @@ impl Executor for Slurm {
     fn poll_interval(&self) -> Duration {
         TICK
     }
+}
+
+/// Runs a command where Slurm's own are run, and returns its output.
+pub async fn run_beside_slurm(settings: &Settings, argv: &[&str]) -> Result<String, Unreachable> {
+    Controller::new(settings).ask(argv).await
 }
 
 /// The server's proxy, certificate, package-index and cache settings. The rest of its session is another host's.

@@ -79,7 +79,7 @@ fn finding(records: &Records, job: Option<&SlurmJob>, output: &str) -> Option<Fi
         Finding::new("slurm-canceled", format!("{name} was canceled in Slurm, not through this service"))
     } else if never_ran && job.is_some() {
         let said = output.lines().last().unwrap_or("is the data folder writable at the same path on every node?");
-        Finding::new("slurm-rejected", format!("{}, but its script never ran: {said}", report()))
+        Finding::new("launch-rejected", format!("{}, but its script never ran: {said}", report()))
     } else {
         Finding::new("lost", format!("{}, and it left no exit record", report()))
     })
@@ -167,6 +167,6 @@ mod tests {
         assert_eq!(cause(&exited(0, false), Some("NODE_FAIL"), ""), None);
         assert_eq!(cause(&Records { stop: Some(Stop::Canceled), ..running() }, Some("CANCELLED"), ""), None);
         assert_eq!(cause(&running(), None, "").unwrap(), "lost");
-        assert_eq!(cause(&Records::default(), Some("FAILED"), "").unwrap(), "slurm-rejected");
+        assert_eq!(cause(&Records::default(), Some("FAILED"), "").unwrap(), "launch-rejected");
     }
 }
