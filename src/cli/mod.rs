@@ -3,6 +3,7 @@
 mod catalog;
 mod client;
 mod diagnose;
+mod doctor;
 mod serve;
 
 use std::{io::Write, path::PathBuf, process::ExitCode};
@@ -28,6 +29,8 @@ enum Command {
     Diagnose(diagnose::Args),
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
+    /// Check that the pools can run jobs, and say how to mend them
+    Doctor(doctor::Args),
     /// Hold one attempt of a job; only the server starts this
     #[command(hide = true)]
     Supervise { attempt_dir: PathBuf },
@@ -40,6 +43,7 @@ pub fn run() -> ExitCode {
         Command::Diagnose(args) => diagnose::run(&args).map(|()| ExitCode::SUCCESS),
         Command::Client(command) => block_on(client::run(command)),
         Command::Completions { shell } => print_completions(shell).map(|()| ExitCode::SUCCESS),
+        Command::Doctor(args) => block_on(doctor::run(args)),
         Command::Supervise { attempt_dir } => Ok(crate::supervisor::run(&attempt_dir)),
     };
     outcome.unwrap_or_else(|error| {

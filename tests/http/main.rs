@@ -9,6 +9,7 @@ mod access;
 mod cli;
 mod dashboard;
 mod datasets;
+mod doctor;
 mod jobs;
 mod local;
 mod logs;

@@ -1,0 +1,164 @@
+//! The doctor's tiny job. It goes straight to an executor, so it needs no server and no database.
+
+use std::{fs, path::Path, time::Duration};
+
+use anyhow::{Result, bail};
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    domain::{
+        ids::{AttemptId, JobId},
+        program::{Program, Tasks},
+        resources::Resources,
+    },
+    executor::{AttemptRef, Ending, Executor, Launch, Mount, MountKind, Observation, StartError},
+};
+
+const SCRIPT: &str = include_str!("probe.sh");
+const COUNTER: &str = include_str!("probe.py");
+
+/// How the job's tasks are to find each other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum World {
+    Rendezvous,
+    Mpi,
+}
+
+pub struct Probe {
+    launch: Launch,
+    /// The content of the file that the job is given to read.
+    token: String,
+}
+
+pub struct Outcome {
+    log: String,
+    /// Why the job failed.
+    pub failure: Option<(String, String)>,
+}
+
+impl Probe {
+    /// Makes the job's files under `folder`, which is in the data folder.
+    pub fn new(folder: &Path, image: Option<&str>, resources: Resources, world: World) -> Result<Self> {
+        let (id, job) = (AttemptId::random(), JobId::random());
+        let [dir, results_dir, dataset, log] =
+            ["attempt", "results", "data", "log"].map(|name| folder.join(format!("{job}/{name}")));
+        for folder in [&dir, &results_dir, &dataset] {
+            fs::create_dir_all(folder)?;
+        }
+        fs::write(&log, "")?;
+        let (file, token) = (dataset.join("token"), id.to_string());
+        fs::write(&file, &token)?;
+
+        let (mode, tasks) = match world {
+            World::Rendezvous if resources.nodes == 1 => ("none", Tasks::OnePerNode),
+            World::Rendezvous => ("rendezvous", Tasks::OnePerNode),
+            World::Mpi => ("mpi", Tasks::OnePerGpu),
+        };
+        let program = Program {
+            argv: ["sh", "-c", SCRIPT, "sh", &file.to_string_lossy(), COUNTER, mode].map(str::to_owned).into(),
+            image: image.map(str::to_owned),
+            env: [("TAOD_NODES".to_owned(), resources.nodes.to_string())].into(),
+            tasks,
+            ..Program::default()
+        };
+        let launch = Launch {
+            attempt: AttemptRef { id, job, dir, log, log_offset: 0, nodes: resources.nodes },
+            job_name: "doctor".to_owned(),
+            program,
+            resources,
+            devices: Vec::new(),
+            results_dir,
+            mounts: vec![Mount { path: dataset, kind: MountKind::Dataset }],
+            stop_grace: Duration::from_secs(1),
+        };
+        Ok(Self { launch, token })
+    }
+
+    pub fn nodes(&self) -> usize {
+        self.launch.resources.nodes as usize
+    }
+
+    pub async fn admit(&self, executor: &dyn Executor) -> Result<(), String> {
+        executor.admit(&self.launch.program, &self.launch.resources).await
+    }
+
+    /// Runs the job to its end. It is stopped if that takes longer than `patience`, or on an interrupt.
+    pub async fn run(&self, executor: &dyn Executor, patience: Duration) -> Result<Outcome> {
+        let attempt = &self.launch.attempt;
+        let mut last_seen = "starting".to_owned();
+        let run = async {
+            match executor.start(&self.launch).await {
+                Ok(()) => self.watch(executor, &mut last_seen).await,
+                Err(StartError::Rejected(finding)) => bail!("{}", finding.evidence),
+                Err(StartError::Unreachable(unreachable)) => Err(unreachable.into()),
+            }
+        };
+        let (ended, interrupted) = tokio::select! {
+            ended = run => (Some(ended), false),
+            () = sleep(patience) => (None, false),
+            _ = tokio::signal::ctrl_c() => (None, true),
+        };
+        if !matches!(ended, Some(Ok(_))) {
+            self.stop(executor).await?;
+        }
+        executor.cleanup(attempt).await?;
+        if interrupted {
+            // The handler has replaced the default one for good, so the remaining checks could not be interrupted.
+            std::process::exit(130);
+        }
+        let Some(ended) = ended else { bail!("gave up after {} s (--wait): {last_seen}", patience.as_secs()) };
+        let Ending { exit_code, finding, .. } = ended?;
+        let log = String::from_utf8_lossy(&fs::read(&attempt.log)?).into_owned();
+        let failure = finding.map(|finding| (finding.cause, finding.evidence)).or_else(|| {
+            let said = log.lines().rfind(|line| !line.contains("doctor: ")).unwrap_or("it printed nothing");
+            (exit_code != Some(0)).then(|| ("none".to_owned(), said.to_owned()))
+        });
+        Ok(Outcome { log, failure })
+    }
+
+    async fn watch(&self, executor: &dyn Executor, last_seen: &mut String) -> Result<Ending> {
+        loop {
+            let seen = match executor.observe(std::slice::from_ref(&self.launch.attempt)).await?.pop() {
+                Some(Observation::Ended(ending)) => return Ok(ending),
+                Some(Observation::Pending(doing) | Observation::Preparing(doing)) => doing,
+                Some(Observation::Running { .. }) => "running".to_owned(),
+                Some(Observation::NotStarted) | None => bail!("the job vanished before it started"),
+            };
+            if seen != *last_seen {
+                eprintln!("         {seen}");
+                *last_seen = seen;
+            }
+            sleep(executor.poll_interval().min(Duration::from_secs(1))).await;
+        }
+    }
+
+    async fn stop(&self, executor: &dyn Executor) -> Result<()> {
+        let attempt = &self.launch.attempt;
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while Instant::now() < deadline {
+            executor.stop(attempt).await?;
+            if let [Observation::Ended(_)] = executor.observe(std::slice::from_ref(attempt)).await?[..] {
+                break;
+            }
+            sleep(Duration::from_secs(1)).await;
+        }
+        Ok(())
+    }
+
+    /// Whether every node read the dataset and wrote to the results.
+    pub fn has_shared_files(&self, outcome: &Outcome) -> bool {
+        let has_written = |rank| self.launch.results_dir.join(format!("written-by-{rank}")).exists();
+        outcome.said("data").into_iter().filter(|text| *text == self.token).count() == self.nodes()
+            && (0..self.nodes()).all(has_written)
+    }
+}
+
+impl Outcome {
+    /// What each task reported under this key, sorted.
+    pub fn said(&self, key: &str) -> Vec<&str> {
+        let prefix = format!("doctor: {key} ");
+        let mut values: Vec<&str> = self.log.lines().filter_map(|line| Some(line.split_once(&prefix)?.1)).collect();
+        values.sort_unstable();
+        values
+    }
+}
