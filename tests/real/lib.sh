@@ -38,6 +38,15 @@ rig_up() {
   eval "$exports"
 }
 
+# As `rig_up postgres`, but in the network of pytest_prefix, where nothing can be installed.
+postgres_beside_pytest() {
+  local exports
+  apt_install postgresql
+  on_exit "$REAL/rigs/postgres.sh" down "$WORK/postgres"
+  exports=$("${pytest_prefix[@]}" "$REAL/rigs/postgres.sh" up "$WORK/postgres")
+  eval "$exports"
+}
+
 # Makes the bundled trainer's environment and exports its interpreter as TRAINER_PYTHON.
 use_trainer() {
   TRAINER_PYTHON=$(trainer_python)

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Mixed work while the server is killed at random, on SQLite and on a real Postgres.
+# CRASH_KILLS: kills on each database. CRASH_SEED: the seed of the work and of the moments of the kills.
+# shellcheck source=tests/real/lib.sh
+source "$(dirname "$0")/../lib.sh"
+
+# In a network of its own, nothing else can take the server's port while it is down.
+rig_up loopback
+read -ra pytest_prefix <<<"$LOOPBACK_EXEC"
+postgres_beside_pytest
+run_pytest crash
