@@ -295,6 +295,13 @@ impl<'a> Filler<'a> {
             "initial" if self.resume().is_some() => None,
             "pretrained" | "initial" => self.pretrained(detail)?,
             "parent" => self.lineage.first().map(|parent| parent.files.dir.to_string_lossy().into_owned()),
+            // Quantizing takes either form of a model, under one key.
+            "checkpoint"
+                if self.action.name == "quantize"
+                    && self.lineage.first().is_some_and(|parent| parent.action == "export") =>
+            {
+                self.output(self.lineage.first(), &[".onnx"], "model.onnx")?
+            }
             "checkpoint" => self.checkpoint(self.nearest(&[&TRAININGS[..], &["prune", "quantize"]].concat()))?,
             "pruned" if self.nearest(&TRAININGS).is_some_and(|training| training.action == "retrain") => {
                 self.checkpoint(self.nearest(&["prune"]))?

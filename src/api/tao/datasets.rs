@@ -18,8 +18,14 @@ use super::{
     listing,
 };
 use crate::{
-    domain::{about::About, dataset::Dataset, ids::DatasetId, job::Subject},
-    service::{Error, NewDataset},
+    domain::{
+        about::About,
+        dataset::Dataset,
+        ids::{DatasetId, WorkspaceId},
+        job::Subject,
+        source::{Place, PullFailure, Source},
+    },
+    service::{Error, NewDataset, SourceRequest},
 };
 
 #[derive(Deserialize, ToSchema)]
@@ -32,14 +38,79 @@ pub struct DatasetFields {
     format: Option<String>,
     /// Stored and shown again. What a dataset is used for is said by the model or the job.
     use_for: Option<Vec<String>>,
+    workspace: Option<WorkspaceId>,
+    /// A folder in the workspace's bucket, or on the server if it has none. A change pulls the data again.
+    cloud_file_path: Option<String>,
+    /// An archive to download.
+    url: Option<String>,
+    /// The name of `url` in 5.2 and 5.3.
+    pull: Option<String>,
+    skip_validation: Option<bool>,
     #[serde(flatten)]
     about: AboutFields,
 }
 
 impl DatasetFields {
+    /// `None` if no source is named, or the one that the dataset has.
+    fn source(&self, current: Option<&Source>) -> Option<SourceRequest> {
+        let mut named = [&self.cloud_file_path, &self.url, &self.pull].into_iter().flatten();
+        let workspace = self.workspace.or(current.and_then(Source::workspace));
+        let is_current =
+            |uri: &str| current.is_some_and(|current| shown_source(current) == uri && current.workspace() == workspace);
+        let uri = named.find(|uri| !uri.is_empty()).filter(|uri| !is_current(uri))?.clone();
+        Some(SourceRequest { uri, workspace, unpack: true, check: self.skip_validation != Some(true) })
+    }
+
     fn describe(self, about: &mut About) {
         self.about.apply(about);
         store_labels(about, json!({"use_for": self.use_for}));
+    }
+}
+
+fn shown_source(source: &Source) -> String {
+    match &source.place {
+        Place::Bucket { path, .. } => format!("/{path}"),
+        Place::Folder(path) => path.display().to_string(),
+        Place::Url(_) => source.uri(),
+    }
+}
+
+/// Why the data is missing.
+#[derive(Serialize, ToSchema)]
+#[schema(as = TaoValidationDetails)]
+struct ValidationDetails {
+    error_details: String,
+    expected_structure: Vec<String>,
+    actual_structure: Vec<String>,
+    missing_files: Vec<MissingFile>,
+    network_type: String,
+    dataset_format: String,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = TaoMissingFile)]
+struct MissingFile {
+    path: String,
+}
+
+impl ValidationDetails {
+    fn of(dataset: &Dataset) -> Option<Self> {
+        // Notebooks poll until a pull has ended, which it never would.
+        let no_source = || PullFailure {
+            message: "the dataset is empty; give it a `cloud_file_path` or a `url`, or upload to it".to_owned(),
+            ..PullFailure::default()
+        };
+        let is_empty = !dataset.filled && !dataset.arriving;
+        let PullFailure { message, expected, found, missing } =
+            dataset.pull_failure().cloned().or_else(|| is_empty.then(no_source))?;
+        Some(Self {
+            error_details: message,
+            expected_structure: expected,
+            actual_structure: found,
+            missing_files: missing.into_iter().map(|path| MissingFile { path }).collect(),
+            network_type: dataset.kind.clone(),
+            dataset_format: dataset.format.clone(),
+        })
     }
 }
 
@@ -53,9 +124,16 @@ pub struct DatasetView {
     #[serde(flatten)]
     about: AboutView,
     use_for: Vec<String>,
-    /// `not_present`, `in_progress` or `present`; from 5.5, `starting`, `in_progress`, `pull_complete` or
+    /// `not_present`, `in_progress` or `present`; from 5.5, `in_progress`, `pull_complete` or
     /// `invalid_pull`.
     status: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    validation_details: Option<ValidationDetails>,
+    workspace: Option<WorkspaceId>,
+    cloud_file_path: Option<String>,
+    /// Without its query, as is `pull`.
+    url: Option<String>,
+    pull: Option<String>,
     actions: Vec<String>,
     /// Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -65,11 +143,15 @@ pub struct DatasetView {
 impl DatasetView {
     fn new(call: &Call, dataset: Dataset, jobs: Option<Jobs>) -> Self {
         let pulls = call.dialect >= Dialect::Orgs;
+        let validation_details = ValidationDetails::of(&dataset);
+        let source = dataset.source.as_ref();
+        let is_url = |source: &&Source| matches!(source.place, Place::Url(_));
+        let url = source.filter(is_url).map(shown_source);
         let status = match dataset {
+            _ if pulls && validation_details.is_some() => "invalid_pull",
             Dataset { arriving: true, .. } => "in_progress",
             Dataset { filled: true, .. } if pulls => "pull_complete",
             Dataset { filled: true, .. } => "present",
-            _ if pulls => "starting",
             _ => "not_present",
         };
         let actions = call.service.network_of_dataset(&dataset).map(|kind| kind.action_names_for(&dataset.format));
@@ -80,6 +162,11 @@ impl DatasetView {
             kind: dataset.kind,
             format: dataset.format,
             status,
+            validation_details,
+            workspace: source.and_then(Source::workspace),
+            cloud_file_path: source.filter(|source| !is_url(source)).map(shown_source),
+            pull: url.clone(),
+            url,
             actions: actions.unwrap_or_default(),
             jobs,
         }
@@ -101,9 +188,17 @@ pub async fn create(mut call: Call) -> Result<Response> {
     let mut fields: DatasetFields = call.json().await?;
     let kind = fields.kind.take().ok_or_else(|| invalid("`type` is required, such as image_classification"))?;
     let about = About { name: "My Dataset".to_owned(), description: "My TAO Dataset".to_owned(), ..About::default() };
-    let mut new = NewDataset { about, kind, format: fields.format.take(), release: Some(call.release().to_owned()) };
+    // A dialect spans several releases: the 6.0 notebooks use a format that 6.26.3 has dropped.
+    let formats = call.service.catalog.dataset_type(call.release(), &kind).map(|kind| kind.formats.clone());
+    let is_known = formats.is_ok_and(|formats| fields.format.as_ref().is_none_or(|format| formats.contains(format)));
+    let release = is_known.then(|| call.release().to_owned());
+    let mut new = NewDataset { about, kind, format: fields.format.take(), release };
+    let source = fields.source(None);
     fields.describe(&mut new.about);
-    let dataset = call.service.create_dataset(&call.caller, new).await?;
+    let dataset = match source {
+        Some(source) => call.service.create_dataset_from(&call.caller, new, source).await?,
+        None => call.service.create_dataset(&call.caller, new).await?,
+    };
     created(DatasetView::new(&call, dataset, Some(Jobs::new(&call, &[]))))
 }
 
@@ -114,13 +209,18 @@ pub async fn show(call: Call) -> Result<Response> {
 
 pub async fn update(mut call: Call) -> Result<Response> {
     let mut fields: DatasetFields = call.json().await?;
+    let mut source = None;
     let edit = |dataset: &mut Dataset| {
+        source = fields.source(dataset.source.as_ref());
         set(&mut dataset.kind, fields.kind.take());
         set(&mut dataset.format, fields.format.take());
         fields.describe(&mut dataset.about);
         Ok(())
     };
-    let dataset = call.service.update_dataset(&call.caller, call.id("dataset")?, edit).await?;
+    let mut dataset = call.service.update_dataset(&call.caller, call.id("dataset")?, edit).await?;
+    if source.is_some() {
+        dataset = call.service.pull_dataset(&call.caller, dataset.id, source).await?;
+    }
     ok(DatasetView::with_jobs(&call, dataset).await?)
 }
 

@@ -8,6 +8,7 @@ mod about;
 mod automl;
 mod base_models;
 mod call;
+mod dataset_uris;
 mod datasets;
 mod files;
 mod job_view;
@@ -24,6 +25,7 @@ mod search_view;
 mod specs;
 mod submit;
 mod table;
+mod workspaces;
 
 pub use call::render_problem;
 pub use paths::rewrite;

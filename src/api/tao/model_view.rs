@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     domain::{
-        ids::{DatasetId, ModelId},
+        ids::{DatasetId, ModelId, WorkspaceId},
         job::Subject,
         model::{BuiltIn, CheckpointMethod, Model},
         secret::HIDDEN,
@@ -62,6 +62,7 @@ pub struct ModelView {
     /// Always `vision`.
     #[serde(rename = "type")]
     kind: &'static str,
+    workspace: Option<WorkspaceId>,
     dataset_type: String,
     dataset_formats: Vec<String>,
     actions: Vec<String>,
@@ -113,6 +114,7 @@ impl ModelView {
             additional_id_info: None,
             is_ptm_backbone: label(labels, "is_ptm_backbone", true),
             kind: "vision",
+            workspace: model.workspace,
             dataset_type: network.as_ref().map(|network| network.dataset_type.clone()).unwrap_or_default(),
             dataset_formats: network.as_ref().map(|network| network.formats.clone()).unwrap_or_default(),
             actions: network.as_ref().map(|network| network.action_names()).unwrap_or_default(),

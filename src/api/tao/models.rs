@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     domain::{
-        ids::{DatasetId, JobId, ModelId},
+        ids::{DatasetId, JobId, ModelId, WorkspaceId},
         model::Model,
         secret::HIDDEN,
     },
@@ -33,6 +33,8 @@ pub struct ModelFields {
     pub network_arch: Option<String>,
     /// Not in TAO: the release whose images and specs are used, if not the dialect's own. Fixed at creation.
     pub release: Option<String>,
+    /// Results are also sent to its bucket.
+    pub workspace: Option<WorkspaceId>,
     encryption_key: Option<String>,
     train_datasets: Option<Vec<DatasetId>>,
     #[serde(default, deserialize_with = "nullable")]
@@ -89,6 +91,7 @@ impl ModelFields {
     pub fn apply(self, model: &mut Model) -> service::Result<()> {
         set(&mut model.network, self.network_arch);
         set(&mut model.encryption_key, self.encryption_key.filter(|key| key != HIDDEN).map(Into::into));
+        set(&mut model.workspace, self.workspace.map(Some));
         set(&mut model.datasets.train, self.train_datasets);
         set(&mut model.datasets.eval, self.eval_dataset);
         set(&mut model.datasets.inference, self.inference_dataset);

@@ -84,6 +84,9 @@ pub struct GpuType {
 
 /// A map by id in version 1. The 6.26.3 command line can print only a list.
 pub async fn gpu_types(call: Call) -> Result<Response> {
+    if call.segment("workspace").is_some() {
+        call.service.workspace(&call.caller, call.id("workspace")?).await?;
+    }
     let mut types = Vec::new();
     for pool in call.service.pool_statuses(&call.caller).await? {
         for (kind, gpu_count) in pool.gpu_types {

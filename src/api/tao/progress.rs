@@ -112,10 +112,10 @@ impl DetailedStatus {
         let status = &report.job.status;
         let ours = match status.state {
             State::Queued => report.waiting.as_ref().map(|waiting| waiting.reason.clone()),
-            State::Starting => status.note.clone(),
+            State::Starting | State::Running if status.note.is_some() => status.note.clone(),
             State::Failed => status.failure.as_ref().map(explain),
             State::Stopping | State::Paused | State::Canceled => Some(format!("The job is {}.", status.state.name())),
-            State::Running | State::Succeeded => report.search.as_ref().map(search_view::summary),
+            State::Starting | State::Running | State::Succeeded => report.search.as_ref().map(search_view::summary),
         };
         // A crashed trainer writes no last line, and from 5.5 neither does one that succeeds.
         let word = match status.state {

@@ -22,6 +22,7 @@ use super::{
     search_view, specs,
     submit::{self, NewChain, NewFlatJob, NewJob},
     table::{Route, Shape},
+    workspaces::{self, WorkspaceFields, WorkspaceView},
 };
 
 const GET: Method = Method::GET;
@@ -50,6 +51,7 @@ pub fn of(dialect: Dialect) -> Vec<Route> {
     }
     if dialect >= Orgs {
         table.base_models(&if dialect == V2 { format!("{base}/jobs") } else { models });
+        table.workspaces();
         table.only_in_nvidias_cloud();
     }
     table.routes
@@ -224,6 +226,29 @@ impl Table {
         );
         let details = Route::new(GET, format!("{one}:automl_details"), "A search's trials", search_view::details);
         self.add_in(&[Orgs], [details.gives(200, Shape::of::<search_view::Details>())]);
+    }
+
+    fn workspaces(&mut self) {
+        let all = &format!("{}/workspaces", self.base);
+        let (one, fields, view) =
+            (&format!("{all}/{{workspace}}"), Shape::of::<WorkspaceFields>, Shape::of::<WorkspaceView>);
+        self.add([
+            Route::new(GET, all, "List workspaces", workspaces::list)
+                .query(listing::PARAMETERS)
+                .gives(200, self.list_of("workspaces", view())),
+            Route::new(POST, all, "Create a workspace", workspaces::create).takes(fields()).gives(201, view()),
+            Route::new(GET, one, "Read a workspace", workspaces::show).gives(200, view()),
+            Route::new(PUT, one, "Change a workspace", workspaces::update).takes(fields()).gives(200, view()),
+            Route::new(PATCH, one, "Change a workspace", workspaces::update).takes(fields()).gives(200, view()),
+            Route::new(DELETE, one, "Delete a workspace", workspaces::delete).gives(200, Shape::of::<Message>()),
+        ]);
+        let gpu_types = Route::new(
+            GET,
+            format!("{one}/gpu_types"),
+            "GPU types, which are the same for every workspace",
+            placement::gpu_types,
+        );
+        self.add_in(&[V2], [gpu_types.gives(200, Shape::of::<GpuType>().array())]);
     }
 
     fn base_models(&mut self, collection: &str) {

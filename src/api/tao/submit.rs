@@ -6,14 +6,16 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{
+    about::set,
     call::{Call, Result, created, invalid, parse, read_object},
+    dataset_uris::DatasetUris,
     job_view::JobView,
     models::ModelFields,
     placement::Placement,
 };
 use crate::{
     domain::{
-        ids::{DatasetId, JobId},
+        ids::{DatasetId, JobId, WorkspaceId},
         job::{Job, Subject},
         model::Model,
     },
@@ -144,6 +146,9 @@ pub struct NewFlatJob {
     kind: JobKind,
     /// For kind `dataset`.
     dataset_id: Option<DatasetId>,
+    workspace: Option<WorkspaceId>,
+    #[serde(flatten)]
+    uris: DatasetUris,
     #[serde(flatten)]
     job: NewJob,
 }
@@ -155,11 +160,14 @@ pub async fn flat(mut call: Call) -> Result<Response> {
     let parent = parent(&call, new.job.parent_job_id).await?;
     let job = match new.kind {
         JobKind::Dataset => {
-            let dataset = new.dataset_id.ok_or_else(|| invalid("a job of kind dataset needs `dataset_id`"))?;
+            let dataset = match new.dataset_id {
+                Some(id) => id,
+                None => new.uris.subject(&call, new.workspace).await?,
+            };
             new.job.submit(&call, Subject::Dataset(dataset)).await?
         }
         JobKind::Experiment => {
-            let model = model_for_job(&call, parse(&body)?, parent).await?;
+            let model = model_for_job(&call, parse(&body)?, &new.uris, parent).await?;
             let submitted = new.job.submit(&call, Subject::Model(model.id)).await;
             if submitted.is_err() {
                 call.service.delete_model(&call.caller, model.id).await.ok();
@@ -170,7 +178,7 @@ pub async fn flat(mut call: Call) -> Result<Response> {
     created(JobView::whole(&call, job).await?)
 }
 
-async fn model_for_job(call: &Call, mut fields: ModelFields, parent: Option<Job>) -> Result<Model> {
+async fn model_for_job(call: &Call, mut fields: ModelFields, uris: &DatasetUris, parent: Option<Job>) -> Result<Model> {
     let Call { service, caller, .. } = call;
     let parent = match parent.and_then(|job| job.model()) {
         Some(model) => Some(service.model(caller, model).await?),
@@ -180,8 +188,12 @@ async fn model_for_job(call: &Call, mut fields: ModelFields, parent: Option<Job>
     if let Some(parent) = &parent {
         fields.network_arch = Some(parent.network.clone());
         fields.release.get_or_insert_with(|| parent.release.clone());
+        fields.workspace = fields.workspace.or(parent.workspace);
     }
     let new = fields.new_model(call)?;
+    let network =
+        service.catalog.network(new.release.as_deref().unwrap_or(call.release()), &new.network).map_err(invalid)?;
+    let named = uris.for_model(call, &network, fields.workspace).await?;
     let edit = |model: &mut Model| {
         if let Some(parent) = parent {
             model.datasets = parent.datasets;
@@ -189,6 +201,11 @@ async fn model_for_job(call: &Call, mut fields: ModelFields, parent: Option<Job>
             model.checkpoint = parent.checkpoint;
             model.encryption_key = parent.encryption_key;
         }
+        let datasets = &mut model.datasets;
+        set(&mut datasets.train, Some(named.train).filter(|train| !train.is_empty()));
+        datasets.eval = named.eval.or(datasets.eval);
+        datasets.inference = named.inference.or(datasets.inference);
+        datasets.calibration = named.calibration.or(datasets.calibration);
         model.about.labels.insert(MADE_FOR_A_JOB.to_owned(), true.into());
         fields.apply(model)
     };

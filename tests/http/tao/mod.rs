@@ -5,6 +5,7 @@ mod files;
 mod jobs;
 mod objects;
 mod requests;
+mod sources;
 
 use reqwest::{Method, multipart};
 

@@ -41,6 +41,8 @@ async fn the_release_follows_the_dialect_the_login_and_the_network() {
     ] {
         assert_eq!(tao.post(path, json!({"network_arch": network})).await.json()["release"], release);
     }
+    let dropped = json!({"type": "image_classification", "format": "classification_tf2"});
+    assert_eq!(Tao::orgs(&sixth).post("datasets", dropped).await.json()["format"], "classification_tf2");
     assert!(Site::new("[tao.releases]\nv2 = '9'").await.refusal().contains("[tao.releases]"));
 }
 
