@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# The README's curl commands as they are written, and the manual's links.
+# shellcheck source=tests/real/lib.sh
+source "$(dirname "$0")/../lib.sh"
+
+apt_install curl iproute2
+# A network of its own, since the commands name the default port.
+pytest_prefix=(unshare --net sh -c 'ip link set lo up && exec "$@"' sh)
+run_pytest manual
