@@ -109,11 +109,14 @@ CREATE TABLE jobs (
     status TEXT NOT NULL,
     state TEXT NOT NULL,
     attempt_id TEXT,
+    -- When it ended, for as long as it has its results.
+    results_since BIGINT,
     revision BIGINT NOT NULL
 );
 CREATE INDEX jobs_by_age ON jobs (created_at, id);
 CREATE INDEX jobs_by_owner ON jobs (owner_id, created_at, id);
 CREATE INDEX jobs_by_state ON jobs (state, pool);
+CREATE INDEX jobs_by_results_age ON jobs (results_since) WHERE results_since IS NOT NULL;
 CREATE INDEX jobs_by_model ON jobs (model_id) WHERE model_id IS NOT NULL;
 CREATE INDEX jobs_by_dataset ON jobs (dataset_id) WHERE dataset_id IS NOT NULL;
 CREATE INDEX jobs_by_parent ON jobs (parent_id) WHERE parent_id IS NOT NULL;

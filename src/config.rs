@@ -36,6 +36,7 @@ pub struct Config {
     pub lease_seconds: u32,
     pub jobs: JobDefaults,
     pub limits: Limits,
+    pub retention: Retention,
     pub tao: Tao,
     pub tls: Option<tls::Settings>,
 }
@@ -59,6 +60,7 @@ impl Default for Config {
             lease_seconds: 10,
             jobs: JobDefaults::default(),
             limits: Limits::default(),
+            retention: Retention::default(),
             tao: Tao::default(),
             tls: None,
         }
@@ -88,6 +90,12 @@ pub struct Limits {
     pub max_upload_bytes: u64,
     pub max_unpacked_bytes: u64,
     pub max_archive_entries: u64,
+    /// For one attempt.
+    pub max_log_bytes: u64,
+    pub max_connections: usize,
+    pub max_connections_per_address: usize,
+    /// Different wrong keys from one address in a minute.
+    pub max_failed_logins: usize,
 }
 
 impl Default for Limits {
@@ -99,6 +107,10 @@ impl Default for Limits {
             max_upload_bytes: TEBIBYTE,
             max_unpacked_bytes: TEBIBYTE,
             max_archive_entries: 20_000_000,
+            max_log_bytes: 64 << 30,
+            max_connections: 16_384,
+            max_connections_per_address: 4096,
+            max_failed_logins: 100,
         }
     }
 }
@@ -127,6 +139,12 @@ impl Default for DialectReleases {
     fn default() -> Self {
         Self { user: "5.2".into(), users: "5.2".into(), orgs: "5.5".into(), v2: "6.26.3".into() }
     }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    pub results_days: Option<f64>,
 }
 
 #[derive(Clone, Debug)]
@@ -197,6 +215,9 @@ impl Config {
         }
         if let Some(root) = config.dataset_roots.iter().find(|root| !root.is_absolute()) {
             bail!("{root:?} in `dataset_roots` is not an absolute path");
+        }
+        if config.retention.results_days.is_some_and(|days| days.is_nan() || days <= 0.0) {
+            bail!("`retention.results_days` must be above 0; leave it out to keep results for ever");
         }
         if config.lease_seconds == 0 {
             bail!("`lease_seconds` must be at least 1");

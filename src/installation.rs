@@ -17,7 +17,6 @@ use crate::{
     store::Store,
 };
 
-const MARKER: &str = "installation";
 const MIN_ADMIN_KEY_CHARS: usize = 16;
 
 pub struct Installation {
@@ -35,6 +34,24 @@ pub struct Locations {
     pub database: Option<Secret>,
 }
 
+pub enum Database<'a> {
+    Sqlite(PathBuf),
+    Postgres(&'a str),
+}
+
+impl Locations {
+    pub fn database(&self, state_dir: &Path) -> Result<Database<'_>> {
+        let Some(url) = self.database.as_ref().map(Secret::expose) else {
+            return Ok(Database::Sqlite(state_dir.join("taod.db")));
+        };
+        match url.split_once(':') {
+            Some(("postgres" | "postgresql", _)) => Ok(Database::Postgres(url)),
+            Some(("sqlite", path)) => Ok(Database::Sqlite(std::path::absolute(path.trim_start_matches("//"))?)),
+            _ => bail!("--database must begin with postgres:// or sqlite:"),
+        }
+    }
+}
+
 impl Installation {
     pub async fn open(locations: &Locations, lease: Duration, admin_key: Option<&Secret>) -> Result<Self> {
         if admin_key.is_some_and(|key| key.expose().chars().count() < MIN_ADMIN_KEY_CHARS) {
@@ -42,24 +59,29 @@ impl Installation {
         }
         let data_dir = make_folder(&locations.data_dir, "--data-dir")?;
         let state_dir = make_folder(locations.state_dir.as_ref().unwrap_or(&data_dir), "--state-dir")?;
-        let (store, lock) = match locations.database.as_ref().map(Secret::expose) {
-            None => open_sqlite(&state_dir.join("taod.db")).await?,
-            Some(url) => match url.split_once(':') {
-                Some(("postgres" | "postgresql", _)) => (Store::open_postgres(url, lease).await?, None),
-                Some(("sqlite", path)) => open_sqlite(&std::path::absolute(path.trim_start_matches("//"))?).await?,
-                _ => bail!("--database must begin with postgres:// or sqlite:"),
-            },
+        let (store, lock) = match locations.database(&state_dir)? {
+            Database::Sqlite(file) => open_sqlite(&file).await?,
+            Database::Postgres(url) => (Store::open_postgres(url, lease).await?, None),
         };
-        let id = identify(&store, &data_dir).await?;
+        let layout = Layout::new(data_dir);
+        let id = identify(&store, &layout).await?;
 
         let mut session = store.write().await?;
+        let is_restored = layout.restored_marker().exists();
+        if is_restored {
+            service::lose_live_attempts(&mut session).await?;
+        }
         if let Some(key) = service::install_admin(&mut session, admin_key).await? {
             // Before the commit, so that a crash cannot leave an admin whose key nobody has.
             let file = admin_key_file(&state_dir);
             write_private(&file, key.expose()).with_context(|| format!("cannot write {}", file.display()))?;
         }
         session.commit().await?;
-        Ok(Self { id, store, layout: Layout::new(data_dir), state_dir, lock })
+        if is_restored {
+            if_present(fs::remove_file(layout.restored_marker()))?;
+            File::open(layout.root())?.sync_all()?;
+        }
+        Ok(Self { id, store, layout, state_dir, lock })
     }
 }
 
@@ -130,8 +152,8 @@ fn network_file_system_named(magic: u32) -> Option<&'static str> {
 }
 
 /// The data folder carries the database's id, so that a server given the wrong one of either stops here.
-async fn identify(store: &Store, data_dir: &Path) -> Result<InstallationId> {
-    let marker = data_dir.join(MARKER);
+async fn identify(store: &Store, layout: &Layout) -> Result<InstallationId> {
+    let (data_dir, marker) = (layout.root(), layout.marker());
     let read_marker = || -> Result<Option<InstallationId>> {
         let text = if_present(fs::read_to_string(&marker))?;
         text.map(|text| text.trim().parse()).transpose().with_context(|| format!("{} is damaged", marker.display()))
@@ -154,7 +176,7 @@ async fn identify(store: &Store, data_dir: &Path) -> Result<InstallationId> {
     let id = session.installation().await?.context("the database has lost its installation id")?;
     if read_marker()? != Some(id) {
         bail!(
-            "{} is not the data folder of this database (its `{MARKER}` file must hold {id}); set --data-dir to the \
+            "{} is not the data folder of this database (its `installation` file must hold {id}); set --data-dir to the \
              folder that this database has been used with",
             data_dir.display()
         );

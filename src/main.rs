@@ -2,9 +2,11 @@
 
 mod api;
 mod automl;
+mod backup;
 mod catalog;
 mod cli;
 mod config;
+mod connections;
 mod dashboard;
 mod diagnosis;
 mod domain;

@@ -1,10 +1,10 @@
 //! Puts the parts together, serves, and shuts down. Jobs are not the server's children in any sense that matters:
 //! they run on when it stops.
 
-use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use axum::serve::{Listener, ListenerExt};
+use axum::serve::ListenerExt;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -14,6 +14,7 @@ use tokio::{
 use crate::{
     api,
     config::Config,
+    connections::{self, Gate},
     domain::secret::Secret,
     executor::Capacity,
     installation::{Installation, Locations, admin_key_file},
@@ -27,6 +28,7 @@ use crate::{
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
 
 pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key: Option<Secret>) -> Result<()> {
+    let open_files = connections::raise_open_file_limit();
     let lease = Duration::from_secs(config.lease_seconds.into());
     let Installation { id, store, layout, state_dir, lock: _lock } =
         Installation::open(&locations, lease, admin_key.as_ref()).await?;
@@ -54,9 +56,18 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     tasks.spawn(service.clone().do_transfers());
     tasks.spawn(service.clone().fetch_weights());
     tasks.spawn(service.clone().conduct_searches());
+    let gate = Gate::new(&service.config.limits, open_files);
+    let (app, shutdown) = (api::app(service.clone()), service.shutdown.clone());
     match certificate {
-        Some(certificate) => tasks.spawn(serve_http(TlsListener::new(listener, certificate), service.clone())),
-        None => tasks.spawn(serve_http(listener.tap_io(|stream| drop(stream.set_nodelay(true))), service.clone())),
+        Some(certificate) => {
+            tasks.spawn(connections::serve(TlsListener::new(listener, certificate), gate, app, shutdown))
+        }
+        None => tasks.spawn(connections::serve(
+            listener.tap_io(|stream| drop(stream.set_nodelay(true))),
+            gate,
+            app,
+            shutdown,
+        )),
     };
 
     let outcome = tokio::select! {
@@ -73,11 +84,6 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     };
     let _ = tokio::time::timeout(SHUTDOWN_GRACE, finished).await;
     outcome
-}
-
-async fn serve_http(listener: impl Listener<Addr = SocketAddr>, service: Arc<Service>) {
-    let shutdown = service.shutdown.clone().cancelled_owned();
-    drop(axum::serve(listener, api::app(service)).with_graceful_shutdown(shutdown).await);
 }
 
 async fn greeting(service: &Arc<Service>, key_file: Option<PathBuf>) -> Result<String> {

@@ -1,15 +1,20 @@
 //! Extractors whose refusals are the service's own errors, and name the field at fault.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::{
     body::Body,
-    extract::{self, FromRequest, FromRequestParts, Request},
-    http::{HeaderMap, header, request::Parts},
+    extract::{self, ConnectInfo, FromRequest, FromRequestParts, Request},
+    http::{Extensions, HeaderMap, header, request::Parts},
 };
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
 
 use super::cookie;
 use crate::{
@@ -19,6 +24,12 @@ use crate::{
 };
 
 const MAX_JSON_BYTES: usize = 16 << 20;
+/// Well under what the parser allows, so that whatever is stored can be read again with its wrapping.
+const MAX_JSON_DEPTH: usize = 64;
+/// Bodies up to this size are not counted against the budget, so that large ones cannot hold them up.
+const SMALL_JSON_BYTES: usize = 64 << 10;
+/// Bytes for all the large bodies that are being read.
+static JSON_BUDGET: Semaphore = Semaphore::const_new(128 << 20);
 const JSON_PATIENCE: Duration = Duration::from_secs(60);
 
 /// The secret in `Authorization: Bearer …`.
@@ -27,17 +38,22 @@ pub fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| secret.trim())
 }
 
+/// The address that a request came from.
+pub fn peer(extensions: &Extensions) -> IpAddr {
+    extensions.get::<ConnectInfo<SocketAddr>>().map_or(Ipv4Addr::UNSPECIFIED.into(), |peer| peer.ip())
+}
+
 impl FromRequestParts<Arc<Service>> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self> {
         let missing = || Error::Unauthorized("send your key in the header `Authorization: Bearer KEY`".to_owned());
         if let Some(secret) = bearer(&parts.headers) {
-            return service.authenticate(secret).await;
+            return service.authenticate(secret, peer(&parts.extensions)).await;
         }
         let token = cookie::token(&parts.headers).ok_or_else(missing)?;
         cookie::require_own_page(&parts.method, &parts.headers)?;
-        service.authenticate(token).await
+        service.authenticate(token, peer(&parts.extensions)).await
     }
 }
 
@@ -81,16 +97,20 @@ pub fn chunks(body: Body) -> BoxStream<'static, Result<Bytes>> {
 }
 
 pub async fn read_text(body: Body) -> Result<String> {
-    let read = chunks(body).try_fold(Vec::new(), |mut bytes, chunk| async move {
+    let read = chunks(body).try_fold((Vec::new(), Vec::new()), |(mut bytes, mut permits), chunk| async move {
         if bytes.len() + chunk.len() > MAX_JSON_BYTES {
             let mebibytes = MAX_JSON_BYTES >> 20;
             return Err(Error::TooLarge(format!("the body is over {mebibytes} MiB; upload large files as a dataset")));
         }
         bytes.extend_from_slice(&chunk);
-        Ok(bytes)
+        if bytes.len() > SMALL_JSON_BYTES {
+            let busy = |_| Error::OverLimit("the server is reading too many large bodies; try again".to_owned());
+            permits.push(JSON_BUDGET.try_acquire_many(chunk.len() as u32).map_err(busy)?);
+        }
+        Ok((bytes, permits))
     });
     let stalled = |_| Error::Invalid(format!("the body did not arrive within {} seconds", JSON_PATIENCE.as_secs()));
-    let bytes = tokio::time::timeout(JSON_PATIENCE, read).await.map_err(stalled)??;
+    let (bytes, _permits) = tokio::time::timeout(JSON_PATIENCE, read).await.map_err(stalled)??;
     storage::text::decode(&bytes).map_err(|why| Error::Invalid(format!("the body: {why}")))
 }
 
@@ -100,10 +120,29 @@ pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {
     if text.starts_with('[') {
         return Err(Error::Invalid("the body must be a JSON object, not an array".to_owned()));
     }
+    if depth(text) > MAX_JSON_DEPTH {
+        return Err(Error::Invalid(format!("the body is nested more than {MAX_JSON_DEPTH} deep")));
+    }
     let mut reader = serde_json::Deserializer::from_str(if text.is_empty() { "{}" } else { text });
     let value = serde_path_to_error::deserialize(&mut reader).map_err(refusal)?;
     reader.end().map_err(|why| Error::Invalid(format!("the body is not valid JSON: {why}")))?;
     Ok(value)
+}
+
+fn depth(json: &str) -> usize {
+    let (mut depth, mut deepest, mut in_string, mut escaped) = (0usize, 0, false, false);
+    for byte in json.bytes() {
+        match byte {
+            _ if std::mem::take(&mut escaped) => {}
+            b'\\' => escaped = in_string,
+            b'"' => in_string = !in_string,
+            b'[' | b'{' if !in_string => depth += 1,
+            b']' | b'}' if !in_string => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    deepest
 }
 
 fn refusal(error: serde_path_to_error::Error<serde_json::Error>) -> Error {

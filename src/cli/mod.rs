@@ -1,5 +1,6 @@
 //! The command line.
 
+mod backup;
 mod catalog;
 mod client;
 mod diagnose;
@@ -31,6 +32,8 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     /// Check that the pools can run jobs, and say how to mend them
     Doctor(doctor::Args),
+    /// Copy a live installation to a new folder
+    Backup(backup::Args),
     /// Hold one attempt of a job; only the server starts this
     #[command(hide = true)]
     Supervise { attempt_dir: PathBuf },
@@ -44,6 +47,7 @@ pub fn run() -> ExitCode {
         Command::Client(command) => block_on(client::run(command)),
         Command::Completions { shell } => print_completions(shell).map(|()| ExitCode::SUCCESS),
         Command::Doctor(args) => block_on(doctor::run(args)),
+        Command::Backup(args) => block_on(backup::run(args)).map(|()| ExitCode::SUCCESS),
         Command::Supervise { attempt_dir } => Ok(crate::supervisor::run(&attempt_dir)),
     };
     outcome.unwrap_or_else(|error| {

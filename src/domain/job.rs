@@ -50,7 +50,7 @@ pub struct TrialPlace {
 }
 
 /// What an action is performed on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Subject {
     Model(ModelId),
     Dataset(DatasetId),

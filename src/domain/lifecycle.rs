@@ -12,7 +12,7 @@ use super::{failure::Failure, ids::AttemptId, source::TransferProgress, time::Ti
 
 const SENDING: &str = "sending the results to the workspace";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Queued,
@@ -72,6 +72,8 @@ pub struct Status {
     pub exit_code: Option<i32>,
     pub failure: Option<Failure>,
     pub delivery: Option<Delivery>,
+    /// Retention has removed its results.
+    pub expired: bool,
     pub queued_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
@@ -108,6 +110,10 @@ pub enum Input {
     },
     /// A queued job can never start.
     Abandon(Failure),
+    /// A live attempt must be stopped, and the job has failed.
+    Halt(AttemptId, Failure),
+    /// The results of a job that ended before this time are removed.
+    Expire(Timestamp),
     Seen(AttemptId, Sighting),
     Delivery(DeliveryNews),
     /// A user resumes a job that only its delivery made fail.
@@ -165,6 +171,7 @@ impl Status {
             exit_code: None,
             failure: None,
             delivery: None,
+            expired: false,
             queued_at: now,
             started_at: None,
             ended_at: None,
@@ -187,13 +194,26 @@ impl Status {
             Input::Resume => next.resume(now)?,
             Input::Dispatch { attempt, devices, placed } if awaits_dispatch => next.dispatch(attempt, devices, placed),
             Input::Abandon(failure) if awaits_dispatch => next.fail(failure, now),
+            Input::Halt(attempt, failure) if self.attempt == Some(attempt) && self.desired == Desired::Run => {
+                next.halt(failure)
+            }
+            Input::Expire(before) if self.ended_at.is_some_and(|at| at < before) => {
+                next.expired = true;
+                "results removed, as `retention.results_days` asks".to_owned()
+            }
             Input::Seen(attempt, sighting) if self.attempt == Some(attempt) => next.see(sighting, now),
             Input::Delivery(news) if self.is_delivering() => next.hear_of_delivery(news, now),
             Input::Redeliver if self.delivery == Some(Delivery::Failed) => {
                 next.failure = None;
                 next.begin_delivery()
             }
-            Input::Dispatch { .. } | Input::Abandon(_) | Input::Seen(..) | Input::Delivery(_) | Input::Redeliver => {
+            Input::Dispatch { .. }
+            | Input::Abandon(_)
+            | Input::Halt(..)
+            | Input::Expire(_)
+            | Input::Seen(..)
+            | Input::Delivery(_)
+            | Input::Redeliver => {
                 return Ok(None);
             }
         };
@@ -224,7 +244,16 @@ impl Status {
         Ok(self.stopped(now))
     }
 
+    fn halt(&mut self, failure: Failure) -> String {
+        let message = format!("stopping: {}", failure.evidence);
+        (self.state, self.desired, self.failure) = (State::Stopping, Desired::Cancel, Some(failure));
+        message
+    }
+
     fn stopped(&mut self, at: Timestamp) -> String {
+        if let Some(failure) = self.failure.take() {
+            return self.fail(failure, at);
+        }
         if self.desired == Desired::Pause {
             self.state = State::Paused;
         } else {

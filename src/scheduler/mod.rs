@@ -3,6 +3,7 @@
 pub mod lease;
 mod plan;
 pub mod queue;
+pub mod reading;
 mod reconcile;
 mod record;
 

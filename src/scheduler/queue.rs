@@ -34,8 +34,12 @@ fn wait(code: &'static str, reason: impl Into<Arc<str>>) -> Lot {
 }
 
 /// In order: jobs that a cluster already holds, those that are ready, those that wait for an input.
-pub async fn decide(session: &mut Session, pool: &str, limits: &Limits) -> store::Result<Vec<(JobId, Lot)>> {
-    let jobs = session.queue(pool).await?;
+pub(super) async fn decide(
+    session: &mut Session,
+    pool: &str,
+    limits: &Limits,
+    jobs: &[QueuedJob],
+) -> store::Result<Vec<(JobId, Lot)>> {
     if jobs.is_empty() {
         return Ok(Vec::new());
     }
@@ -43,22 +47,21 @@ pub async fn decide(session: &mut Session, pool: &str, limits: &Limits) -> store
     let unreachable = report.problem.as_ref().map(|problem| format!("pool `{pool}` is unreachable: {problem}"));
     let (mut lots, mut ready, mut held) = (Vec::new(), Vec::new(), Vec::new());
     for job in jobs {
-        if job.status.attempt.is_some() {
-            let pending = job.status.note.as_deref().unwrap_or("being handed to the cluster");
+        if let Some(note) = &job.handed_over {
+            let pending = note.as_deref().unwrap_or("being handed to the cluster");
             lots.push((
                 job.id,
                 unreachable.as_deref().map_or_else(|| wait("cluster", pending), |why| wait("pool", why)),
             ));
-        } else if let Some(lot) = hold(&job) {
+        } else if let Some(lot) = hold(job) {
             held.push((job.id, lot));
         } else {
-            let QueuedJob { id, owner, priority, resources, status, .. } = job;
             ready.push(Queued {
-                job: id,
-                user: owner,
-                priority: priority.into(),
-                submitted_at: status.queued_at,
-                resources,
+                job: job.id,
+                user: job.owner,
+                priority: job.priority.into(),
+                submitted_at: job.queued_at,
+                resources: job.resources.clone(),
             });
         }
     }
@@ -130,7 +133,7 @@ async fn place(
         })
         .collect();
     let now = Timestamp::now();
-    let shares = shares(session, limits, now).await?;
+    let shares = shares(session, limits, now, queued).await?;
     let view = View { now, capacity: &capacity, unavailable, drained: &drained, queued, live: &live, shares: &shares };
     let lot = |verdict| match verdict {
         Verdict::Start(devices) => Lot::Start(devices),
@@ -139,7 +142,12 @@ async fn place(
     Ok(plan::plan(&view).into_iter().map(|decision| (decision.job, lot(decision.verdict))).collect())
 }
 
-async fn shares(session: &mut Session, limits: &Limits, now: Timestamp) -> store::Result<HashMap<UserId, Share>> {
+async fn shares(
+    session: &mut Session,
+    limits: &Limits,
+    now: Timestamp,
+    queued: &[Queued],
+) -> store::Result<HashMap<UserId, Share>> {
     let in_use = session.gpus_in_use().await?;
     let mut shares: HashMap<_, _> = (session.users().await?.into_iter())
         .map(|user| {
@@ -148,6 +156,10 @@ async fn shares(session: &mut Session, limits: &Limits, now: Timestamp) -> store
             (user.id, Share { recent_gpu_seconds: 0.0, gpus_in_use, gpu_limit })
         })
         .collect();
+    // Past use orders users among themselves, and is costly to add up.
+    if queued.windows(2).all(|pair| pair[0].user == pair[1].user) {
+        return Ok(shares);
+    }
     for usage in session.usage(now - FAIR_SHARE_WINDOW, now).await? {
         shares.entry(usage.user).and_modify(|share| share.recent_gpu_seconds += usage.gpu_time.as_secs_f64());
     }

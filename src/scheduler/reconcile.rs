@@ -8,10 +8,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep_until};
 
-use super::{
-    queue::{self, Lot},
-    record::Recorder,
-};
+use super::{queue::Lot, record::Recorder};
 use crate::{
     domain::{
         failure::Finding,
@@ -121,7 +118,12 @@ impl<'a> Reconciler<'a> {
                 Observation::NotStarted => {}
                 Observation::Pending(reason) => self.recorder.saw(&job, &attempt, Sighting::Pending(reason)).await?,
                 Observation::Preparing(step) => self.recorder.saw(&job, &attempt, Sighting::Preparing(step)).await?,
-                Observation::Running { since } => self.recorder.saw(&job, &attempt, Sighting::Running(since)).await?,
+                Observation::Running { since } => {
+                    self.recorder.saw(&job, &attempt, Sighting::Running(since)).await?;
+                    if let Some(failure) = self.service.log_overrun(&attempt) {
+                        self.recorder.halted(&attempt, failure).await?;
+                    }
+                }
                 Observation::Ended(ending) => self.recorder.ended(&job, &attempt, ending).await?,
             }
         }
@@ -158,14 +160,13 @@ impl<'a> Reconciler<'a> {
 
     /// Whether anything was queued.
     async fn dispatch(&mut self) -> Result<bool> {
-        let Service { store, config, .. } = &**self.service;
-        let lots = queue::decide(&mut store.read().await?, &self.pool.name, &config.limits).await?;
-        let any_queued = !lots.is_empty();
+        let reading = self.service.read_queue(self.pool).await?;
+        let any_queued = !reading.lots.is_empty();
         let mut starts = Vec::new();
-        for (job, lot) in lots {
+        for (job, lot) in &reading.lots {
             match lot {
-                Lot::Start(devices) => starts.push((job, devices)),
-                Lot::Abandon(finding) => self.recorder.abandoned(job, finding).await?,
+                Lot::Start(devices) => starts.push((*job, devices.clone())),
+                Lot::Abandon(finding) => self.recorder.abandoned(*job, finding.clone()).await?,
                 Lot::Wait { .. } => {}
             }
         }

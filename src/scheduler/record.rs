@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     domain::{
-        failure::Finding,
+        failure::{Failure, Finding},
         ids::{AttemptId, JobId},
         job::{Attempt, Job},
         lifecycle::{Input, Outcome, Sighting, State},
@@ -46,7 +46,7 @@ impl Recorder<'_> {
     pub async fn dispatched(&self, starts: Vec<(JobId, Vec<Device>)>, placed: bool) -> Result<Vec<(Job, Attempt)>> {
         let mut planned = Vec::new();
         for (id, devices) in starts {
-            let Some(job) = self.service.store.read().await?.job(id).await? else { continue };
+            let Some(job) = self.service.store.job(id).await? else { continue };
             let attempt = self.service.next_attempt(&job, devices).await?;
             planned.push((job.status.updated_at, attempt));
         }
@@ -77,6 +77,12 @@ impl Recorder<'_> {
         let failure = self.service.explain_unstarted(job, finding).await?;
         let mut session = self.write().await?;
         apply(&mut session, job, Input::Abandon(failure)).await?;
+        Ok(session.commit().await?)
+    }
+
+    pub async fn halted(&self, attempt: &Attempt, failure: Failure) -> Result<()> {
+        let mut session = self.write().await?;
+        apply(&mut session, attempt.job, Input::Halt(attempt.id, failure)).await?;
         Ok(session.commit().await?)
     }
 
@@ -115,7 +121,7 @@ impl Recorder<'_> {
             self.started(&mut session, job, attempt, at).await?;
         }
         let state = if after.status.is_delivering() { State::Succeeded } else { after.status.state };
-        let outcome = failure.as_ref().map_or(state.name(), |failure| &failure.cause);
+        let outcome = failure.as_ref().or(after.status.failure.as_ref()).map_or(state.name(), |failure| &failure.cause);
         session.end_attempt(attempt.id, ended_at, outcome).await?;
         if let Some(failure) = failure.as_ref().filter(|_| judgement.gpus_are_faulty) {
             for device in &attempt.devices {

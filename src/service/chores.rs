@@ -21,9 +21,12 @@ pub(super) fn remove_tree(path: &Path) -> io::Result<()> {
 impl Service {
     pub async fn do_chores(self: Arc<Self>) {
         loop {
-            for done in
-                [self.settle_abandoned_uploads().await, self.remove_stale_pieces().await, self.empty_trash().await]
-            {
+            for done in [
+                self.settle_abandoned_uploads().await,
+                self.remove_stale_pieces().await,
+                self.expire_results().await,
+                self.empty_trash().await,
+            ] {
                 if let Err(error) = done {
                     tracing::warn!(error = format!("{error:#}"), "cannot tidy the data folder; will try again");
                 }
@@ -57,6 +60,11 @@ impl Service {
 
     async fn remove_trashed(self: &Arc<Self>, paths: Vec<String>) -> Result<()> {
         let removed = self.blocking(move |service| {
+            // A backup may still need them; the chores come back.
+            let hold = service.layout.backup_lock()?;
+            if hold.try_lock_shared().is_err() {
+                return Ok(Vec::new());
+            }
             let gone = |path: &String| {
                 let removed = remove_tree(&service.layout.root().join(path));
                 removed.inspect_err(|error| tracing::warn!(path, %error, "cannot remove a deleted folder")).is_ok()

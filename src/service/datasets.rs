@@ -95,7 +95,7 @@ impl Service {
     }
 
     pub async fn dataset(&self, caller: &Caller, id: DatasetId) -> Result<Dataset> {
-        visible(caller, id, self.store.read().await?.dataset(id).await?)
+        visible(caller, id, self.store.dataset(id).await?)
     }
 
     /// Newest first.

@@ -27,7 +27,7 @@ fn visible(caller: &Caller, id: JobId, job: Option<Job>) -> Result<Job> {
 
 impl Service {
     pub async fn job(&self, caller: &Caller, id: JobId) -> Result<Job> {
-        visible(caller, id, self.store.read().await?.job(id).await?)
+        visible(caller, id, self.store.job(id).await?)
     }
 
     /// Newest first.
@@ -36,7 +36,7 @@ impl Service {
             return Ok(Vec::new());
         }
         let filter = JobFilter { owner: filter.owner.or(scope(caller)), ..filter };
-        Ok(self.store.read().await?.jobs(&filter).await?)
+        Ok(self.store.jobs(filter).await?)
     }
 
     /// With its secrets hidden from all but its owner.
@@ -68,7 +68,7 @@ impl Service {
     pub(super) async fn job_ends(&self, id: JobId) {
         let mut changes = self.store.changes().jobs();
         loop {
-            let job = async { self.store.read().await?.job(id).await };
+            let job = async { self.store.job(id).await };
             if job.await.is_ok_and(|job| job.is_none_or(|job| job.status.state.has_ended())) {
                 return;
             }
@@ -107,7 +107,7 @@ impl Service {
                 return Err(Error::Invalid("`spec`: a command has no spec".to_owned()));
             };
             let parent = match job.parent {
-                Some(parent) => self.store.read().await?.job(parent).await?,
+                Some(parent) => self.store.job(parent).await?,
                 None => None,
             };
             catalog::path::merge(&mut task.spec, &spec);

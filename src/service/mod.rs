@@ -5,6 +5,7 @@ mod dataset_summary;
 mod datasets;
 mod deliveries;
 mod error;
+mod guessing;
 mod jobs;
 mod launch;
 mod models;
@@ -14,7 +15,9 @@ mod pools;
 mod publishing;
 mod pulls;
 mod request_checks;
+mod restore;
 mod resumable_uploads;
+mod retention;
 mod search;
 mod sources;
 mod specs;
@@ -37,6 +40,7 @@ pub use launch::Plan;
 pub use models::NewModel;
 pub use outputs::{Log, LogRequest};
 pub use pools::{GpuUsage, Pool, PoolStatus};
+pub use restore::lose_live_attempts;
 pub use resumable_uploads::UploadProgress;
 pub use search::SearchReport;
 pub use sources::SourceRequest;
@@ -79,6 +83,7 @@ pub struct Service {
     logs: logs::Hub,
     progress: progress::Cache,
     chores: Notify,
+    guesses: std::sync::Mutex<guessing::Guesses>,
 }
 
 /// Which server this is, among replicas.
@@ -116,6 +121,7 @@ impl Service {
             logs: logs::Hub::default(),
             progress: progress::Cache::default(),
             chores: Notify::new(),
+            guesses: std::sync::Mutex::default(),
         }))
     }
 

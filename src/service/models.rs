@@ -44,7 +44,7 @@ impl Service {
     pub async fn model(&self, caller: &Caller, id: ModelId) -> Result<Model> {
         match self.built_in_model(id, None) {
             Some(model) => Ok(model),
-            None => visible(caller, id, self.store.read().await?.model(id).await?),
+            None => visible(caller, id, self.store.model(id).await?),
         }
     }
 

@@ -101,6 +101,17 @@ impl Service {
         Some(spec)
     }
 
+    /// A program that prints in a loop would otherwise fill the disk for everyone.
+    pub fn log_overrun(&self, attempt: &Attempt) -> Option<Failure> {
+        let limit = self.config.limits.max_log_bytes;
+        let written = fs::metadata(self.layout.log(attempt.job)).ok()?.len().saturating_sub(attempt.log_offset);
+        (written > limit).then(|| Failure {
+            cause: "log-limit".to_owned(),
+            evidence: format!("the job logged more than {limit} bytes"),
+            remedy: "Make it print less, or raise `limits.max_log_bytes`.".to_owned(),
+        })
+    }
+
     /// The failure of a job that has no attempt.
     pub async fn explain_unstarted(self: &Arc<Self>, job: JobId, finding: Finding) -> Result<Failure> {
         self.blocking(move |service| {

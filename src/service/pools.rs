@@ -3,9 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Serialize;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::Notify;
 
-use super::{Error, Result, Service, require_admin, waiting::QueueReading};
+use super::{Error, Result, Service, require_admin};
 use crate::{
     config::{Backend, PoolConfig},
     domain::{
@@ -15,6 +15,7 @@ use crate::{
         user::Caller,
     },
     executor::{Capacity, Executor, Site, local::Local, slurm::Slurm},
+    scheduler::reading::{QueueReader, Reading},
     storage::Layout,
     store::{Drain, PoolReport},
 };
@@ -27,7 +28,7 @@ pub struct Pool {
     pub executor: Arc<dyn Executor>,
     /// The executor's way to wake the pool's scheduler.
     pub wake: Arc<Notify>,
-    pub(super) queue_reading: Arc<Mutex<Option<QueueReading>>>,
+    queue: Arc<QueueReader>,
 }
 
 impl Pool {
@@ -47,7 +48,7 @@ impl Pool {
                 Arc::new(crate::executor::kubernetes::Kubernetes::new(*settings, site).await?)
             }
         };
-        Ok(Self { name: name.to_owned(), config: config.clone(), executor, wake, queue_reading: Arc::default() })
+        Ok(Self { name: name.to_owned(), config: config.clone(), executor, wake, queue: Arc::default() })
     }
 }
 
@@ -111,6 +112,10 @@ impl Service {
         self.pools
             .get(name)
             .ok_or_else(|| Error::Invalid(format!("`pool`: there is no pool {name:?}; use one of: {pools}")))
+    }
+
+    pub async fn read_queue(&self, pool: &Pool) -> Result<Arc<Reading>> {
+        Ok(pool.queue.read(&self.store, &pool.name, &self.config.limits).await?)
     }
 
     pub async fn pool_statuses(&self, caller: &Caller) -> Result<Vec<PoolStatus>> {

@@ -124,7 +124,6 @@ impl Service {
                 failure.message = format!("{uri}: {}", failure.message);
                 tracing::info!(dataset = %dataset.id, why = failure.message, "a pull failed");
                 session.save_pull(&Pull { progress: meter.read(), failure: Some(failure), ..pull }).await?;
-                session.wake_schedulers();
             }
             Err(Setback::Interrupted(error)) => return Err(error),
         }

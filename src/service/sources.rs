@@ -213,7 +213,6 @@ async fn begin_pull(mut session: Session, dataset: Dataset) -> Result<Dataset> {
         Pull { id: UploadId::random(), dataset: dataset.id, progress: TransferProgress::default(), failure: None };
     session.save_dataset(&dataset).await?;
     session.save_pull(&pull).await?;
-    session.wake_schedulers();
     session.commit().await?;
     Ok(Dataset { arriving: true, pull: Some(pull), ..dataset })
 }

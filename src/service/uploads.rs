@@ -177,7 +177,7 @@ impl Service {
     pub(super) async fn settle_abandoned_uploads(self: &Arc<Self>) -> Result<()> {
         let uploads = self.store.read().await?.uploads().await?;
         for (id, dataset) in uploads {
-            let Some(dataset) = self.store.read().await?.dataset(dataset).await? else { continue };
+            let Some(dataset) = self.store.dataset(dataset).await? else { continue };
             if let Some(upload) = self.lock_upload(id, dataset).await? {
                 upload.settle().await?;
             }
@@ -208,9 +208,12 @@ impl Upload {
         // Dropping it now would call the chores, which would fail the same way at once.
         let _lock = self.lock.take();
         let (ready, target) = (self.dir.join("ready"), self.service.layout.dataset(&self.dataset));
-        let merged = self.service.blocking(move |_| {
+        let merged = self.service.blocking(move |service| {
             let is_ready = ready.try_exists()?;
             if is_ready {
+                // A backup must not see half of it.
+                let hold = service.layout.backup_lock()?;
+                hold.lock_shared()?;
                 archive::merge(&ready, &target)?;
             }
             Ok(is_ready || fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_some()))

@@ -1,5 +1,7 @@
 //! Accounts, keys and logins.
 
+use std::{net::IpAddr, sync::PoisonError, time::Instant};
+
 use serde::{Deserialize, Deserializer};
 use sha2::{Digest, Sha256};
 
@@ -95,9 +97,19 @@ pub async fn install_admin(session: &mut Session, chosen: Option<&Secret>) -> st
 }
 
 impl Service {
-    pub async fn authenticate(&self, secret: &str) -> Result<Caller> {
-        let caller = self.store.read().await?.caller(&hash(secret)).await?;
-        caller.ok_or_else(|| Error::Unauthorized("the key is unknown or revoked, or its user is disabled".to_owned()))
+    pub async fn authenticate(&self, secret: &str, from: IpAddr) -> Result<Caller> {
+        let (hash, limit) = (hash(secret), self.config.limits.max_failed_logins);
+        let guesses = || self.guesses.lock().unwrap_or_else(PoisonError::into_inner);
+        if !guesses().may_try(from, &hash, limit, Instant::now()) {
+            let message = format!("{limit} wrong keys came from {from} (`limits.max_failed_logins`); wait a minute");
+            return Err(Error::OverLimit(message));
+        }
+        let Some(caller) = self.store.caller(hash.clone()).await? else {
+            guesses().failed(from, &hash, Instant::now());
+            return Err(Error::Unauthorized("the key is unknown or revoked, or its user is disabled".to_owned()));
+        };
+        guesses().worked(&hash);
+        Ok(caller)
     }
 
     /// For a request with no key, where the configuration names a user for those.
@@ -109,8 +121,8 @@ impl Service {
     }
 
     /// Trades a key for a token that lasts as long as the key. Earlier tokens keep working.
-    pub async fn login(&self, key: &str, release: Option<String>) -> Result<(User, Secret)> {
-        let caller = Caller { release, ..self.authenticate(key).await? };
+    pub async fn login(&self, key: &str, from: IpAddr, release: Option<String>) -> Result<(User, Secret)> {
+        let caller = Caller { release, ..self.authenticate(key, from).await? };
         let token = random_secret();
         let mut session = self.store.write().await?;
         session.insert_token(&caller, &hash(token.expose())).await?;

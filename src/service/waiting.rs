@@ -2,16 +2,17 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use futures_util::future::OptionFuture;
+
 use super::{Result, SearchReport, Service};
 use crate::{
     domain::{
-        ids::JobId,
         job::{Job, Waiting},
         lifecycle::State,
         time::Timestamp,
     },
     progress::Progress,
-    scheduler::queue::{self, Lot},
+    scheduler::{queue::Lot, reading::Reading},
 };
 
 pub struct JobReport {
@@ -31,17 +32,6 @@ impl JobReport {
     }
 }
 
-/// One pool's queue, as it was when the store's count of changes was `changes`.
-#[derive(Debug)]
-pub struct QueueReading {
-    changes: u64,
-    taken: std::time::Instant,
-    lots: Arc<HashMap<JobId, (usize, Lot)>>,
-}
-
-/// A reading also ages with the clock, and another replica's change may go unannounced.
-const READING_LIFE: Duration = Duration::from_millis(500);
-
 impl Service {
     pub async fn report(self: &Arc<Self>, job: Job) -> Result<JobReport> {
         Ok(self.reports(vec![job]).await?.pop().expect("there is one report for each job"))
@@ -54,7 +44,8 @@ impl Service {
             let mut waiting = None;
             if job.status.state == State::Queued {
                 if !queues.contains_key(&job.pool) {
-                    queues.insert(job.pool.clone(), self.read_queue(&job.pool).await?);
+                    let reading = OptionFuture::from(self.pools.get(&job.pool).map(|pool| self.read_queue(pool)));
+                    queues.insert(job.pool.clone(), reading.await.transpose()?);
                 }
                 waiting = Some(explain(&job, queues[&job.pool].as_deref()));
             }
@@ -77,23 +68,6 @@ impl Service {
         .await
     }
 
-    /// Readers that arrive together share one reading, as long as nothing has changed since it began.
-    async fn read_queue(&self, pool: &str) -> Result<Option<Arc<HashMap<JobId, (usize, Lot)>>>> {
-        let Some(pool) = self.pools.get(pool) else { return Ok(None) };
-        let counter = self.store.changes().count();
-        let wanted = *counter.borrow();
-        let mut latest = pool.queue_reading.lock().await;
-        if let Some(reading) = latest.as_ref().filter(|r| r.changes >= wanted && r.taken.elapsed() < READING_LIFE) {
-            return Ok(Some(reading.lots.clone()));
-        }
-        let (changes, taken) = (*counter.borrow(), std::time::Instant::now());
-        let lots = queue::decide(&mut self.store.read().await?, &pool.name, &self.config.limits).await?;
-        let lots: Arc<HashMap<_, _>> =
-            Arc::new(lots.into_iter().zip(1..).map(|((job, lot), place)| (job, (place, lot))).collect());
-        *latest = Some(QueueReading { changes, taken, lots: lots.clone() });
-        Ok(Some(lots))
-    }
-
     fn silence(&self, job: &Job) -> Option<Duration> {
         if job.status.state != State::Running || job.search.is_some() {
             return None;
@@ -104,12 +78,12 @@ impl Service {
     }
 }
 
-fn explain(job: &Job, queue: Option<&HashMap<JobId, (usize, Lot)>>) -> Waiting {
-    let (position, code, reason) = match queue.map(|queue| queue.get(&job.id)) {
+fn explain(job: &Job, queue: Option<&Reading>) -> Waiting {
+    let (position, code, reason) = match queue.map(|queue| queue.find(job.id)) {
         None => (1, "pool", format!("pool `{}` is no longer in the server's configuration", job.pool)),
-        Some(Some((place, Lot::Wait { code, reason }))) => (*place, *code, reason.to_string()),
-        Some(Some((place, Lot::Abandon(finding)))) => (*place, "parent", finding.evidence.clone()),
-        Some(Some((place, Lot::Start(_)))) => (*place, "dispatching", "about to start".to_owned()),
+        Some(Some((place, Lot::Wait { code, reason }))) => (place, *code, reason.to_string()),
+        Some(Some((place, Lot::Abandon(finding)))) => (place, "parent", finding.evidence.clone()),
+        Some(Some((place, Lot::Start(_)))) => (place, "dispatching", "about to start".to_owned()),
         // A search is in no pool's queue.
         Some(None) if let Some(parent) = job.parent.filter(|_| job.search.is_some()) => {
             (1, "parent", format!("waiting for job {parent}"))

@@ -37,6 +37,31 @@ impl Layout {
         path.strip_prefix(&self.root).ok()?.to_str().map(str::to_owned)
     }
 
+    /// Holds the id of the installation that the folder belongs to.
+    pub fn marker(&self) -> PathBuf {
+        self.root.join("installation")
+    }
+
+    /// Exists in a backup until a server has started from it.
+    pub fn restored_marker(&self) -> PathBuf {
+        self.root.join("from-backup")
+    }
+
+    /// A backup locks it alone; whatever removes or replaces files shares it.
+    pub fn backup_lock(&self) -> io::Result<fs::File> {
+        OpenOptions::new().read(true).append(true).create(true).open(self.root.join("backup.lock"))
+    }
+
+    /// Whether a backup takes this relative path. The state may lie in this folder too, and caches can be made again.
+    pub fn is_backed_up(path: &Path) -> bool {
+        match path.iter().map(|part| part.to_str().unwrap_or_default()).collect::<Vec<_>>()[..] {
+            ["jobs", _, name] => matches!(name, "log" | "plan.json"),
+            ["uploads", _, name] => name == "ready",
+            [top] => matches!(top, "installation" | "users" | "weights" | "jobs" | "uploads"),
+            _ => true,
+        }
+    }
+
     pub fn cache(&self) -> PathBuf {
         self.root.join("cache")
     }

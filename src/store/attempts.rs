@@ -69,6 +69,12 @@ impl Session {
         self.run("UPDATE attempts SET cleaned = 1 WHERE id = $1", args![id]).await
     }
 
+    /// For a restored copy, which has nothing to clean up and no server to wait for.
+    pub async fn forget_backends(&mut self) -> Result<()> {
+        self.run("UPDATE attempts SET cleaned = 1 WHERE cleaned = 0", args![]).await?;
+        self.run("UPDATE leases SET holder = ''", args![]).await
+    }
+
     pub async fn open_attempts(&mut self, pool: &str) -> Result<Vec<OpenAttempt>> {
         let sql = format!(
             "SELECT {COLUMNS}, jobs.* FROM attempts JOIN jobs ON jobs.id = attempts.job_id

@@ -2,7 +2,11 @@
 //!
 //! Only ever a hint to look again: whoever listens also has a timer.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use sqlx::{PgPool, postgres::PgListener};
 use tokio::sync::{broadcast, watch};
@@ -11,17 +15,25 @@ use uuid::Uuid;
 use crate::domain::ids::JobId;
 
 pub(super) const CHANNEL: &str = "taod";
+const REMEMBERED: usize = 4096;
 
 pub struct Changes {
     /// Marks this server's notifications, which it has already heard.
     origin: Uuid,
     count: watch::Sender<u64>,
     jobs: broadcast::Sender<JobId>,
+    /// The latest changes, oldest first. `count` moves only under this lock.
+    latest: Mutex<VecDeque<Option<JobId>>>,
 }
 
 impl Changes {
     pub(super) fn new() -> Self {
-        Self { origin: Uuid::new_v4(), count: watch::Sender::new(0), jobs: broadcast::Sender::new(1024) }
+        Self {
+            origin: Uuid::new_v4(),
+            count: watch::Sender::new(0),
+            jobs: broadcast::Sender::new(1024),
+            latest: Mutex::default(),
+        }
     }
 
     /// Grows with each change that bears on a queue.
@@ -33,8 +45,22 @@ impl Changes {
         self.jobs.subscribe()
     }
 
+    /// The count now, and the jobs that changed since it was `seen`; `None` if anything may have.
+    pub fn since(&self, seen: u64) -> (u64, Option<Vec<JobId>>) {
+        let latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = *self.count.borrow();
+        let first = usize::try_from(count - seen).ok().and_then(|new| latest.len().checked_sub(new));
+        (count, first.and_then(|first| latest.range(first..).copied().collect()))
+    }
+
     pub(super) fn announce(&self, job: Option<JobId>) {
+        let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
+        if latest.len() == REMEMBERED {
+            latest.pop_front();
+        }
+        latest.push_back(job);
         self.count.send_modify(|count| *count += 1);
+        drop(latest);
         if let Some(job) = job {
             // An error means that nobody is waiting on a job.
             let _ = self.jobs.send(job);

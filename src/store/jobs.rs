@@ -16,7 +16,7 @@ use crate::domain::{
 pub(super) const UNENDED: &str = "state IN ('queued', 'starting', 'running', 'stopping', 'paused')";
 
 /// Every condition that is set must hold.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct JobFilter {
     pub owner: Option<UserId>,
     pub subject: Option<Subject>,
@@ -34,7 +34,7 @@ pub struct JobFilter {
 }
 
 /// A place in the newest-first order of jobs, which stays valid as jobs come and go.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cursor(Timestamp, JobId);
 
 impl From<&Job> for Cursor {
@@ -147,9 +147,10 @@ impl Session {
     /// The only write to a job's status. The job must have been read by [`Self::lock_job`].
     pub async fn change_job(&mut self, job: &mut Job, change: Change) -> Result<()> {
         job.status = change.status;
+        let results_since = job.status.ended_at.filter(|_| !job.status.expired);
         self.run(
-            "UPDATE jobs SET status = $2, state = $3, attempt_id = $4, revision = revision + 1 WHERE id = $1",
-            args![job.id, Json(&job.status), job.status.state.name(), job.status.attempt],
+            "UPDATE jobs SET status = $2, state = $3, attempt_id = $4, results_since = $5, revision = revision + 1 WHERE id = $1",
+            args![job.id, Json(&job.status), job.status.state.name(), job.status.attempt, results_since],
         )
         .await?;
         self.insert_event(job, &change.message).await
@@ -226,6 +227,15 @@ impl Session {
     pub async fn unended_child(&mut self, parent: JobId) -> Result<Option<JobId>> {
         let sql = format!("SELECT id FROM jobs WHERE parent_id = $1 AND {UNENDED} LIMIT 1");
         self.first(&sql, args![parent], |row| row.get("id")).await
+    }
+
+    /// Trials are left out while their search may still promote one.
+    pub async fn jobs_with_results_before(&mut self, ended: Timestamp) -> Result<Vec<JobId>> {
+        let sql = format!(
+            "SELECT id FROM jobs job WHERE results_since < $1
+             AND NOT EXISTS (SELECT 1 FROM jobs WHERE id = job.search_id AND {UNENDED})"
+        );
+        self.all(&sql, args![ended], |row| row.get("id")).await
     }
 
     pub async fn count_queued(&mut self, owner: UserId) -> Result<u32> {

@@ -10,6 +10,7 @@ mod data_folder;
 mod datasets;
 mod jobs;
 mod leases;
+mod memo;
 mod models;
 mod open;
 mod pools;
@@ -26,6 +27,7 @@ pub use attempts::OpenAttempt;
 pub use changes::Changes;
 pub use jobs::{Cursor, JobFilter, Receipt};
 pub use leases::{Fence, LeaseRow};
+use memo::Memo;
 pub use pools::{Drain, PoolReport};
 pub use queue::QueuedJob;
 use sql::{Arg, Link, Row, args};
@@ -66,6 +68,7 @@ impl Error {
 pub struct Store {
     pools: Pools,
     changes: Arc<Changes>,
+    memo: Arc<Memo>,
 }
 
 #[derive(Clone)]
@@ -96,7 +99,7 @@ impl Store {
     }
 
     fn session(&self, link: Link) -> Session {
-        Session { link, changes: self.changes.clone(), changed: Vec::new() }
+        Session { link, changes: self.changes.clone(), memo: self.memo.clone(), changed: Vec::new() }
     }
 
     pub fn changes(&self) -> &Changes {
@@ -115,6 +118,7 @@ impl Store {
 
 pub struct Session {
     link: Link,
+    memo: Arc<Memo>,
     changes: Arc<Changes>,
     /// What to announce on commit: a job, or `None` for anything else that the schedulers should look at.
     changed: Vec<Option<JobId>>,
@@ -130,7 +134,7 @@ impl Session {
         // In a task of its own, so that a commit is announced even if its caller has been dropped.
         let committed = tokio::spawn(async move {
             match self.link {
-                Link::SqliteWrite(transaction) => transaction.commit().await?,
+                Link::SqliteWrite(transaction) => self.memo.across(transaction.commit()).await?,
                 Link::PostgresWrite(transaction) => transaction.commit().await?,
                 Link::Sqlite(_) | Link::Postgres(_) => {}
             }

@@ -29,7 +29,7 @@ impl Store {
         let writer = pool(1).connect_with(writing).await.with_context(|| format!("cannot open {}", file.display()))?;
         explain(MIGRATOR.run(&writer).await)?;
         let readers = pool(4).connect_lazy_with(options.read_only(true));
-        Ok(Self { pools: Pools::Sqlite { writer, readers }, changes: Arc::new(Changes::new()) })
+        Ok(Self { pools: Pools::Sqlite { writer, readers }, changes: Arc::new(Changes::new()), memo: Arc::default() })
     }
 
     /// Postgres ends a transaction that stalls for `stall_limit`, so that a stopped server cannot keep its row
@@ -47,7 +47,18 @@ impl Store {
             PgPoolOptions::new().max_connections(12).acquire_timeout(Duration::from_secs(5)).connect_lazy_with(options);
         let changes = Arc::new(Changes::new());
         tokio::spawn(changes.clone().relay(pool.clone()));
-        Ok(Self { pools: Pools::Postgres(pool), changes })
+        Ok(Self { pools: Pools::Postgres(pool), changes, memo: Arc::default() })
+    }
+
+    /// Copies the database as it is at one instant, while a server may be writing to it.
+    pub async fn copy_sqlite(file: &Path, copy: &Path) -> anyhow::Result<()> {
+        let options = SqliteConnectOptions::new().filename(file).read_only(true).busy_timeout(Duration::from_secs(30));
+        let mut source = <sqlx::SqliteConnection as sqlx::Connection>::connect_with(&options)
+            .await
+            .with_context(|| format!("cannot open {}; set --state-dir or --database", file.display()))?;
+        let copy = copy.to_str().context("the backup's path is not valid UTF-8")?;
+        sqlx::query("VACUUM INTO $1").bind(copy).execute(&mut source).await.context("cannot copy the database")?;
+        Ok(())
     }
 
     /// Folds SQLite's write-ahead log into the main file.

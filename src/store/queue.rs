@@ -1,11 +1,16 @@
 //! What the planner needs to know of the queue, without the rest of each job.
 
-use super::{Result, Session, args, jobs::state, sql::Json};
+use super::{
+    Result, Row, Session, args,
+    jobs::state,
+    sql::{Json, ToArg},
+};
 use crate::domain::{
     ids::{DatasetId, JobId, UserId},
     lifecycle::{State, Status},
     resources::Resources,
     source::Pull,
+    time::Timestamp,
 };
 
 #[derive(Debug)]
@@ -14,7 +19,10 @@ pub struct QueuedJob {
     pub owner: UserId,
     pub priority: i32,
     pub resources: Resources,
-    pub status: Status,
+    pub created_at: Timestamp,
+    pub queued_at: Timestamp,
+    /// Set while a cluster holds it, with the cluster's reason if it has given one.
+    pub handed_over: Option<Option<String>>,
     /// With no state if it has been deleted.
     pub parent: Option<(JobId, Option<State>)>,
     pub arriving_dataset: Option<DatasetId>,
@@ -24,41 +32,61 @@ pub struct QueuedJob {
     pub weights: Option<std::result::Result<(), String>>,
 }
 
+const SELECT: &str = "
+    SELECT job.id, job.created_at, job.owner_id, job.priority, job.resources, job.status, job.parent_id,
+        parent.state AS parent_state, weights.models, weights.answered_for, weights.problem,
+        (SELECT MIN(used.dataset_id) FROM job_datasets used JOIN uploads USING (dataset_id)
+         WHERE used.job_id = job.id) AS arriving_dataset,
+        (SELECT pull FROM job_datasets used JOIN pulls USING (dataset_id)
+         WHERE used.job_id = job.id ORDER BY failed DESC, dataset_id LIMIT 1) AS pull
+    FROM jobs job LEFT JOIN jobs parent ON parent.id = job.parent_id
+        LEFT JOIN job_weights weights ON weights.job_id = job.id";
+
+/// One number, so that the statement is prepared once.
+const IDS_AT_ONCE: usize = 16;
+
+fn queued_job(row: &Row) -> Result<QueuedJob> {
+    let parent_state = row.optional("parent_state")?.map(state).transpose()?;
+    let status: Status = row.json("status")?;
+    let wants_weights = row.optional::<String>("models")?.is_some();
+    let is_answered = !wants_weights || row.optional("answered_for")? == Some(status.queued_at);
+    let weights = is_answered.then_some(row.optional("problem")?.map_or(Ok(()), Err));
+    Ok(QueuedJob {
+        weights,
+        id: row.get("id")?,
+        owner: row.get("owner_id")?,
+        priority: row.get("priority")?,
+        resources: row.json("resources")?,
+        created_at: row.get("created_at")?,
+        queued_at: status.queued_at,
+        handed_over: status.attempt.map(|_| status.note),
+        parent: row.optional("parent_id")?.map(|id| (id, parent_state)),
+        arriving_dataset: row.optional("arriving_dataset")?,
+        pull: row.optional("pull")?.map(|Json(pull)| pull),
+    })
+}
+
 impl Session {
-    /// Oldest first.
     pub async fn queue(&mut self, pool: &str) -> Result<Vec<QueuedJob>> {
-        self.all(
-            "SELECT job.id, job.owner_id, job.priority, job.resources, job.status, job.parent_id,
-                parent.state AS parent_state, weights.models, weights.answered_for, weights.problem,
-                (SELECT MIN(used.dataset_id) FROM job_datasets used JOIN uploads USING (dataset_id)
-                 WHERE used.job_id = job.id) AS arriving_dataset,
-                (SELECT pull FROM job_datasets used JOIN pulls USING (dataset_id)
-                 WHERE used.job_id = job.id ORDER BY failed DESC, dataset_id LIMIT 1) AS pull
-             FROM jobs job LEFT JOIN jobs parent ON parent.id = job.parent_id
-                LEFT JOIN job_weights weights ON weights.job_id = job.id
-             WHERE job.state = 'queued' AND job.pool = $1 AND job.search IS NULL
-             ORDER BY job.created_at, job.id",
-            args![pool],
-            |row| {
-                let parent_state = row.optional("parent_state")?.map(state).transpose()?;
-                let status: Status = row.json("status")?;
-                let wants_weights = row.optional::<String>("models")?.is_some();
-                let is_answered = !wants_weights || row.optional("answered_for")? == Some(status.queued_at);
-                let weights = is_answered.then_some(row.optional("problem")?.map_or(Ok(()), Err));
-                Ok(QueuedJob {
-                    weights,
-                    id: row.get("id")?,
-                    owner: row.get("owner_id")?,
-                    priority: row.get("priority")?,
-                    resources: row.json("resources")?,
-                    status,
-                    parent: row.optional("parent_id")?.map(|id| (id, parent_state)),
-                    arriving_dataset: row.optional("arriving_dataset")?,
-                    pull: row.optional("pull")?.map(|Json(pull)| pull),
-                })
-            },
-        )
-        .await
+        let sql = format!("{SELECT} WHERE job.state = 'queued' AND job.pool = $1 AND job.search IS NULL");
+        self.all(&sql, args![pool], queued_job).await
+    }
+
+    /// Those of these jobs, and of their children, that are in the pool's queue.
+    pub async fn queued_among(&mut self, pool: &str, ids: &[JobId]) -> Result<Vec<QueuedJob>> {
+        let list = (2..IDS_AT_ONCE + 2).map(|n| format!("${n}")).collect::<Vec<_>>().join(", ");
+        // Written so that no planner takes the index of all queued jobs for a way in.
+        let sql = format!(
+            "{SELECT} WHERE (job.id IN ({list}) OR job.parent_id IN ({list}))
+             AND job.state || '/' || job.pool = 'queued/' || $1 AND job.search IS NULL"
+        );
+        let mut jobs = Vec::new();
+        for some in ids.chunks(IDS_AT_ONCE) {
+            let mut args = args![pool];
+            args.extend(some.iter().cycle().take(IDS_AT_ONCE).map(ToArg::to_arg));
+            jobs.extend(self.all(&sql, args, queued_job).await?);
+        }
+        Ok(jobs)
     }
 
     /// Locks the job's datasets, so that no upload begins until this transaction ends.

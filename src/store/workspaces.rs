@@ -39,6 +39,7 @@ impl Session {
 
     /// Replaces the dataset's pull, if it has one. The dataset must be locked.
     pub async fn save_pull(&mut self, pull: &Pull) -> Result<()> {
+        self.wake_schedulers();
         self.run(
             "INSERT INTO pulls VALUES ($1, $2, $3) ON CONFLICT (dataset_id) DO UPDATE SET failed = $2, pull = $3",
             args![pull.dataset, pull.failure.is_some(), Json(pull)],

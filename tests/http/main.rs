@@ -6,11 +6,13 @@
 mod support;
 
 mod access;
+mod backup;
 mod cli;
 mod dashboard;
 mod datasets;
 mod doctor;
 mod jobs;
+mod limits;
 mod local;
 mod logs;
 mod networks;

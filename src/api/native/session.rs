@@ -8,16 +8,23 @@ use axum::{
 };
 
 use crate::{
-    api::{App, cookie, extract::bearer},
+    api::{
+        App, cookie,
+        extract::{bearer, peer},
+    },
     domain::user::{Caller, User},
     service::{Error, Result},
 };
 
 /// Trade the key in the header for the dashboard's cookie
 #[utoipa::path(post, path = "/taod/v1/session", tag = "users", responses((status = 200, body = User)))]
-pub async fn sign_in(State(service): App, headers: HeaderMap) -> Result<impl IntoResponse> {
+pub async fn sign_in(
+    State(service): App,
+    extensions: axum::http::Extensions,
+    headers: HeaderMap,
+) -> Result<impl IntoResponse> {
     let missing = || Error::Unauthorized("send your key in the header `Authorization: Bearer KEY`".to_owned());
-    let (user, token) = service.login(bearer(&headers).ok_or_else(missing)?, None).await?;
+    let (user, token) = service.login(bearer(&headers).ok_or_else(missing)?, peer(&extensions), None).await?;
     Ok(([(header::SET_COOKIE, cookie::set(Some(token.expose()), &headers))], Json(user)))
 }
 

@@ -64,10 +64,13 @@ pub async fn list(call: Call) -> Result<Response> {
     let models = if *dialect == Dialect::V2 { service.models(caller).await? } else { Vec::new() };
     let models: HashMap<_, _> = models.iter().map(|model| (Some(model.id), model)).collect();
     let show = |view: JobView, job: &Job| view.over(&call, models.get(&job.model()).copied());
-    let page = listing::select(&call, jobs, |job| show(JobView::outline(*dialect, job), job))?;
+    let page = listing::select_jobs(&call, jobs, |job| show(JobView::outline(*dialect, job), job))?;
     let reports = service.reports(page.items).await?;
-    let views = reports.iter().map(|report| show(JobView::new(*dialect, report), &report.job));
-    Ok(page.counts.reply(*dialect, "jobs", views.collect()))
+    let views = reports.iter().map(|report| JobView::new(*dialect, report));
+    if models.is_empty() {
+        return Ok(page.counts.reply(*dialect, "jobs", views.collect()));
+    }
+    Ok(page.counts.reply(*dialect, "jobs", views.zip(&reports).map(|(view, report)| show(view, &report.job)).collect()))
 }
 
 pub async fn show(call: Call) -> Result<Response> {

@@ -1,5 +1,7 @@
 //! Filtering, sorting and paging a list, by the fields that its items show.
 
+use std::{cmp::Reverse, collections::BTreeMap};
+
 use axum::{
     Json,
     response::{IntoResponse, Response},
@@ -11,6 +13,7 @@ use super::{
     Dialect,
     call::{Call, Result, invalid},
 };
+use crate::domain::job::Job;
 
 pub const PARAMETERS: &[&str] = &[
     "name",
@@ -65,30 +68,54 @@ pub fn select<T>(call: &Call, items: Vec<T>, fields: impl Fn(&T) -> Value) -> Re
         items.into_iter().map(|item| (fields(&item), item)).filter(|(fields, _)| passes(call, fields)).collect();
     let order = Order::asked(call)?;
     kept.sort_by(|(a, _), (b, _)| order.compare(a, b));
-    let counts = Counts { total: kept.len(), skip: count(call, "skip")?, size: count(call, "size")? };
-    let items = kept.into_iter().skip(counts.skip.unwrap_or(0)).take(counts.size.unwrap_or(usize::MAX));
-    Ok(Page { items: items.map(|(_, item)| item).collect(), counts })
+    page(call, kept.into_iter().map(|(_, item)| item).collect())
+}
+
+/// As [`select`], but quicker for the usual request, which filters nothing and needs no field but the date.
+pub fn select_jobs(call: &Call, mut jobs: Vec<Job>, fields: impl Fn(&Job) -> Value) -> Result<Page<Job>> {
+    let mut selectors = PARAMETERS.iter().chain(MATCHED.iter().map(|(parameter, _)| parameter));
+    if selectors.any(|name| !matches!(*name, "skip" | "size") && call.value(name).is_some()) {
+        return select(call, jobs, fields);
+    }
+    // They come newest first, which is version 2's order.
+    if call.dialect < Dialect::V2 {
+        jobs.sort_by_key(|job| Reverse((job.status.updated_at, job.id)));
+    }
+    page(call, jobs)
+}
+
+fn page<T>(call: &Call, items: Vec<T>) -> Result<Page<T>> {
+    let counts = Counts { total: items.len(), skip: count(call, "skip")?, size: count(call, "size")? };
+    let items = items.into_iter().skip(counts.skip.unwrap_or(0)).take(counts.size.unwrap_or(usize::MAX));
+    Ok(Page { items: items.collect(), counts })
 }
 
 /// Selects among items that are ready to be shown, and replies.
 pub fn reply(call: &Call, key: &str, items: &[impl Serialize]) -> Result<Response> {
     let page = select(call, items.iter().map(|item| json!(item)).collect(), Value::clone)?;
-    Ok(page.counts.reply(call.dialect, key, page.items.into()))
+    Ok(page.counts.reply(call.dialect, key, page.items))
 }
 
 impl Counts {
-    pub fn reply(self, dialect: Dialect, key: &str, items: Value) -> Response {
-        let mut body = items;
-        if dialect >= Dialect::Orgs {
-            body = Value::from_iter([(key, body)]);
-            if let (Some(skip), Some(size @ 1..)) = (self.skip, self.size) {
-                let (total, pages) = (self.total, self.total.div_ceil(size));
-                body["pagination_info"] =
-                    json!({"total_records": total, "total_pages": pages, "page_size": size, "page_index": skip / size});
-            }
+    pub fn reply(self, dialect: Dialect, key: &str, items: Vec<impl Serialize>) -> Response {
+        let header = [("x-pagination-total", self.total.to_string())];
+        if dialect < Dialect::Orgs {
+            return (header, Json(items)).into_response();
         }
-        ([("x-pagination-total", self.total.to_string())], Json(body)).into_response()
+        let pagination_info = self.skip.zip(self.size).filter(|(_, size)| *size > 0).map(|(skip, size)| {
+            let (total, pages) = (self.total, self.total.div_ceil(size));
+            json!({"total_records": total, "total_pages": pages, "page_size": size, "page_index": skip / size})
+        });
+        (header, Json(Wrapped { list: [(key, items)].into(), pagination_info })).into_response()
     }
+}
+
+#[derive(Serialize)]
+struct Wrapped<'a, T> {
+    #[serde(flatten)]
+    list: BTreeMap<&'a str, Vec<T>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pagination_info: Option<Value>,
 }
 
 fn count(call: &Call, name: &str) -> Result<Option<usize>> {

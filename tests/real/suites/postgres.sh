@@ -5,4 +5,5 @@ source "$(dirname "$0")/../lib.sh"
 
 rig_up postgres
 cd "$REPO" || exit
-"${CARGO:-cargo}" test --locked --test http
+# Backups call pg_dump.
+PATH=$POSTGRES_BIN:$PATH "${CARGO:-cargo}" test --locked --test http

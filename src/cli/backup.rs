@@ -1,0 +1,28 @@
+//! `taod backup`.
+
+use std::path::PathBuf;
+
+use super::serve::SiteArgs;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A new folder for the copy
+    #[arg(value_name = "DIR")]
+    target: PathBuf,
+    #[command(flatten)]
+    site: SiteArgs,
+    /// Print the number of files and bytes as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let copied = crate::backup::backup(&args.site.locations(), &args.target).await?;
+    if args.json {
+        println!("{}", serde_json::to_string(&copied)?);
+    } else {
+        let size = indicatif::HumanBytes(copied.bytes);
+        println!("copied the database and {} files ({size}) to {}", copied.files, args.target.display());
+    }
+    Ok(())
+}
