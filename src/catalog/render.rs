@@ -41,12 +41,22 @@ fn write_field(text: &mut String, depth: usize, name: &str, value: &Value) -> Re
         // Double underscores mark an enum, which must not be quoted.
         Value::String(string) => match string.strip_prefix("__").and_then(|rest| rest.strip_suffix("__")) {
             Some(variant) if is_identifier(variant) => variant.to_owned(),
-            _ => format!("\"{}\"", string.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")),
+            _ => format!("\"{}\"", string.chars().map(escape).collect::<String>()),
         },
         Value::Bool(_) | Value::Number(_) => value.to_string(),
     };
     *text += &format!("{indent}{name}: {scalar}\n");
     Ok(())
+}
+
+fn escape(c: char) -> String {
+    match c {
+        '\\' | '"' => format!("\\{c}"),
+        '\n' => "\\n".to_owned(),
+        // Python would read a bare `\r` as the end of the line.
+        _ if c.is_ascii_control() => format!("\\{:03o}", u32::from(c)),
+        _ => c.to_string(),
+    }
 }
 
 fn is_identifier(name: &str) -> bool {

@@ -1,5 +1,7 @@
 use std::io::Write;
 
+use proptest::prelude::*;
+
 use super::{cache::MAX_LINE_BYTES, curve::MAX_POINTS, *};
 use crate::domain::ids::JobId;
 
@@ -85,5 +87,29 @@ fn a_file_is_read_through_half_lines_rubbish_and_rewrites() {
     for value in [7.0, 8.0] {
         std::fs::write(&path, format!("{{\"kpi\": {{\"a\": {value}}}}}\n")).unwrap();
         assert_eq!(read(), [(0, value)]);
+    }
+}
+
+/// Close enough to a status line to get past the JSON parser more often than not.
+fn near_status_line() -> impl Strategy<Value = String> {
+    let number =
+        r#"(-?[0-9]|[1-9][0-9]{0,20}|1e-?[0-9]{1,3}|NaN|-?Infinity|null|"(nan|inf| 7 |é|\\)"|\{"value": 3\}|\[\])"#;
+    let metrics = format!(r#"\{{"[ab]": {number}(, "[bc]": {number})?\}}"#);
+    let field = format!(
+        r#"("(epoch|step|cur_iter|message|eta)": {number}|"(kpi|graphical)": {metrics}|"categorical": \{{"[ab]": {metrics}\}})"#
+    );
+    proptest::string::string_regex(&format!(r"\{{{field}(, {field}){{0,3}}\}}|.{{0,20}}")).unwrap()
+}
+
+proptest! {
+    #[test]
+    fn any_lines_give_ordered_finite_curves(lines in proptest::collection::vec(near_status_line(), 0..20)) {
+        let progress = folded(&lines.join("\n"));
+        for curve in progress.kpi.values().chain(progress.graphical.values()) {
+            prop_assert!(curve.points.is_sorted_by(|a, b| a.x < b.x), "{curve:?}");
+            prop_assert!(curve.points.iter().all(|point| point.value.is_finite() && point.x >= -1));
+            prop_assert_eq!(curve.best(Goal::Max).is_some(), !curve.points.is_empty());
+        }
+        prop_assert!(progress.categorical.values().flat_map(BTreeMap::values).all(|value| value.is_finite()));
     }
 }

@@ -7,7 +7,7 @@ fn networks_and_dataset_types(release: &str) -> Vec<Arc<Network>> {
 }
 
 /// The job as a client sends it: with the whole default spec, after the jobs that it needs.
-fn usual_job(network: &Arc<Network>, action: &Action) -> Job {
+pub(super) fn usual_job(network: &Arc<Network>, action: &Action) -> Job {
     let mut job = job_of(network.clone(), &action.name);
     job.classes = vec!["car".to_owned(), "person".to_owned()];
     job.pretrained = vec![Weights { files: files("/weights", "embed.pth inception.pth"), is_backbone: true }];

@@ -2,6 +2,7 @@
 
 mod every_action;
 mod families;
+mod generated;
 mod inputs;
 mod outcomes;
 mod requests;

@@ -1,5 +1,7 @@
 //! Reading what `nvidia-smi` prints.
 
+use std::collections::HashSet;
+
 use crate::domain::resources::Device;
 
 /// A physical GPU.
@@ -15,10 +17,15 @@ pub struct Card {
 /// From `nvidia-smi -L`, and `--query-gpu=uuid,mig.mode.current` as CSV. Lines of no known shape are skipped.
 pub fn cards(listing: &str, mig_modes: &str) -> Vec<Card> {
     let mut cards: Vec<Card> = Vec::new();
+    let mut seen = HashSet::new();
     for line in listing.lines() {
         let Some((label, id)) = line.trim().strip_suffix(')').and_then(|line| line.rsplit_once("(UUID: ")) else {
             continue;
         };
+        // A driver that repeats an id, or has none to give, must not make one GPU into two.
+        if id.trim().is_empty() || !seen.insert(id.trim()) {
+            continue;
+        }
         let Some((place, model)) = label.split_once(':') else { continue };
         let device = |kind: &str, index| Device {
             id: id.trim().to_owned(),

@@ -82,3 +82,24 @@ fn a_process_is_traced_to_its_slice() {
     assert_eq!(smi::busy_slices(&report, "GPU-3333"), [0]);
     assert!(smi::busy_slices(&report, "GPU-2222").is_empty());
 }
+
+proptest::proptest! {
+    #[test]
+    fn any_listing_gives_only_devices_that_can_be_handed_out(
+        listing in r"((GPU [0-9]{1,11}: .{0,4}|  MIG (1g.5gb)? Device +[0-9]:) \(UUID: ((GPU|MIG)-[ab])? ?\)\r?\n|.{0,9}\n){0,6}",
+        modes in r"(GPU-[ab], (Enabled|Disabled|.{0,3})\n){0,3}",
+    ) {
+        let devices = usable_devices(None, &smi::cards(&listing, &modes));
+        let ids: HashSet<_> = devices.iter().map(|device| device.id.as_str()).collect();
+        proptest::prop_assert!(ids.len() == devices.len() && !ids.contains(""), "{devices:?}");
+    }
+
+    #[test]
+    fn any_report_names_only_slices_that_it_holds(
+        report in r"(<gpu id=|<uuid>a</uuid>|</?(mig_device|process_info|index)>|<index>[1é]</index>|<gpu_instance_id>1</gpu_instance_id><compute_instance_id>0</compute_instance_id>|.){0,40}",
+    ) {
+        for slice in smi::busy_slices(&report, "a") {
+            proptest::prop_assert!(report.contains("<mig_device>") && report.contains(&slice.to_string()));
+        }
+    }
+}

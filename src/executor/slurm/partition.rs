@@ -206,4 +206,20 @@ mod tests {
             assert!(refusal.ends_with(answer), "{refusal}");
         }
     }
+
+    proptest::proptest! {
+        #[test]
+        fn no_output_admits_more_than_it_lists(
+            output in r"(a\*(\|([0-9]|4294967295|[0-9]{1,20})\+?){3}\|(idle|.{0,3})\|[0-9:-]{0,24}\|([0-9]{1,11}(-[0-9]{1,11})?|.)\|((gpu|.)(:a|:[0-9]{1,6}|\(S:0,1\)){0,3},?){0,3}\n|.{0,9}\n){0,4}",
+            nodes in 1..4_u32,
+            gpus in 0..4_u32,
+        ) {
+            for partition in parse(&output, &Settings::default()).unwrap_or_default() {
+                let request = Request { nodes, gpus, tasks: 1, cpus_per_task: 1, minutes: Some(60), ..Request::default() };
+                let listed: u64 = partition.gpus().into_values().map(u64::from).sum();
+                let could_fit = partition.nodes() >= nodes && listed >= u64::from(nodes * gpus);
+                proptest::prop_assert!(partition.check(&request).is_err() || could_fit);
+            }
+        }
+    }
 }

@@ -132,4 +132,15 @@ mod tests {
         assert_eq!(parse_submitted("Quota: 3 of 10 TB\n4711;east\n"), Some(4711));
         assert_eq!(parse_submitted(""), None);
     }
+
+    proptest::proptest! {
+        #[test]
+        fn our_job_is_found_whatever_surrounds_it(noise in r"((taod-)?[^\n]{0,6}(\|[^\n]{0,4}){0,6}\n){0,4}", reason in r"[^\n]{0,20}") {
+            let attempt = AttemptId::random();
+            let listing = parse(&format!("{noise}{}|7|PENDING||{reason}|\n{noise}", job_name(attempt)));
+            proptest::prop_assert_eq!((listing.len(), listing[&attempt].len()), (1, 1));
+            proptest::prop_assert!(listing[&attempt][0].waiting_reason().starts_with("Slurm job 7 "));
+            proptest::prop_assert_eq!(parse_submitted(&format!("{noise}7\n")), Some(7));
+        }
+    }
 }

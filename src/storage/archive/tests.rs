@@ -296,3 +296,53 @@ fn an_interrupted_merge_can_be_run_again() {
     assert_eq!(site.dataset(), files(&CLEAN));
     assert!(!site.0.path().join("staging").exists());
 }
+
+proptest::proptest! {
+    #[test]
+    fn no_series_of_archives_leads_out_of_the_dataset(
+        archives in proptest::collection::vec(
+            proptest::collection::vec((ODD_PATH, proptest::sample::select(&[Regular, Regular, Symlink, Symlink, Link, EntryType::Directory]), ODD_PATH), 1..5),
+            1..4,
+        ),
+    ) {
+        let site = Site::new();
+        let root = site.0.path().canonicalize().unwrap();
+        let (staging, dataset) = (root.join("staging"), root.join("dataset"));
+        for entries in &archives {
+            let entries: Vec<_> = entries.iter().map(|(name, kind, text)| (name.as_str(), *kind, text.as_str())).collect();
+            match site.stage(&tar_of(&entries), ROOMY).and_then(|_| check_merge(&staging, &dataset)) {
+                Ok(()) => site.merge(),
+                Err(error) => proptest::prop_assert!(matches!(error, UnpackError::Invalid(_)), "{error:?}"),
+            }
+            crate::storage::if_present(fs::remove_dir_all(&staging)).unwrap();
+        }
+        proptest::prop_assert!(fs::read_dir(&root).unwrap().all(|entry| entry.unwrap().path() == dataset));
+        let mut folders = vec![dataset.clone()];
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(folder).into_iter().flatten().map(Result::unwrap) {
+                let path = entry.path();
+                proptest::prop_assert!(path.canonicalize().ok().is_none_or(|real| real.starts_with(&dataset)), "{path:?}");
+                folders.extend(entry.file_type().unwrap().is_dir().then_some(path));
+            }
+        }
+    }
+
+    #[test]
+    fn a_damaged_archive_is_blamed_on_itself(format in 0..5_usize, at: proptest::sample::Index, byte: u8, is_cut: bool) {
+        let plain = tar("", &CLEAN);
+        let mut archive = match format {
+            0 => gzip(&plain),
+            1 => bzip2(&plain),
+            2 => clean_xz(),
+            3 => zip(&CLEAN),
+            _ => plain,
+        };
+        let at = at.index(archive.len());
+        if is_cut { archive.truncate(at) } else { archive[at] = byte }
+        let outcome = Site::new().stage(&archive, ROOMY);
+        proptest::prop_assert!(!matches!(outcome, Err(UnpackError::Io(_))), "{outcome:?}");
+    }
+}
+
+/// Few names, so that entries meet. None climbs more than once, so even a faulty unpacker stays in the test's folder.
+const ODD_PATH: &str = r"(\.\./)?((a|b|a|b|images|classes\.txt|\.)//?){0,2}(a|b|classes\.txt|\.)/?|(a/)?\.\.";
