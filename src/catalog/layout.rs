@@ -125,6 +125,13 @@ fn check_class_list(dir: &Path) -> Result<(), String> {
     let listed = listed_classes(dir).map_err(|error| format!("`{CLASSES_FILE}` cannot be read: {error}"))?;
     let known: BTreeSet<_> = listed.iter().collect();
     match class_folders(dir).into_iter().find(|folder| !known.contains(folder)) {
+        // macOS writes an accent as a character of its own, and a pasted space may be a no-break one.
+        Some(folder) if !folder.is_ascii() || listed.iter().any(|name| !name.is_ascii()) => Err(format!(
+            "expected `{CLASSES_FILE}` to name each class folder with the very same characters, but `{folder}` \
+             (`{}`) is missing; found {}",
+            folder.escape_default(),
+            shown(listed.iter().map(|name| name.escape_default().to_string()).collect())
+        )),
         Some(folder) => Err(format!(
             "expected `{CLASSES_FILE}` to name each class folder on a line of its own, but `{folder}` is missing; found {}",
             shown(listed)
@@ -230,6 +237,8 @@ mod tests {
         assert_eq!(classes(dataset(&files).path()), ["é b", "cat"]);
         let error = check_training(&[("images_train/dog/1.png", ""), ("classes.txt", "cat")]).unwrap_err();
         assert!(error.contains("`dog` is missing"), "{error}");
+        let error = check_training(&[("images_train/e\u{301}/1.png", ""), ("classes.txt", "\u{e9}")]).unwrap_err();
+        assert!(error.contains(r"(`e\u{301}`) is missing; found `\u{e9}`"), "{error}");
     }
 
     #[test]

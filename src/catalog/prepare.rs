@@ -1,5 +1,8 @@
 //! From a request to a whole, checked spec and the one GPU count that both the scheduler and the trainer get.
 
+use std::sync::LazyLock;
+
+use regex::Regex;
 use serde_json::{Value, json};
 
 use super::{
@@ -7,6 +10,8 @@ use super::{
     definition::{Entrypoint, Family, SpecFormat},
     fill, path, validate,
 };
+
+static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{\{[^{}\n]*\}\}").expect("a fixed pattern"));
 
 pub struct Submission<'a> {
     /// The user's keys; null or `{}` for the defaults.
@@ -72,7 +77,17 @@ impl Action {
         self.check_parent(submission, &Value::Null, &Value::Null)?;
         // The text is the trainer's to judge. It is read here only for the GPUs that it asks for.
         let is_yaml = self.definition.spec == SpecFormat::Yaml;
-        let mut read = is_yaml.then(|| serde_saphyr::from_str(text).ok()).flatten().unwrap_or(Value::Null);
+        // An unquoted `{{train}}` would read as a mapping.
+        let read = is_yaml.then(|| serde_saphyr::from_str(&PLACEHOLDER.replace_all(text, "path")));
+        let mut read = match read {
+            Some(Ok(read)) => read,
+            Some(Err(why)) if submission.gpus.is_none() => {
+                return Err(format!(
+                    "`spec_text` cannot be read as YAML to find its GPUs; mend it, or give `gpus`: {why}"
+                ));
+            }
+            Some(Err(_)) | None => Value::Null,
+        };
         let (spec_gpus, spec_nodes) = self.take_counts(&mut read)?;
         let (gpus, nodes) = self.settle_counts(submission, spec_gpus, spec_nodes, &read)?;
         if nodes > 1 && self.definition.entrypoint != Entrypoint::V5_0 && self.definition.family != Family::Tf2 {

@@ -149,3 +149,19 @@ fn an_action_that_needs_a_parent_says_which() {
     job("3.22.02 ssd train").is_refused("give its spec file as `spec_text`");
     job("5.5 unet train").is_refused("not supported in release 5.5");
 }
+
+#[test]
+fn a_spec_file_gives_its_gpus_however_it_was_saved_or_says_why_not() {
+    let with_text = |text| job("6.26.3 dino train").with(|job| job.spec_text = Some(text));
+    for text in [
+        "data: {{train}}/images\nout: {{results}}\ntrain:\n  num_gpus: 2\n",
+        "\u{feff}train:\r\n  num_gpus: 2  \r\n",
+        "---\ntrain: {num_gpus: 2}",
+    ] {
+        assert_eq!(with_text(text).prepare().map(|prepared| prepared.gpus), Ok(2), "{text}");
+    }
+    for text in ["train:\n\tnum_gpus: 2\n", "```yaml\ntrain:\n  num_gpus: 2\n```\n"] {
+        with_text(text).is_refused("cannot be read as YAML");
+        assert_eq!(with_text(text).with(|job| job.gpus = Some(2)).prepare().unwrap().gpus, 2);
+    }
+}
