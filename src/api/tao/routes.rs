@@ -87,9 +87,7 @@ impl Table {
         let path = if self.dialect == V2 { "/api/v2/login" } else { "/api/v1/login" };
         let login = Route::open(POST, path, "Trade a key for a token", login::with_key_in_body);
         let login = if matches!(self.dialect, Users | Orgs) { login.served_elsewhere() } else { login };
-        self.add([login
-            .takes(Shape::of::<Login>())
-            .gives(if self.dialect == V2 { 200 } else { 201 }, Shape::of::<Identity>())]);
+        self.add([login.takes(Shape::of::<Login>()).gives(200, Shape::of::<Identity>()).or_status(201)]);
         let old = Route::open(GET, "/api/v1/login/{key}", "Log in as 4.0 and 5.0 do", login::with_key_in_path);
         self.add_in(&[User], [old.gives(200, Shape::of::<Identity>())]);
     }

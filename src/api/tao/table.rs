@@ -14,7 +14,8 @@ use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
 use utoipa::{
     PartialSchema, ToSchema,
     openapi::{
-        ArrayBuilder, Content, HttpMethod, Object, ObjectBuilder, Paths, Ref, RefOr, Required, ResponseBuilder, Schema,
+        ArrayBuilder, Content, HttpMethod, Object, ObjectBuilder, Paths, Ref, RefOr, Required, ResponseBuilder,
+        Responses, Schema,
         path::{OperationBuilder, ParameterBuilder, ParameterIn},
         request_body::RequestBodyBuilder,
         security::SecurityRequirement,
@@ -41,7 +42,8 @@ pub struct Route {
     needs_key: bool,
     query: &'static [&'static str],
     body: Option<Shape>,
-    status: u16,
+    /// Of a success.
+    statuses: Vec<u16>,
     reply: Shape,
 }
 
@@ -121,7 +123,7 @@ impl Route {
 
     fn with_handler(method: Method, path: String, summary: &'static str, handler: Handler, needs_key: bool) -> Self {
         let (handler, reply) = (Some(handler), Shape::Object);
-        Self { method, path, summary, handler, needs_key, query: &[], body: None, status: 200, reply }
+        Self { method, path, summary, handler, needs_key, query: &[], body: None, statuses: vec![200], reply }
     }
 
     pub fn served_elsewhere(self) -> Self {
@@ -137,7 +139,13 @@ impl Route {
     }
 
     pub fn gives(self, status: u16, reply: Shape) -> Self {
-        Self { status, reply, ..self }
+        Self { statuses: vec![status], reply, ..self }
+    }
+
+    /// Another status for the same reply.
+    pub fn or_status(mut self, status: u16) -> Self {
+        self.statuses.push(status);
+        self
     }
 
     /// What `utoipa_axum::routes!` would make of it.
@@ -174,11 +182,13 @@ impl Route {
             ResponseBuilder::new().description(self.summary).content(self.reply.media_type(), content(&self.reply));
         let body =
             self.body.as_ref().map(|body| RequestBodyBuilder::new().content(body.media_type(), content(body)).build());
+        let reply = reply.build();
+        let replies = self.statuses.iter().map(|status| (status.to_string(), reply.clone()));
         OperationBuilder::new()
             .summary(Some(self.summary))
             .parameters(Some(in_path.chain(in_query)))
             .request_body(body)
-            .response(self.status.to_string(), reply)
+            .responses(Responses::from_iter(replies))
             .securities((!self.needs_key).then(|| [SecurityRequirement::default()]))
     }
 }
