@@ -159,6 +159,14 @@ pub struct Ending {
     pub ended_at: Timestamp,
 }
 
+impl Ending {
+    /// Of an attempt that was begun, but whose folder holds no trace of that.
+    pub fn records_deleted() -> Self {
+        let finding = Finding::new("lost", "the job's records were deleted from the data folder while it ran");
+        Self { exit_code: None, finding: Some(finding), started_at: None, ended_at: Timestamp::now() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Surroundings {
     /// The program sees only its own files and processes, so an untrusted user may choose it.

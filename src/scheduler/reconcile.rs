@@ -19,6 +19,7 @@ use crate::{
     },
     executor::{Capacity, Ending, Observation, StartError, Unreachable},
     service::{Error, Pool, Result, Service},
+    storage::shortage,
     store::{Fence, OpenAttempt, PoolReport},
 };
 
@@ -112,8 +113,12 @@ impl<'a> Reconciler<'a> {
             Err(unreachable) => return Ok(Err(unreachable)),
         };
         let mut unstarted = Vec::new();
-        for (OpenAttempt { attempt, job, .. }, observation) in open.into_iter().zip(observations) {
+        for (OpenAttempt { attempt, job, started_at }, observation) in open.into_iter().zip(observations) {
             match observation {
+                // Its claim is gone, so nothing else would keep it from running twice.
+                Observation::NotStarted if started_at.is_some() => {
+                    self.recorder.ended(&job, &attempt, Ending::records_deleted()).await?
+                }
                 Observation::NotStarted if job.status.desired == Desired::Run => unstarted.push((job, attempt)),
                 Observation::NotStarted => {}
                 Observation::Pending(reason) => self.recorder.saw(&job, &attempt, Sighting::Pending(reason)).await?,
@@ -129,6 +134,10 @@ impl<'a> Reconciler<'a> {
         }
         Ok(match self.start(unstarted).await? {
             Some(unreachable) => Err(unreachable),
+            // The queue waits, since every job that was started now would fail.
+            None if shortage::is_full(self.service.layout.root()) => Err(Unreachable(
+                "the server's data folder is full; delete jobs or datasets, or free some space".to_owned(),
+            )),
             None => executor.capacity().await,
         })
     }

@@ -28,7 +28,7 @@ use crate::{
     },
     executor::{Capacity, Description, Launch, Mount, MountKind},
     progress::Goal,
-    storage::{Folder, if_present},
+    storage::{Folder, if_present, is_gone},
 };
 
 /// A job sees the results of this many generations before it.
@@ -184,6 +184,11 @@ impl Service {
             )
         };
         self.layout.create_attempt(&self.layout.attempt_ref(&inputs.attempt)).map_err(unwritable)?;
+        if let Some((parent, _)) = inputs.ancestors.first().filter(|(parent, _)| is_gone(&self.layout.results(parent)))
+        {
+            let evidence = format!("job {} holds this job's input, and its results have been deleted", parent.id);
+            return Err(Finding::new("parent-failed", evidence));
+        }
         self.check_layouts(inputs, work)?;
         let Built { launch, files, .. } = self.build(inputs, work, false)?;
         let plan = self.build(inputs, &without_secrets(work), false)?.plan(&inputs.pool).map_err(rejected)?;
@@ -212,6 +217,10 @@ impl Service {
     fn check_layouts(&self, inputs: &Inputs, work: &Work) -> Refusable<()> {
         for dataset in inputs.datasets.values() {
             self.check_source(dataset).map_err(|why| dataset_unavailable(dataset.id, &why))?;
+            if dataset.filled && !dataset.arriving && is_gone(&self.layout.dataset(dataset)) {
+                let evidence = format!("dataset {}: its folder has been deleted; upload or pull it again", dataset.id);
+                return Err(Finding::new("dataset-not-found", evidence));
+            }
         }
         let task = match &work.task {
             Task::Action(task) if task.spec_text.is_none() => task,

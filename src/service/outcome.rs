@@ -19,6 +19,7 @@ use crate::{
         lifecycle::Desired,
     },
     executor::Ending,
+    storage::{is_gone, shortage},
 };
 
 #[derive(Debug, Default)]
@@ -50,6 +51,8 @@ impl Service {
             let Some(failure) = service.failure(&job, &attempt, &task, &ending) else {
                 return Ok(Judgement::default());
             };
+            // A file that the server could not open would count against the job, so the verdict waits.
+            shortage::check_spare_descriptors()?;
             service.log_failure_if_silent(job.id, attempt.log_offset, &failure, ending.started_at.is_some());
             // Otherwise anyone could take every GPU out of service by printing a line.
             let believable = trusted || matches!(&task, Task::Action(task) if task.spec_text.is_none());
@@ -66,6 +69,9 @@ impl Service {
         let log = || from_offset(File::open(self.layout.log(job.id)).ok(), attempt.log_offset);
         let finding = match (&ending.finding, task, ending.exit_code) {
             (Some(finding), ..) => Some(finding.clone()),
+            (None, ..) if is_gone(&self.layout.results(job)) => {
+                Some(Finding::new("results-deleted", "the job's results folder no longer exists"))
+            }
             (None, Task::Command(_), Some(0)) => return None,
             // Some trainers exit 0 when they fail.
             (None, Task::Action(task), Some(0)) => {
@@ -86,7 +92,14 @@ impl Service {
             spec: spec.as_ref(),
             pool: Some(&job.pool),
         };
-        Some(self.diagnoser.diagnose(log(), &hints))
+        let failure = self.diagnoser.diagnose(log(), &hints);
+        // The program's own complaint had no room in the log.
+        if failure.cause == diagnosis::NO_CAUSE && shortage::is_full(self.layout.root()) {
+            return Some(
+                self.explain_finding(Finding::new("disk-full", "the data folder was full when the job failed")),
+            );
+        }
+        Some(failure)
     }
 
     /// The job's spec, with a null for a main parameter that it leaves to the trainer, so that a remedy can name it.

@@ -7,6 +7,7 @@ mod bundle;
 mod folder;
 mod in_place;
 mod layout;
+pub mod shortage;
 mod streaming;
 pub mod text;
 
@@ -18,6 +19,11 @@ pub use streaming::{Chunks, read_ahead};
 
 /// The longest name of one file or folder on Linux file systems, in bytes.
 const MAX_NAME_BYTES: usize = 255;
+
+/// True only if it is known not to exist.
+pub fn is_gone(path: &std::path::Path) -> bool {
+    matches!(if_present(path.symlink_metadata()), Ok(None))
+}
 
 /// Accepts `a/b.txt`; refuses anything that could name a place outside the folder it is joined to.
 pub fn check_relative_name(name: &str) -> Result<(), String> {

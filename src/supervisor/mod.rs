@@ -114,6 +114,7 @@ fn supervise(attempt_dir: &Path) -> anyhow::Result<()> {
     if !records.take_claim(&claim).with_context(cannot_claim)? {
         return Ok(());
     }
+    let _ = records.reserve_ending();
 
     let mut supervisor = Supervisor { plan: &plan, records, family, log, started_at: None, deadline: None };
     let outcome = supervisor.run_program(claim.container.as_ref());

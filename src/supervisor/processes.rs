@@ -118,23 +118,26 @@ pub(super) fn own_descendants() -> Vec<Process> {
 
 /// What is left of an attempt whose supervisor died. Its processes are now init's children, so they are known by
 /// the mark in their environment, by writing to the job's log, or by being kin to one that does either.
-pub fn orphans(attempt: &AttemptRef, supervisor: &Identity) -> io::Result<Vec<Process>> {
-    if !supervisor.is_from_this_boot() {
+/// The supervisor is unknown if the attempt's records have been deleted.
+pub fn orphans(attempt: &AttemptRef, supervisor: Option<&Identity>) -> io::Result<Vec<Process>> {
+    if supervisor.is_some_and(|supervisor| !supervisor.is_from_this_boot()) {
         return Ok(Vec::new());
     }
     let mark = format!("{ATTEMPT_MARK}={}", attempt.id);
     let file_id = |path: &std::path::Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-    let log = file_id(&attempt.log);
+    // With no supervisor to date them, an earlier attempt's processes could not be told from this one's by the log.
+    let log = supervisor.and_then(|_| file_id(&attempt.log));
     let belongs = |process: &&Process| {
         let environment = fs::read(format!("/proc/{}/environ", process.pid)).unwrap_or_default();
         environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
             || (log.is_some() && file_id(format!("/proc/{}/fd/1", process.pid).as_ref()) == log)
     };
     let mut processes = all()?;
-    processes.retain(|process| process.start_ticks >= supervisor.start_ticks);
+    processes.retain(|process| supervisor.is_none_or(|supervisor| process.start_ticks >= supervisor.start_ticks));
     let mut roots: HashSet<i32> = processes.iter().filter(belongs).map(|process| process.pid).collect();
     // The supervisor's pid still names its session only if one of the job's processes is in it.
-    let in_session = || processes.iter().filter(|process| process.session == supervisor.pid).map(|process| process.pid);
+    let session = supervisor.map(|supervisor| supervisor.pid);
+    let in_session = || processes.iter().filter(|process| Some(process.session) == session).map(|process| process.pid);
     if in_session().any(|pid| roots.contains(&pid)) {
         roots.extend(in_session());
     }

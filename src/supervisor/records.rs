@@ -111,6 +111,11 @@ impl Records {
         self.dir.join("stop").exists()
     }
 
+    /// Sets room aside, so that a job which fills the disk can still be seen to end, and then be deleted.
+    pub fn reserve_ending(&self) -> io::Result<()> {
+        fs::write(self.draft("exit"), [b' '; 4096])
+    }
+
     pub fn write_ending(&self, ending: &Ending) -> io::Result<()> {
         self.replace("exit", &serde_json::to_vec(ending)?, true)
     }
@@ -119,10 +124,16 @@ impl Records {
         self.parse("exit")
     }
 
+    fn draft(&self, name: &str) -> PathBuf {
+        self.dir.join(format!("{name}.{}", std::process::id()))
+    }
+
     fn replace(&self, name: &str, bytes: &[u8], durably: bool) -> io::Result<()> {
-        let draft = self.dir.join(format!("{name}.{}", std::process::id()));
-        let mut file = File::create(&draft)?;
+        let draft = self.draft(name);
+        // Truncating first would give up reserved room.
+        let mut file = OpenOptions::new().write(true).create(true).truncate(false).open(&draft)?;
         file.write_all(bytes)?;
+        file.set_len(bytes.len() as u64)?;
         if durably {
             file.sync_all()?;
         }

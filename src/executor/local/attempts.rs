@@ -29,7 +29,7 @@ pub fn observe(attempt: &AttemptRef, tool_env: &Variables) -> io::Result<(Observ
     if let Some(ending) = records.ending()? {
         return ended(ending);
     }
-    let Some(mut claim) = records.claim()? else { return Ok((Observation::NotStarted, None)) };
+    let Some(mut claim) = records.claim()? else { return Ok((observe_unclaimed(attempt, &records)?, None)) };
     if !records.supervisor_lives()? {
         // It may have finished its claim, or its whole job, since they were read.
         if let Some(ending) = records.ending()? {
@@ -51,6 +51,18 @@ pub fn observe(attempt: &AttemptRef, tool_env: &Variables) -> io::Result<(Observ
     Ok((observation, Some(claim)))
 }
 
+/// The claim comes before any process, so processes without one mean that someone has deleted the records.
+fn observe_unclaimed(attempt: &AttemptRef, records: &Records) -> io::Result<Observation> {
+    if processes::orphans(attempt, None)?.is_empty() || records.claim()?.is_some() {
+        return Ok(Observation::NotStarted);
+    }
+    Ok(if kill_orphans(attempt, None)? {
+        Observation::Ended(Ending::records_deleted())
+    } else {
+        Observation::Preparing("ending the processes of a job whose records were deleted".to_owned())
+    })
+}
+
 fn ending_without_supervisor(records: &Records, supervisor: Option<&Identity>) -> io::Result<Ending> {
     let evidence = match supervisor {
         None if records.stop_requested() => None,
@@ -67,6 +79,16 @@ fn ending_without_supervisor(records: &Records, supervisor: Option<&Identity>) -
 /// Kills what a dead supervisor left. True once nothing of it runs.
 fn end_orphans(attempt: &AttemptRef, claim: &Claim, tool_env: &Variables) -> io::Result<bool> {
     let Some(supervisor) = &claim.supervisor else { return Ok(true) };
+    if !kill_orphans(attempt, Some(supervisor))? {
+        return Ok(false);
+    }
+    // Removed, not just killed, so that a start which the engine is still working on cannot follow.
+    let removed = claim.container.as_ref().map_or(Ok(()), |container| container.remove(tool_env));
+    // An engine that does not answer holds up this attempt only.
+    Ok(removed.inspect_err(|error| tracing::warn!(job = %attempt.job, %error, "a lost job may still run")).is_ok())
+}
+
+fn kill_orphans(attempt: &AttemptRef, supervisor: Option<&Identity>) -> io::Result<bool> {
     let began = Instant::now();
     // A dying process loses its marks before it lets go of its GPU, so each one found is watched to its end.
     let mut orphans = Vec::new();
@@ -74,7 +96,7 @@ fn end_orphans(attempt: &AttemptRef, claim: &Claim, tool_env: &Variables) -> io:
         orphans.retain(processes::Process::is_alive);
         orphans.extend(processes::orphans(attempt, supervisor)?);
         if orphans.is_empty() {
-            break;
+            return Ok(true);
         }
         orphans.iter().for_each(|orphan| orphan.signal(Signal::KILL));
         if began.elapsed() > ORPHAN_PATIENCE {
@@ -82,10 +104,6 @@ fn end_orphans(attempt: &AttemptRef, claim: &Claim, tool_env: &Variables) -> io:
         }
         std::thread::sleep(Duration::from_millis(20));
     }
-    // Removed, not just killed, so that a start which the engine is still working on cannot follow.
-    let removed = claim.container.as_ref().map_or(Ok(()), |container| container.remove(tool_env));
-    // An engine that does not answer holds up this attempt only.
-    Ok(removed.inspect_err(|error| tracing::warn!(job = %attempt.job, %error, "a lost job may still run")).is_ok())
 }
 
 /// Either this takes the claim, and the attempt never starts, or a supervisor has it and will see the request.
