@@ -43,7 +43,7 @@ pub use self::{
     launch::Invocation,
     network::{Keys, Network},
     parameter::{Kind, Parameter},
-    prepare::{Prepared, Submission},
+    prepare::Submission,
     pretrained::Pretrained,
 };
 

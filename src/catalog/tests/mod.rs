@@ -12,6 +12,7 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
+use super::prepare::Prepared;
 use super::*;
 use crate::domain::{
     program::GpuView,
