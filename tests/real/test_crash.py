@@ -22,7 +22,14 @@ KILLS = int(os.environ.get("CRASH_KILLS", 15))
 SEED = os.environ.get("CRASH_SEED", "1")
 USERS = 4
 JOBS_IN_FLIGHT = 4
-CONFIG = '[pools.local]\nruntime = "process"\ngpus = ["0", "1", "2", "3"]\nmax_cpu_jobs = 3'
+# The checker tries every revoked key, which is no guessing.
+CONFIG = """
+limits.max_failed_logins = 100000
+[pools.local]
+runtime = "process"
+gpus = ["0", "1", "2", "3"]
+max_cpu_jobs = 3
+"""
 
 # Jobs bear witness in a folder that the server knows nothing of. A stray child holds each GPU's lock, so the next
 # job on that GPU can take the lock only if every process of this one is gone.
@@ -233,8 +240,7 @@ def check_datasets(server, user):
 def check_models_and_keys(user):
     assert {model: user.api.get(f"/models/{model}")["name"] for model in user.models} == user.models
     assert all(Client(user.api.url, key).request("GET", "/me").ok for key in user.keys.values())
-    # 429 is the answer to many failed logins from one address.
-    assert all(Client(user.api.url, key).request("GET", "/me").status_code in (401, 429) for key in user.revoked)
+    assert all(Client(user.api.url, key).request("GET", "/me").status_code == 401 for key in user.revoked)
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
