@@ -5,9 +5,9 @@
 //! or stop, the processes of the installation that it was copied from.
 
 use std::{
-    fs::{self, DirBuilder, File},
+    fs::{self, DirBuilder, File, Permissions},
     io,
-    os::unix::fs::DirBuilderExt,
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     process::Command,
 };
@@ -97,6 +97,9 @@ fn copy_tree(from: &Dir, to: &Path, at: &Path, wanted: &dyn Fn(&Path) -> bool, c
             let Some(folder) = if_present(entry.open_dir()).with_context(failed)? else { continue };
             fs::create_dir(&copy).with_context(failed)?;
             copy_tree(&folder, &copy, &path, wanted, copied)?;
+            // Times are part of a job's archive, whose bytes a half-finished download relies on.
+            let modified = folder.dir_metadata().and_then(|folder| folder.modified()).with_context(failed)?;
+            File::open(&copy).and_then(|copy| copy.set_modified(modified.into_std())).with_context(failed)?;
         } else if kind.is_symlink() {
             let link = from.read_link_contents(entry.file_name());
             if_present(link.and_then(|link| std::os::unix::fs::symlink(link, &copy))).with_context(failed)?;
@@ -115,7 +118,8 @@ fn copy_tree(from: &Dir, to: &Path, at: &Path, wanted: &dyn Fn(&Path) -> bool, c
 fn copy_file(file: File, to: &Path) -> io::Result<u64> {
     let metadata = file.metadata()?;
     let mut copy = File::create(to)?;
-    copy.set_permissions(metadata.permissions())?;
+    // Without setuid: the copy belongs to whoever makes the backup, who may be root.
+    copy.set_permissions(Permissions::from_mode(metadata.mode() & 0o777))?;
     let bytes = io::copy(&mut io::Read::take(file, metadata.len()), &mut copy)?;
     copy.set_modified(metadata.modified()?)?;
     Ok(bytes)

@@ -107,6 +107,7 @@ impl Service {
             outcome = remote::guarded(self.fetch_and_check(&dataset, pull.id, &meter)) => outcome,
             never = self.report_pull(&fence, &pull, &meter) => match never {},
         };
+        let _no_backup = self.blocking(|service| Ok(service.layout.keep_backups_out()?)).await?;
         let Some((mut session, dataset)) = self.lock_pull(&fence, &pull).await? else { return Ok(()) };
         // Under the dataset's lock, so that no deletion or newer pull comes between the check and the renames.
         let placed = outcome.and_then(|Pulled { tree, version }| {

@@ -211,19 +211,25 @@ impl Upload {
         let merged = self.service.blocking(move |service| {
             let is_ready = ready.try_exists()?;
             if is_ready {
-                // A backup must not see half of it.
-                let hold = service.layout.backup_lock()?;
-                hold.lock_shared()?;
+                let _no_backup = service.layout.keep_backups_out()?;
+                // Another upload may have landed since this one was unpacked.
+                archive::check_merge(&ready, &target)?;
                 archive::merge(&ready, &target)?;
             }
             Ok(is_ready || fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_some()))
         });
-        let filled = merged.await?;
+        let merged = match merged.await {
+            Err(passing @ Error::Unavailable(_)) => return Err(passing),
+            // Any other failure would repeat for ever, and hold the dataset's jobs with it.
+            merged => merged,
+        };
+        let filled = matches!(merged, Ok(true));
         let mut session = self.service.store.write().await?;
         if let Some(dataset) = session.lock_dataset(self.dataset.id).await?.filter(|_| filled) {
             session.save_dataset(&Dataset { filled, updated_at: Timestamp::now(), ..dataset }).await?;
         }
         session.delete_upload(self.id).await?;
-        self.service.commit_deletion(session, vec![self.dir.clone()]).await
+        self.service.commit_deletion(session, vec![self.dir.clone()]).await?;
+        merged.map(drop)
     }
 }

@@ -52,6 +52,12 @@ impl Layout {
         OpenOptions::new().read(true).append(true).create(true).open(self.root.join("backup.lock"))
     }
 
+    /// Waits for a backup to end, and holds off the next for as long as the file is open.
+    pub fn keep_backups_out(&self) -> io::Result<fs::File> {
+        let lock = self.backup_lock()?;
+        lock.lock_shared().map(|()| lock)
+    }
+
     /// Whether a backup takes this relative path. The state may lie in this folder too, and caches can be made again.
     pub fn is_backed_up(path: &Path) -> bool {
         match path.iter().map(|part| part.to_str().unwrap_or_default()).collect::<Vec<_>>()[..] {
