@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use axum::serve::ListenerExt;
 use tokio::{
     net::TcpListener,
@@ -20,6 +20,7 @@ use crate::{
     installation::{Installation, Locations, admin_key_file},
     scheduler,
     service::{Identity, Pool, Service},
+    store::Store,
     tls::{self, TlsListener},
     vault::{self, Vault},
 };
@@ -42,6 +43,7 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     let listener = TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen} (--listen)"))?;
     let address = listener.local_addr()?;
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    require_pools_of_live_jobs(&store, &config, &host).await?;
     let service =
         Service::new(config, store, layout, vault, pools, Identity { server: format!("{host}/{address}"), host })?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -84,6 +86,19 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     };
     let _ = tokio::time::timeout(SHUTDOWN_GRACE, finished).await;
     outcome
+}
+
+/// Nothing would ever see such jobs end, or free their GPUs.
+async fn require_pools_of_live_jobs(store: &Store, config: &Config, host: &str) -> Result<()> {
+    let mut session = store.read().await?;
+    for (pool, ..) in session.count_unended().await? {
+        // A replica on another host may have pools of its own.
+        let was_ours = !store.is_shared() || session.pool_report(&pool).await?.host == host;
+        if was_ours && !config.pools.contains_key(&pool) && !session.open_attempts(&pool).await?.is_empty() {
+            bail!("pool `{pool}` still has running jobs; keep it in the configuration until they have ended");
+        }
+    }
+    Ok(())
 }
 
 async fn greeting(service: &Arc<Service>, key_file: Option<PathBuf>) -> Result<String> {

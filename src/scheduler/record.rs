@@ -48,17 +48,20 @@ impl Recorder<'_> {
         for (id, devices) in starts {
             let Some(job) = self.service.store.job(id).await? else { continue };
             let attempt = self.service.next_attempt(&job, devices).await?;
-            planned.push((job.status.updated_at, attempt));
+            planned.push((job, attempt));
         }
         if planned.is_empty() {
             return Ok(Vec::new());
         }
         let mut session = self.write().await?;
         let mut dispatched = Vec::new();
-        for (planned_for, attempt) in planned {
+        for (seen, attempt) in planned {
+            if !self.fits_quota(&mut session, &seen).await? {
+                continue;
+            }
             // A pause and a resume since then may have changed what it asks for.
             let unchanged =
-                session.lock_job(attempt.job).await?.is_some_and(|job| job.status.updated_at == planned_for);
+                session.lock_job(attempt.job).await?.is_some_and(|job| job.status.updated_at == seen.status.updated_at);
             if !unchanged || session.job_awaits_upload(attempt.job).await? {
                 continue;
             }
@@ -71,6 +74,19 @@ impl Recorder<'_> {
         }
         session.commit().await?;
         Ok(dispatched)
+    }
+
+    /// Under the user's lock, because another pool may be spending the same quota at this moment.
+    async fn fits_quota(&self, session: &mut Session, job: &Job) -> Result<bool> {
+        let wanted = job.resources.total_gpus();
+        if wanted == 0 {
+            return Ok(true);
+        }
+        let own_limit = session.user(job.owner).await?.and_then(|user| user.max_gpus);
+        let Some(limit) = own_limit.or(self.service.config.limits.max_gpus_per_user) else { return Ok(true) };
+        session.lock_user(job.owner).await?;
+        let in_use = session.gpus_in_use().await?.get(&job.owner).copied().unwrap_or(0);
+        Ok(in_use.saturating_add(wanted) <= limit)
     }
 
     pub async fn abandoned(&self, job: JobId, finding: Finding) -> Result<()> {

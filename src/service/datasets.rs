@@ -10,6 +10,7 @@ use crate::{
         dataset::{Dataset, PLAIN_FILES},
         ids::DatasetId,
         job::Subject,
+        source::PullFailure,
         time::Timestamp,
         user::Caller,
     },
@@ -31,6 +32,10 @@ pub(super) fn visible(caller: &Caller, id: DatasetId, dataset: Option<Dataset>) 
     let mut dataset = dataset.filter(may_see).ok_or_else(|| Error::missing("dataset", id))?;
     if !caller.user.acts_for(dataset.owner) {
         dataset.about.env.clear();
+        // The details name the source.
+        if let Some(failure) = dataset.pull.as_mut().and_then(|pull| pull.failure.as_mut()) {
+            *failure = PullFailure { message: "its data could not be pulled".to_owned(), ..PullFailure::default() };
+        }
     }
     Ok(dataset)
 }

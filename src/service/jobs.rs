@@ -96,7 +96,7 @@ impl Service {
     pub async fn resume_job(self: &Arc<Self>, caller: &Caller, id: JobId, spec: Option<Value>) -> Result<Job> {
         let job = search::as_launched(self.job(caller, id).await?);
         job.status.apply(Input::Resume, Timestamp::now()).map_err(Error::Conflict)?;
-        if job.status.delivery == Some(Delivery::Failed) && spec.is_none() {
+        if job.status.delivery == Some(Delivery::Failed) && spec.is_none() && !job.status.expired {
             return self.steer(self.store.write().await?, caller, id, Input::Redeliver).await;
         }
         self.check_trial_may_resume(&job).await?;
@@ -114,6 +114,13 @@ impl Service {
             // A checkpoint belongs to the shape that wrote it.
             let (gpus, nodes) = (Some(job.resources.gpus), Some(job.resources.nodes));
             self.prepare(caller, pool, task, gpus, nodes, parent.as_ref()).await?;
+        }
+        // What was public at submission may not be now.
+        for dataset in work.task.datasets() {
+            self.dataset(caller, dataset).await?;
+        }
+        if let Task::Action(task) = &work.task {
+            self.check_weights(caller, task).await?;
         }
         self.admit(caller, pool, &job, &work, &[]).await?;
 

@@ -15,7 +15,7 @@ use crate::{
     domain::{
         failure::{Failure, Finding},
         ids::JobId,
-        job::{ActionTask, Attempt, Job, Task},
+        job::{ActionTask, Attempt, Job, Task, Work},
         lifecycle::Desired,
     },
     executor::Ending,
@@ -43,7 +43,7 @@ impl Service {
             return Ok(Judgement::default());
         }
         let mut session = self.store.read().await?;
-        let task = session.work(job.id).await?.ok_or_else(|| Error::missing("job", job.id))?.task;
+        let Work { task, env, .. } = session.work(job.id).await?.ok_or_else(|| Error::missing("job", job.id))?;
         let trusted = session.user(job.owner).await?.is_some_and(|owner| owner.is_trusted());
         drop(session);
         let (job, attempt) = (job.clone(), attempt.clone());
@@ -55,7 +55,8 @@ impl Service {
             shortage::check_spare_descriptors()?;
             service.log_failure_if_silent(job.id, attempt.log_offset, &failure, ending.started_at.is_some());
             // Otherwise anyone could take every GPU out of service by printing a line.
-            let believable = trusted || matches!(&task, Task::Action(task) if task.spec_text.is_none());
+            let believable =
+                trusted || matches!(&task, Task::Action(task) if task.spec_text.is_none() && env.is_empty());
             Ok(Judgement {
                 retry: diagnosis::is_retryable(&failure.cause) && job.status.retries_used < job.retries,
                 gpus_are_faulty: believable && failure.cause == "gpu-hardware-fault",

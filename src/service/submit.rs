@@ -234,9 +234,10 @@ impl Service {
         earlier: &[Draft],
     ) -> Result<Plan> {
         let built = self.rehearse_launch(pool, job, work, earlier).await?;
-        check_trust(&caller.user, pool, work, built.launch.program.image.as_deref())?;
-        pool.executor.admit(&built.launch.program, &job.resources).await.map_err(Error::Invalid)?;
+        // The owner, not the caller: an admin may submit to a model whose `env` an untrusted user wrote.
         let owner = self.user(caller, job.owner).await?;
+        check_trust(&owner, pool, work, built.launch.program.image.as_deref())?;
+        pool.executor.admit(&built.launch.program, &job.resources).await.map_err(Error::Invalid)?;
         let wanted = job.resources.total_gpus();
         if let Some(limit) = owner.max_gpus.or(self.config.limits.max_gpus_per_user).filter(|limit| wanted > *limit) {
             return Err(Error::Invalid(format!(

@@ -196,7 +196,9 @@ async fn public_objects_are_for_all_to_read_and_their_owner_to_change() {
     owner.patch(&format!("datasets/{}", id(dataset)), json!({"public": true})).await.json();
     reader.upload(dataset, classification_archive()).await.refused(403, &["owner"]);
     let own = json!({"network": "classification_pyt", "release": "5.2", "train_datasets": [dataset], "eval_dataset": dataset});
-    reader.run(json!({"model": reader.post("models", own).await.json()["id"], "action": "train"})).await;
+    let job = reader.run(json!({"model": reader.post("models", own).await.json()["id"], "action": "train"})).await;
+    owner.patch(&format!("datasets/{}", id(dataset)), json!({"public": false})).await.json();
+    reader.steer(&job, "resume").await.refused(404, &["dataset"]);
 }
 
 #[tokio::test]
@@ -217,5 +219,7 @@ async fn an_untrusted_user_cannot_choose_what_a_plain_process_does() {
     user.run(train(json!({"priority": -1}))).await;
 
     user.patch(&format!("models/{}", id(&model)), json!({"env": {"LD_PRELOAD": "x"}})).await.json();
-    user.post("jobs", train(json!({}))).await.refused(403, &["env", "trusted"]);
+    for submitter in [&user, &*server] {
+        submitter.post("jobs", train(json!({}))).await.refused(403, &["env", "trusted"]);
+    }
 }

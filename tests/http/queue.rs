@@ -197,3 +197,14 @@ async fn operators_see_usage_and_metrics() {
         assert!(metrics.contains(line), "no {line} in:\n{metrics}");
     }
 }
+
+#[tokio::test]
+async fn pools_that_dispatch_at_one_moment_share_one_quota() {
+    let pool = |name| format!("[pools.{name}]\nruntime = 'process'\ngpus = ['GPU-{name}']\n");
+    let server = Server::with_config(&format!("[limits]\nmax_gpus_per_user = 1\n{}{}", pool("a"), pool("b"))).await;
+    let alone = format!("mkdir {0} && sleep 0.1 && rmdir {0}", server.site.path("held").display());
+    let requests = ["a", "b"].repeat(5).into_iter().map(|pool| with(script(&alone), json!({"gpus": 1, "pool": pool})));
+    for job in join_all(requests.map(|request| server.submit(request))).await {
+        server.reaches(&job, "succeeded").await;
+    }
+}

@@ -82,3 +82,12 @@ async fn start_up_warns_that_plain_processes_are_no_boundary_once_there_are_two_
     server.restart().await;
     assert!(server.site.output().contains("no security boundary"));
 }
+
+#[tokio::test]
+async fn a_pool_cannot_be_dropped_from_under_its_running_jobs() {
+    let mut server = Server::start().await;
+    server.reaches(&server.submit(server.gated("go", 1)).await, "running").await;
+    server.kill();
+    std::fs::write(server.site.path("taod.toml"), "[pools.renamed]\nruntime = 'process'").unwrap();
+    assert!(server.site.refusal().contains("pool `local` still has running jobs"));
+}
