@@ -210,3 +210,13 @@ async fn bad_requests_are_refused_by_name_and_queue_nothing() {
     server.delete("jobs").await.refused(405, &["DELETE"]);
     assert_eq!(server.get("jobs").await.json()["jobs"], json!([]));
 }
+
+#[tokio::test]
+async fn a_number_in_a_spec_keeps_its_last_digit() {
+    let server = Server::start().await;
+    let model = server.classification_model(json!({"network": "classification_timm"})).await;
+    for rate in [0.000_123_456_789_012_345_67, 0.009_189_345_871_023_457, 0.030_000_000_000_000_002] {
+        let request = json!({"model": model["id"], "action": "train", "spec": {"train": {"lr": rate}}});
+        assert!(server.post("jobs?dry_run=true", request).await.text().contains(&rate.to_string()), "{rate}");
+    }
+}
