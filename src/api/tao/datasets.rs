@@ -144,7 +144,7 @@ impl DatasetView {
     fn new(call: &Call, dataset: Dataset, jobs: Option<Jobs>) -> Self {
         let pulls = call.dialect >= Dialect::Orgs;
         let validation_details = ValidationDetails::of(&dataset);
-        let source = dataset.source.as_ref();
+        let source = dataset.source.as_ref().filter(|_| call.caller.user.acts_for(dataset.owner));
         let is_url = |source: &&Source| matches!(source.place, Place::Url(_));
         let url = source.filter(is_url).map(shown_source);
         let status = match dataset {

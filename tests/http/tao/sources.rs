@@ -89,3 +89,20 @@ async fn a_workspace_names_what_it_lacks_and_takes_partial_changes() {
     tao.delete(&path).await.json();
     assert_eq!(tao.get(&path).await.status, 404);
 }
+
+#[tokio::test]
+async fn a_public_dataset_does_not_show_others_where_it_came_from() {
+    let root = tempfile::tempdir().unwrap();
+    let folder = root.path().join("undisclosed");
+    fs::create_dir(&folder).unwrap();
+    fs::write(folder.join("file"), "text").unwrap();
+    let server = Server::with_config(&format!("dataset_roots = [{:?}]", root.path())).await;
+    let dataset = server.post("datasets", json!({"source": folder, "public": true})).await.json();
+    let path = format!("datasets/{}", id(&dataset));
+
+    assert_eq!(settled(&Tao::v2(&server), &path).await["cloud_file_path"], json!(folder));
+    let reader = Tao::v2(&server.new_user("reader", json!({})).await);
+    for reply in [reader.get(&path).await.text(), reader.get("datasets").await.text()] {
+        assert!(reply.contains(id(&dataset)) && !reply.contains("undisclosed"), "{reply}");
+    }
+}
