@@ -4,14 +4,15 @@
 
 mod cookie;
 mod documents;
-pub mod extract;
+mod extract;
+mod fields;
 mod native;
 mod operations;
-pub mod problem;
-pub mod routes;
+mod problem;
+mod routes;
 mod tao;
 mod trace;
-pub mod transfer;
+mod transfer;
 
 use std::sync::Arc;
 
@@ -28,7 +29,7 @@ use tower_http::catch_panic::CatchPanicLayer;
 use self::problem::Problem;
 use crate::service::Service;
 
-pub type App = axum::extract::State<Arc<Service>>;
+type App = axum::extract::State<Arc<Service>>;
 
 pub fn app(service: Arc<Service>) -> Router {
     let mut router = Router::new();

@@ -189,6 +189,9 @@ async fn public_objects_are_for_all_to_read_and_their_owner_to_change() {
         let reply = other.get(&path).await;
         assert!(reply.status == 200 && !reply.text().contains(PRIVATE), "{}", reply.text());
     }
+    let env = with(server.get(&path).await.json()["env"].clone(), json!({"B": "added"}));
+    server.patch(&path, json!({"env": env})).await.json();
+    assert_eq!(owner.get(&path).await.json()["env"], json!({"A": PRIVATE, "B": "added"}));
     reader.patch(&path, json!({"name": "mine"})).await.refused(403, &["owner"]);
     reader.post("jobs", json!({"model": model["id"], "action": "train"})).await.refused(403, &["owner"]);
     reader.post("datasets", json!({"public": true})).await.refused(403, &["trusted"]);

@@ -13,11 +13,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{AboutChanges, outputs::FileList, replace, variables};
+use super::{AboutChanges, outputs::FileList};
 use crate::{
     api::{
         App,
         extract::{JsonBody, Path, chunks},
+        fields::{set, variables},
         routes::Binary,
         transfer,
     },
@@ -189,9 +190,9 @@ pub async fn update(
     let source = fields.take_source()?;
     let updated = service.update_dataset(&caller, id, |dataset| {
         let [kind, format, release] = fields.apply(&mut dataset.about);
-        replace(&mut dataset.kind, kind);
-        replace(&mut dataset.format, format);
-        replace(&mut dataset.release, release);
+        set(&mut dataset.kind, kind);
+        set(&mut dataset.format, format);
+        set(&mut dataset.release, release);
         Ok(())
     });
     let mut dataset = updated.await?;

@@ -6,8 +6,9 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::{Variables, search_view::SearchView, variables};
+use super::search_view::SearchView;
 use crate::{
+    api::fields::{Variables, variables},
     domain::{
         failure::Failure,
         ids::{DatasetId, JobId, ModelId, UserId},

@@ -15,20 +15,17 @@ mod uploads;
 mod users;
 mod workspaces;
 
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{problem::Problem, routes::Routes};
-use crate::domain::{
-    about::{About, Environment},
-    ids::UserId,
-    secret::HIDDEN,
-    user::Caller,
+use super::{
+    fields::{Variables, set, set_variables},
+    problem::Problem,
+    routes::Routes,
 };
+use crate::domain::about::About;
 
 pub fn routes() -> Routes {
     Routes::new::<ErrorReply>("taod", "taod", render_problem)
@@ -103,18 +100,6 @@ pub fn render_problem(Problem { status, message }: Problem) -> Value {
     json!(ErrorReply { error: ErrorDetail { code, message } })
 }
 
-type Variables = BTreeMap<String, String>;
-
-fn environment(variables: Variables) -> Environment {
-    variables.into_iter().map(|(name, value)| (name, value.into())).collect()
-}
-
-/// Values are shown to their owner alone.
-fn variables(env: &Environment, caller: &Caller, owner: UserId) -> Variables {
-    let shown = |value| if caller.user.id == owner { value } else { HIDDEN };
-    env.iter().map(|(name, value)| (name.clone(), shown(value.expose()).to_owned())).collect()
-}
-
 /// The fields that datasets and models share. One that is left out keeps its value.
 struct AboutChanges {
     name: Option<String>,
@@ -126,16 +111,10 @@ struct AboutChanges {
 
 impl AboutChanges {
     fn apply(self, about: &mut About) {
-        replace(&mut about.name, self.name);
-        replace(&mut about.description, self.description);
-        replace(&mut about.public, self.public);
-        replace(&mut about.read_only, self.read_only);
-        replace(&mut about.env, self.env.map(environment));
-    }
-}
-
-fn replace<T>(field: &mut T, value: Option<T>) {
-    if let Some(value) = value {
-        *field = value;
+        set(&mut about.name, self.name);
+        set(&mut about.description, self.description);
+        set(&mut about.public, self.public);
+        set(&mut about.read_only, self.read_only);
+        set_variables(&mut about.env, self.env);
     }
 }

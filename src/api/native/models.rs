@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
-use super::{AboutChanges, replace, variables};
+use super::AboutChanges;
 use crate::{
     api::{
         App,
         extract::{JsonBody, Path, Query, chunks},
+        fields::{set, variables},
         routes::Binary,
     },
     automl::Automl,
@@ -129,19 +130,19 @@ impl ModelFields {
     fn apply(self, model: &mut Model) -> Result<()> {
         let Self { name, description, public, read_only, env, .. } = self;
         AboutChanges { name, description, public, read_only, env }.apply(&mut model.about);
-        replace(&mut model.network, self.network);
-        replace(&mut model.release, self.release);
-        replace(&mut model.datasets.train, self.train_datasets);
-        replace(&mut model.datasets.eval, self.eval_dataset);
-        replace(&mut model.datasets.inference, self.inference_dataset);
-        replace(&mut model.datasets.calibration, self.calibration_dataset);
-        replace(&mut model.pretrained, self.pretrained);
-        replace(&mut model.workspace, self.workspace);
-        replace(&mut model.metric, self.metric);
-        replace(&mut model.checkpoint.method, self.checkpoint);
-        replace(&mut model.checkpoint.epochs, self.checkpoint_epochs);
-        replace(&mut model.automl, self.automl);
-        replace(&mut model.encryption_key, self.encryption_key.map(Into::into));
+        set(&mut model.network, self.network);
+        set(&mut model.release, self.release);
+        set(&mut model.datasets.train, self.train_datasets);
+        set(&mut model.datasets.eval, self.eval_dataset);
+        set(&mut model.datasets.inference, self.inference_dataset);
+        set(&mut model.datasets.calibration, self.calibration_dataset);
+        set(&mut model.pretrained, self.pretrained);
+        set(&mut model.workspace, self.workspace);
+        set(&mut model.metric, self.metric);
+        set(&mut model.checkpoint.method, self.checkpoint);
+        set(&mut model.checkpoint.epochs, self.checkpoint_epochs);
+        set(&mut model.automl, self.automl);
+        set(&mut model.encryption_key, self.encryption_key.map(Into::into));
         Ok(())
     }
 }

@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 use utoipa::{IntoParams, ToSchema};
 
-use super::{environment, job_view::JobView};
+use super::job_view::JobView;
 use crate::{
     api::{
         App,
@@ -130,7 +130,7 @@ impl NewJob {
             task: self.take_task()?,
             name: self.name,
             description: String::new(),
-            env: environment(self.env.unwrap_or_default()),
+            env: self.env.into_iter().flatten().map(|(name, value)| (name, value.into())).collect(),
             gpus: self.gpus,
             nodes: self.nodes,
             cpus: self.cpus,

@@ -4,11 +4,11 @@ use axum::{Json, extract::State, http::StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::replace;
 use crate::{
     api::{
         App,
         extract::{JsonBody, Path},
+        fields::set,
     },
     domain::{
         about::About,
@@ -130,8 +130,8 @@ pub async fn update(
     JsonBody(WorkspaceFields { name, description, bucket }): JsonBody<WorkspaceFields>,
 ) -> Result<Json<WorkspaceView>> {
     let updated = service.update_workspace(&caller, id, bucket.map(|bucket| bucket.map(Into::into)), |about| {
-        replace(&mut about.name, name);
-        replace(&mut about.description, description);
+        set(&mut about.name, name);
+        set(&mut about.description, description);
     });
     Ok(Json(updated.await?.into()))
 }

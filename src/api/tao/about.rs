@@ -7,7 +7,10 @@ use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::call::Call;
-use crate::domain::{about::About, ids::UserId, secret::HIDDEN, time::Timestamp};
+use crate::{
+    api::fields::{set, set_variables, variables},
+    domain::{about::About, ids::UserId, time::Timestamp},
+};
 
 /// Stored and shown again; they change nothing.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
@@ -52,20 +55,8 @@ impl AboutFields {
         set(&mut about.description, self.description);
         set(&mut about.public, self.public);
         set(&mut about.read_only, self.read_only);
-        if let Some(env) = self.docker_env_vars {
-            // An admin who sends back what was read must not wipe the owner's values.
-            let value = |name: &str, sent: String| {
-                about.env.get(name).filter(|_| sent == HIDDEN).cloned().unwrap_or(sent.into())
-            };
-            about.env = env.into_iter().map(|(name, sent)| (name.clone(), value(&name, sent))).collect();
-        }
+        set_variables(&mut about.env, self.docker_env_vars);
         store_labels(about, self.labels);
-    }
-}
-
-pub fn set<T>(field: &mut T, value: Option<T>) {
-    if let Some(value) = value {
-        *field = value;
     }
 }
 
@@ -89,7 +80,6 @@ pub struct AboutView {
 
 impl AboutView {
     pub fn new(call: &Call, about: &About, owner: UserId, created: Timestamp, updated: Timestamp) -> Self {
-        let shown = |value: &str| if call.caller.user.id == owner { value } else { HIDDEN }.to_owned();
         Self {
             name: about.name.clone(),
             description: about.description.clone(),
@@ -98,7 +88,7 @@ impl AboutView {
             last_modified: call.dialect.time(updated),
             public: about.public,
             read_only: about.read_only,
-            docker_env_vars: about.env.iter().map(|(name, value)| (name.clone(), shown(value.expose()))).collect(),
+            docker_env_vars: variables(&about.env, &call.caller, owner),
             version: label(&about.labels, "version", "1.0.0".to_owned()),
             logo: label(&about.labels, "logo", String::new()),
             tags: label(&about.labels, "tags", Vec::new()),

@@ -12,12 +12,13 @@ use utoipa::ToSchema;
 
 use super::{
     Dialect,
-    about::{AboutFields, AboutView, label, set, store_labels},
+    about::{AboutFields, AboutView, label, store_labels},
     call::{Call, Message, Refusal, Result, created, invalid, ok},
     job_view::{self, Jobs},
     listing,
 };
 use crate::{
+    api::fields::set,
     domain::{
         about::About,
         dataset::Dataset,

@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::{
     Dialect,
-    about::{AboutFields, set, store_labels},
+    about::{AboutFields, store_labels},
     automl::AutomlFields,
     base_models,
     call::{Call, Result, created, invalid, ok},
@@ -17,6 +17,7 @@ use super::{
     model_view::{CheckpointChoice, ModelView},
 };
 use crate::{
+    api::fields::set,
     domain::{
         ids::{DatasetId, JobId, ModelId, WorkspaceId},
         model::Model,

@@ -6,7 +6,6 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{
-    about::set,
     call::{Call, Result, created, invalid, parse, read_object},
     dataset_uris::DatasetUris,
     job_view::JobView,
@@ -14,6 +13,7 @@ use super::{
     placement::Placement,
 };
 use crate::{
+    api::fields::set,
     domain::{
         ids::{DatasetId, JobId, WorkspaceId},
         job::{Job, Subject},
