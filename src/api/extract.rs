@@ -38,6 +38,10 @@ pub fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| secret.trim())
 }
 
+pub fn no_key() -> Error {
+    Error::Unauthorized("send your key in the header `Authorization: Bearer KEY`".to_owned())
+}
+
 /// The address that a request came from.
 pub fn peer(extensions: &Extensions) -> IpAddr {
     extensions.get::<ConnectInfo<SocketAddr>>().map_or(Ipv4Addr::UNSPECIFIED.into(), |peer| peer.ip())
@@ -47,11 +51,10 @@ impl FromRequestParts<Arc<Service>> for Caller {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self> {
-        let missing = || Error::Unauthorized("send your key in the header `Authorization: Bearer KEY`".to_owned());
         if let Some(secret) = bearer(&parts.headers) {
             return service.authenticate(secret, peer(&parts.extensions)).await;
         }
-        let token = cookie::token(&parts.headers).ok_or_else(missing)?;
+        let token = cookie::token(&parts.headers).ok_or_else(no_key)?;
         cookie::require_own_page(&parts.method, &parts.headers)?;
         service.authenticate(token, peer(&parts.extensions)).await
     }

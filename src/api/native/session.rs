@@ -10,10 +10,10 @@ use axum::{
 use crate::{
     api::{
         App, cookie,
-        extract::{bearer, peer},
+        extract::{bearer, no_key, peer},
     },
     domain::user::{Caller, User},
-    service::{Error, Result},
+    service::Result,
 };
 
 /// Trade the key in the header for the dashboard's cookie
@@ -23,8 +23,7 @@ pub async fn sign_in(
     extensions: axum::http::Extensions,
     headers: HeaderMap,
 ) -> Result<impl IntoResponse> {
-    let missing = || Error::Unauthorized("send your key in the header `Authorization: Bearer KEY`".to_owned());
-    let (user, token) = service.login(bearer(&headers).ok_or_else(missing)?, peer(&extensions), None).await?;
+    let (user, token) = service.login(bearer(&headers).ok_or_else(no_key)?, peer(&extensions), None).await?;
     Ok(([(header::SET_COOKIE, cookie::set(Some(token.expose()), &headers))], Json(user)))
 }
 

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::call::{Call, Refusal, Result, created, invalid, ok, parse_id};
 use crate::{
+    catalog,
     domain::{
         ids::{DatasetId, JobId},
         job::Subject,
@@ -72,21 +73,10 @@ pub async fn save(mut call: Call) -> Result<Response> {
 
 /// TAO replaces a model's spec, but merges into a dataset's.
 pub async fn update(mut call: Call) -> Result<Response> {
-    let (subject, sent) = (call.subject()?, call.json().await?);
+    let (subject, sent): (_, Value) = (call.subject()?, call.json().await?);
     let saved = call.service.saved_spec(&call.caller, subject, action(&call)).await?;
     let mut spec = saved.filter(|_| matches!(subject, Subject::Dataset(_))).unwrap_or_else(|| json!({}));
-    merge(&mut spec, sent);
+    catalog::path::merge(&mut spec, &sent);
     call.service.save_spec(&call.caller, subject, action(&call), &spec).await?;
     ok(spec)
-}
-
-fn merge(spec: &mut Value, changes: Value) {
-    match (spec, changes) {
-        (Value::Object(members), Value::Object(changes)) => {
-            for (key, change) in changes {
-                merge(members.entry(key).or_insert(Value::Null), change);
-            }
-        }
-        (value, change) => *value = change,
-    }
 }
