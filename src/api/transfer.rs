@@ -13,22 +13,14 @@ use tokio::task::spawn_blocking;
 use crate::storage::{Bundle, Chunks, FileChunks, read_ahead};
 
 /// Always an attachment of no particular type: a job's HTML must not run as a page of this server.
-pub async fn file(file: File, name: &str, method: &Method, headers: &HeaderMap) -> Response {
-    let opened = spawn_blocking(move || file.metadata().map(|metadata| (file, metadata))).await;
-    match opened.map_err(io::Error::from).flatten() {
-        Ok((file, metadata)) => {
-            let version = format!("{:x}.{:x}", metadata.mtime(), metadata.mtime_nsec());
-            let download = Download { name, media_type: "application/octet-stream", size: metadata.len(), version };
-            download.respond(method, headers, |range| Box::new(FileChunks::new(file, range)))
-        }
-        Err(error) => {
-            tracing::error!(%error, name, "cannot read a file's size");
-            StatusCode::INTERNAL_SERVER_ERROR.into_response()
-        }
-    }
+pub async fn file(file: File, name: &str, method: &Method, headers: &HeaderMap) -> io::Result<Response> {
+    let (file, metadata) = spawn_blocking(move || file.metadata().map(|metadata| (file, metadata))).await??;
+    let version = format!("{:x}.{:x}", metadata.mtime(), metadata.mtime_nsec());
+    let download = Download { name, media_type: "application/octet-stream", size: metadata.len(), version };
+    Ok(download.respond(method, headers, |range| Box::new(FileChunks::new(file, range))))
 }
 
-pub async fn bundle(bundle: Bundle, name: &str, method: &Method, headers: &HeaderMap) -> Response {
+pub fn bundle(bundle: Bundle, name: &str, method: &Method, headers: &HeaderMap) -> Response {
     let version = format!("{:x}", bundle.version());
     let download = Download { name, media_type: "application/gzip", size: bundle.size(), version };
     download.respond(method, headers, |range| Box::new(bundle.chunks(range)))
@@ -105,7 +97,7 @@ mod tests {
         let mut digits = tempfile::tempfile().unwrap();
         digits.write_all(b"0123456789").unwrap();
         let headers = headers.iter().map(|(name, value)| (name.clone(), value.parse().unwrap())).collect();
-        let (head, body) = file(digits, "train/digits.txt", &method, &headers).await.into_parts();
+        let (head, body) = file(digits, "train/digits.txt", &method, &headers).await.unwrap().into_parts();
         let body = axum::body::to_bytes(body, 100).await.unwrap();
         (head.status.as_u16(), head.headers, String::from_utf8(body.to_vec()).unwrap())
     }

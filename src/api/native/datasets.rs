@@ -254,7 +254,7 @@ pub async fn file(
     headers: HeaderMap,
 ) -> Result<Response> {
     let file = service.file_in(Some(service.dataset_folder(&caller, id).await?), path.clone()).await?;
-    Ok(transfer::file(file, &path, &method, &headers).await)
+    Ok(transfer::file(file, &path, &method, &headers).await?)
 }
 
 /// The parameters and default spec of one of a dataset's actions

@@ -68,7 +68,7 @@ pub async fn file(
     headers: HeaderMap,
 ) -> Result<Response> {
     let file = service.file_in(service.results(&caller, id).await?, path.clone()).await?;
-    Ok(transfer::file(file, &path, &method, &headers).await)
+    Ok(transfer::file(file, &path, &method, &headers).await?)
 }
 
 /// Download all of a job's results as a tar.gz; takes HEAD and Range
@@ -87,5 +87,5 @@ pub async fn archive(
         results.map(|results| bundle.add_folder(results, &id.to_string(), |_| true)).transpose()?;
         Ok(bundle)
     });
-    Ok(transfer::bundle(bundle.await?, &format!("{id}.tar.gz"), &method, &headers).await)
+    Ok(transfer::bundle(bundle.await?, &format!("{id}.tar.gz"), &method, &headers))
 }

@@ -117,8 +117,8 @@ pub async fn archive(call: &Call, job: &Job) -> Result<Bundle> {
     bundle(call, job, Selection { log: Some(format!("{}/{ARCHIVED_LOG}", job.id)), ..Selection::default() }).await
 }
 
-async fn send(call: &Call, job: &Job, bundle: Bundle) -> Result<Response> {
-    Ok(transfer::bundle(bundle, &format!("{}.tar.gz", job.id), &call.method, &call.headers).await)
+fn send(call: &Call, job: &Job, bundle: Bundle) -> Result<Response> {
+    Ok(transfer::bundle(bundle, &format!("{}.tar.gz", job.id), &call.method, &call.headers))
 }
 
 pub async fn download(call: Call) -> Result<Response> {
@@ -128,7 +128,7 @@ pub async fn download(call: Call) -> Result<Response> {
         let state = job.status.state.name();
         return Err(invalid(format!("the job is {state}; wait for it to stop, or use download_selective_files")));
     }
-    send(&call, &job, archive(&call, &job).await?).await
+    send(&call, &job, archive(&call, &job).await?)
 }
 
 pub async fn download_some(call: Call) -> Result<Response> {
@@ -164,8 +164,8 @@ pub async fn download_some(call: Call) -> Result<Response> {
         ([], None, Some((_, spec))) if is_raw => Ok(spec.clone().into_response()),
         ([file], None, None) if is_raw && !file.is_dir => {
             let opened = service.file_in(results, file.path.clone()).await?;
-            Ok(transfer::file(opened, &file.path, &call.method, &call.headers).await)
+            Ok(transfer::file(opened, &file.path, &call.method, &call.headers).await.map_err(Error::from)?)
         }
-        _ => send(&call, &job, bundle(&call, &job, Selection { paths: Some(paths), ..selection }).await?).await,
+        _ => send(&call, &job, bundle(&call, &job, Selection { paths: Some(paths), ..selection }).await?),
     }
 }
