@@ -21,6 +21,7 @@ use crate::{
         ids::JobId,
         job::{Job, Subject},
         lifecycle::State,
+        model::Model,
     },
     service::Error,
 };
@@ -80,10 +81,17 @@ pub async fn show(call: Call) -> Result<Response> {
 /// Version 2 changes the model behind the job, which later jobs with this one as their parent take after.
 pub async fn update(mut call: Call) -> Result<Response> {
     let mut job = in_path(&call).await?;
-    let fields: ModelFields = call.json().await?;
+    let mut fields: ModelFields = call.json().await?;
     let (name, description) = (fields.about.name.clone(), fields.about.description.clone());
     if let Some(model) = job.model() {
-        call.service.update_model(&call.caller, model, |model| fields.apply(model)).await?;
+        let edit = |model: &mut Model| {
+            // A model from another dialect has a name of its own, and other jobs.
+            if !is_made_for_a_job(model) {
+                (fields.about.name, fields.about.description) = (None, None);
+            }
+            fields.apply(model)
+        };
+        call.service.update_model(&call.caller, model, edit).await?;
     }
     if name.is_some() || description.is_some() {
         job = call.service.describe_job(&call.caller, job.id, name, description).await?;
@@ -98,16 +106,26 @@ pub async fn delete(call: Call) -> Result<Response> {
         service.delete_job(caller, job.id).await?;
         return ok(json!({}));
     }
+    let model = match job.model() {
+        Some(id) => Some(service.model(caller, id).await?).filter(is_made_for_a_job),
+        None => None,
+    };
+    if model.as_ref().is_some_and(|model| model.about.read_only) {
+        return Err(invalid("the job is read-only; set `read_only` to false first"));
+    }
     let view = JobView::whole(&call, job.clone()).await?;
     service.delete_job(caller, job.id).await?;
     // Version 2 cannot name the model that it made, which would keep its datasets from being deleted.
-    if let Some(model) = job.model()
-        && label(&service.model(caller, model).await?.about.labels, MADE_FOR_A_JOB, false)
+    if let Some(model) = model
         && job_view::jobs_of(&call, job.subject).await?.is_empty()
     {
-        service.delete_model(caller, model).await?;
+        service.delete_model(caller, model.id).await?;
     }
     ok(view)
+}
+
+fn is_made_for_a_job(model: &Model) -> bool {
+    label(&model.about.labels, MADE_FOR_A_JOB, false)
 }
 
 pub async fn cancel(call: Call) -> Result<Response> {

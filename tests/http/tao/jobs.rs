@@ -163,10 +163,23 @@ async fn a_version_2_job_takes_after_its_parent_and_leaves_no_model_behind() {
         [id(&second)]
     );
 
+    tao.patch(&path, json!({"read_only": true})).await.json();
+    tao.delete(&path).await.refused(400, &["`read_only`"]);
+    tao.patch(&path, json!({"read_only": false})).await.json();
     for job in [&first, &second] {
         tao.delete(&format!("jobs/{}", id(job))).await.json();
     }
     tao.delete(&format!("datasets/{}", id(&data))).await.json();
+}
+
+#[tokio::test]
+async fn renaming_a_job_in_version_2_leaves_a_shared_model_its_name() {
+    let server = Server::start().await;
+    let (model, job) = trained(&server).await;
+    let model = format!("models/{model}");
+    server.patch(&model, json!({"name": "pets"})).await.json();
+    assert_eq!(Tao::v2(&server).patch(&format!("jobs/{job}"), json!({"name": "run"})).await.json()["name"], "run");
+    assert_eq!(server.get(&model).await.json()["name"], "pets");
 }
 
 #[tokio::test]
