@@ -140,7 +140,7 @@ fn passes(call: &Call, fields: &Value) -> bool {
     let mentions = |words: &str| {
         ["name", "description", "id"].iter().any(|name| text(fields, name).to_lowercase().contains(words))
     };
-    let is_anothers = fields["public"] == true && text(fields, "user_id") != call.caller.user.id.to_string();
+    let is_anothers = text(fields, "user_id") != call.caller.user.id.to_string();
     MATCHED.into_iter().all(matches)
         && ["read_only", "shared"].into_iter().all(has_flag)
         && call.value("search").is_none_or(|words| mentions(&words.to_lowercase()))

@@ -91,6 +91,7 @@ fn one_or_many<'de, D: Deserializer<'de>>(field: D) -> std::result::Result<Optio
 impl ModelFields {
     pub fn apply(self, model: &mut Model) -> service::Result<()> {
         set(&mut model.network, self.network_arch);
+        set(&mut model.release, self.release);
         set(&mut model.encryption_key, self.encryption_key.filter(|key| key != HIDDEN).map(Into::into));
         set(&mut model.workspace, self.workspace.map(Some));
         set(&mut model.datasets.train, self.train_datasets);

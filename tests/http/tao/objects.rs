@@ -38,6 +38,7 @@ async fn a_change_merges_and_what_was_read_can_be_sent_back() {
     assert!(model["eval_dataset"].is_string() && model["inference_dataset"].is_null());
 
     let admin = Tao::user(&server).await;
+    assert_eq!(admin.get("model?user_only=True").await.json(), json!([]));
     let seen = admin.get(&path).await.json();
     assert_eq!([&seen["encryption_key"], &seen["docker_env_vars"]["WANDB_API_KEY"]], ["<hidden>"; 2]);
     admin.patch(&path, seen).await.json();
@@ -45,6 +46,7 @@ async fn a_change_merges_and_what_was_read_can_be_sent_back() {
     assert_eq!([&kept["encryption_key"], &kept["docker_env_vars"]["WANDB_API_KEY"]], ["k", "w"]);
 
     tao.patch(&path, json!({"network_arch": "dino"})).await.refused(400, &["cannot change"]);
+    tao.patch(&path, json!({"release": "5.5"})).await.refused(400, &["cannot change"]);
     tao.patch(&path, json!({"checkpoint_epoch_number": {"x": 1}})).await.refused(400, &["from_epoch_number_"]);
     let dataset = format!("dataset/{}", id(&model["eval_dataset"]));
     tao.delete(&dataset).await.refused(400, &["model"]);
