@@ -96,6 +96,10 @@ impl SearchRange {
 impl From<&Domain> for SearchRange {
     fn from(domain: &Domain) -> Self {
         match domain.clone() {
+            // A step can leave one value, which as a range would be refused.
+            Domain::Range { min, max, .. } if min == max => {
+                Self { options: Some(vec![domain.value(0.0)]), ..Self::default() }
+            }
             Domain::Range { min, max, log, step } => {
                 Self { min: Some(min), max: Some(max), log: Some(log), step, ..Self::default() }
             }
@@ -218,8 +222,9 @@ impl SearchRequest {
                 space.orderings.push((name.clone(), other.clone()));
             }
         }
-        let implied = spec.into_iter().flat_map(Spec::orderings);
-        space.orderings.extend(implied.filter(|(low, high)| ranges.contains_key(low) && ranges.contains_key(high)));
+        space.orderings.extend(spec.into_iter().flat_map(Spec::orderings));
+        let is_searched = |name: &String| space.dimensions.iter().any(|dimension| dimension.name == *name);
+        space.orderings.retain(|(low, high)| is_searched(low) && is_searched(high));
         if space.dimensions.is_empty() {
             return Err("there is nothing to search; name at least one parameter and its range".to_owned());
         }

@@ -41,6 +41,8 @@ fn every_networks_default_space_gives_specs_that_it_accepts() {
             }
             searched += 1;
             let tried = resolve(json!({}), Some(&spec)).and_then(|search| {
+                let again = SearchRequest::from(&search).resolve(Some(&spec), search.resources.clone(), 0)?;
+                assert_eq!(again.ranges(), search.ranges());
                 [0.0, 0.5, 1.0].into_iter().try_for_each(|position| {
                     let mut values = spec.values.clone();
                     for dimension in &search.searcher.space.dimensions {
@@ -96,6 +98,14 @@ fn a_models_settings_add_remove_and_override() {
         assert_eq!(spec.metrics(Some("kpi")), (vec!["val_accuracy".to_owned()], Goal::Max));
         assert!(spec.metrics(Some("loss")).0.contains(&"val_loss".to_owned()));
     });
+}
+
+#[test]
+fn a_space_as_it_is_shown_can_be_asked_for_again() {
+    let shown = |space: Value| json!(resolve(json!({"metric": "m", "space": space}), None).unwrap().ranges());
+    let space = shown(json!({"size": {"min": 20, "max": 40, "step": 32}}));
+    assert_eq!(space, json!({"size": {"options": [32]}}));
+    assert_eq!(shown(space.clone()), space);
 }
 
 #[test]
