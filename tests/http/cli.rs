@@ -183,6 +183,17 @@ async fn jobs_are_listed_explained_and_steered() {
 }
 
 #[tokio::test]
+async fn a_jobs_name_outranks_the_start_of_an_id_but_not_a_whole_one() {
+    let server = Server::start().await;
+    let first = server.submit(script("true")).await;
+    let (whole, start) = (id(&first), &id(&first)[..1]);
+    let named = server.submit(with(script("true"), json!({"name": start}))).await;
+    server.submit(with(script("true"), json!({"name": whole}))).await;
+    assert_eq!(run_json(&server, &format!("show {start}")).await["id"], named["id"]);
+    assert_eq!(run_json(&server, &format!("show {whole}")).await["id"], whole);
+}
+
+#[tokio::test]
 async fn an_upload_resumes_after_broken_connections_and_in_a_later_run() {
     let server = Server::start().await;
     let content = large_content(12);

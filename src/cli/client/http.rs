@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, header, redirect};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use url::{Host, Url};
 
@@ -57,13 +57,6 @@ impl From<reqwest::Error> for Interrupted {
     fn from(error: reqwest::Error) -> Self {
         Self(anyhow!(error).root_cause().to_string())
     }
-}
-
-/// Something with an id, which a user may name by the start of that id or by its name.
-#[derive(Deserialize)]
-struct Named {
-    id: String,
-    name: String,
 }
 
 impl Connection {
@@ -199,80 +192,8 @@ impl Client {
     pub fn note_progress(&self) {
         self.last_progress.set(Instant::now());
     }
-
-    pub async fn job_id(&self, wanted: &str) -> Result<String> {
-        for filter in ["id_prefix", "name"] {
-            let page = self.get("jobs", &[(filter, wanted.to_owned()), ("limit", "10".to_owned())]).await?;
-            let found: Vec<Named> = read(&page["jobs"])?;
-            if !found.is_empty() {
-                return choose(found, wanted, "job", "jobs");
-            }
-        }
-        choose(Vec::new(), wanted, "job", "jobs")
-    }
-
-    pub async fn dataset_id(&self, wanted: &str) -> Result<String> {
-        choose(read(&self.get("datasets", &[]).await?["datasets"])?, wanted, "dataset", "datasets")
-    }
-
-    pub async fn model_id(&self, wanted: &str) -> Result<String> {
-        choose(read(&self.get("models", &[]).await?["models"])?, wanted, "model", "models")
-    }
-
-    /// A user's model, or one of the catalogue's for this network.
-    pub async fn pretrained_id(&self, wanted: &str, network: &str) -> Result<String> {
-        let built_in = [("built_in", true.to_string()), ("network", network.to_owned())];
-        let mut known: Vec<Named> = read(&self.get("models", &built_in).await?["models"])?;
-        known.extend(read::<Vec<Named>>(&self.get("models", &[]).await?["models"])?);
-        choose(known, wanted, "model", "models --pretrained")
-    }
-
-    pub async fn user_id(&self, wanted: &str) -> Result<String> {
-        choose(read(&self.get("users", &[]).await?["users"])?, wanted, "user", "user list")
-    }
-
-    pub async fn key_id(&self, user: &str, wanted: &str) -> Result<String> {
-        choose(read(&self.get(&format!("users/{user}/keys"), &[]).await?["keys"])?, wanted, "key", "user keys")
-    }
 }
 
 pub fn read<T: DeserializeOwned>(reply: &Value) -> Result<T> {
     T::deserialize(reply).context("the server's reply is not what this taod expects; use one of the server's version")
-}
-
-/// A whole name outranks the start of an id, since names such as `ada` are also hexadecimal.
-fn choose(known: Vec<Named>, wanted: &str, thing: &str, lister: &str) -> Result<String> {
-    let mut found: Vec<_> = known.iter().filter(|one| one.name == wanted).collect();
-    if found.is_empty() {
-        found = known.iter().filter(|one| one.id.starts_with(&wanted.to_lowercase())).collect();
-    }
-    match found[..] {
-        _ if wanted.is_empty() => bail!("the {thing} is empty; give its id, the start of its id, or its name"),
-        [] => bail!("no {thing} has the id or name {wanted:?}; `taod {lister}` lists them"),
-        [only] => Ok(only.id.clone()),
-        _ => {
-            let lines: String =
-                found.iter().take(10).map(|one| format!("\n  {}  {}", one.id, printable(&one.name))).collect();
-            bail!("{wanted:?} fits more than one {thing}; give more of the id:{lines}")
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_name_or_a_unique_prefix_picks_one() {
-        let pick = |wanted| {
-            let known = [("ada1", "first"), ("ada2", "second"), ("b000", "ada1")];
-            let known = known.map(|(id, name)| Named { id: id.to_owned(), name: name.to_owned() });
-            choose(known.into(), wanted, "job", "jobs").map_err(|error| error.to_string())
-        };
-        assert_eq!(pick("ADA2").unwrap(), "ada2");
-        assert_eq!(pick("ada1").unwrap(), "b000");
-        assert!(pick("ad").unwrap_err().ends_with("\n  ada1  first\n  ada2  second"));
-        assert!(pick("c").unwrap_err().contains("`taod jobs` lists them"));
-        assert!(pick("").is_err());
-    }
 }

@@ -7,6 +7,7 @@ mod http;
 mod inventory;
 mod jobs;
 mod logs;
+mod names;
 mod output;
 mod pack;
 mod pools;
