@@ -38,6 +38,15 @@ pub struct Connection {
     json: bool,
 }
 
+/// The arguments of a command that shows something unless it is given a subcommand.
+#[derive(clap::Args)]
+pub struct Group<C: clap::Subcommand> {
+    #[command(subcommand)]
+    pub command: Option<C>,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
 pub struct Client {
     pub json: bool,
     http: reqwest::Client,

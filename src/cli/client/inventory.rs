@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    http::{Client, Connection, read},
+    http::{Client, Connection, Group, read},
     output::{ago, print_json, print_line, print_table, short_id},
 };
 use crate::domain::time::Timestamp;
@@ -23,21 +23,13 @@ pub struct Dataset {
     created_at: Timestamp,
 }
 
-#[derive(clap::Args)]
-pub struct DatasetArgs {
-    #[command(subcommand)]
-    command: Option<DatasetCommand>,
-    #[command(flatten)]
-    connection: Connection,
-}
-
 #[derive(clap::Subcommand)]
-enum DatasetCommand {
+pub enum DatasetCommand {
     /// Delete a dataset that nothing uses, with its files
     Delete { dataset: String },
 }
 
-pub async fn datasets(args: DatasetArgs) -> Result<()> {
+pub async fn datasets(args: Group<DatasetCommand>) -> Result<()> {
     let client = args.connection.open()?;
     if let Some(DatasetCommand::Delete { dataset }) = args.command {
         return delete(&client, "datasets", &client.dataset_id(&dataset).await?).await;

@@ -9,13 +9,10 @@ use serde_json::{Map, Value, json};
 
 use super::{
     http::{Client, Connection, read},
-    output::{ago, columns, number, print_json, print_line, print_table, remark, short_id, span},
-    submit::{Assignment, assign},
+    output::{ago, columns, number, print_json, print_line, print_table, remark, shell_words, short_id, span},
+    spec::{Assignment, assign},
 };
-use crate::{
-    domain::{failure::Failure, lifecycle::State, time::Timestamp},
-    executor::runtime::shell_quote,
-};
+use crate::domain::{failure::Failure, lifecycle::State, time::Timestamp};
 
 const LARGEST_PAGE: usize = 1000;
 
@@ -165,12 +162,6 @@ impl Job {
         };
         facts.into_iter().filter_map(row).collect()
     }
-}
-
-pub fn shell_words(argv: &[String]) -> String {
-    let is_plain =
-        |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "_-+=/.,:@%".contains(c));
-    argv.iter().map(|word| if is_plain(word) { word.clone() } else { shell_quote(word) }).collect::<Vec<_>>().join(" ")
 }
 
 #[derive(clap::Args)]

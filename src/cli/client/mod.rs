@@ -11,11 +11,14 @@ mod names;
 mod output;
 mod pack;
 mod pools;
+mod spec;
 mod submit;
 mod upload;
 mod users;
 
 use std::{io, process::ExitCode};
+
+use self::http::Group;
 
 /// As if SIGPIPE had ended the process, which Rust's runtime prevents.
 const BROKEN_PIPE: u8 = 141;
@@ -43,13 +46,13 @@ pub enum Command {
     /// Download a job's results, or a dataset
     Download(download::Args),
     /// List or delete datasets
-    Datasets(inventory::DatasetArgs),
+    Datasets(Group<inventory::DatasetCommand>),
     /// List, create or delete models
     Models(inventory::ModelArgs),
     /// Show the pools, their GPUs and who holds each; drain them
-    Pools(pools::Args),
-    /// Manage users and keys, and show GPU use
-    User(users::Args),
+    Pools(Group<pools::Command>),
+    /// Show who you are; manage users and keys, and show GPU use
+    User(Group<users::Command>),
 }
 
 pub async fn run(command: Command) -> anyhow::Result<ExitCode> {

@@ -9,7 +9,7 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::Value;
 
-use crate::domain::time::Timestamp;
+use crate::{domain::time::Timestamp, executor::runtime::shell_quote};
 
 pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
@@ -51,6 +51,12 @@ pub fn columns(rows: &[Vec<String>]) -> String {
 
 pub fn short_id(id: &str) -> String {
     id.chars().take(8).collect()
+}
+
+pub fn shell_words(argv: &[String]) -> String {
+    let is_plain =
+        |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "_-+=/.,:@%".contains(c));
+    argv.iter().map(|word| if is_plain(word) { word.clone() } else { shell_quote(word) }).collect::<Vec<_>>().join(" ")
 }
 
 pub fn span(duration: Duration) -> String {

@@ -8,20 +8,12 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    http::{Connection, read},
+    http::{Group, read},
     output::{print_json, print_line, print_table, short_id},
 };
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    command: Option<Command>,
-    #[command(flatten)]
-    connection: Connection,
-}
-
 #[derive(clap::Subcommand)]
-enum Command {
+pub enum Command {
     /// Start nothing new on a pool, or on one of its GPUs; what is running goes on
     Drain {
         pool: String,
@@ -64,7 +56,7 @@ struct Device {
     drained: Option<String>,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: Group<Command>) -> Result<()> {
     let client = args.connection.open()?;
     let order = args.command.map(|command| match command {
         Command::Drain { pool, device, reason } => {

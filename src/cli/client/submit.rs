@@ -4,24 +4,24 @@ use std::{
     collections::BTreeMap,
     env, fs,
     io::{self, Write},
-    path::{Component, Path, PathBuf},
+    path::{Component, PathBuf},
     process::ExitCode,
-    str::FromStr,
 };
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::ArgGroup;
 use reqwest::Method;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::{
     http::{Client, Connection, read},
-    jobs::{Job, shell_words},
+    jobs::Job,
     logs,
-    output::{print_json, print_line, remark, short_id},
+    output::{print_json, print_line, remark, shell_words, short_id},
     pack,
+    spec::{Assignment, assign, read_document, read_text},
 };
-use crate::{catalog, domain::lifecycle::State, storage};
+use crate::domain::lifecycle::State;
 
 const INTERRUPTED: u8 = 130;
 /// The server takes no larger request.
@@ -226,37 +226,6 @@ fn print_plan(plan: &Value) -> Result<()> {
     Ok(())
 }
 
-/// `KEY=VALUE`, where the key is a dotted path into a spec.
-#[derive(Clone)]
-pub struct Assignment {
-    key: String,
-    value: Value,
-}
-
-impl FromStr for Assignment {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parts = text.split_once('=').filter(|(key, _)| !key.split('.').any(str::is_empty));
-        let (key, value) = parts.ok_or("write it as KEY=VALUE, such as train.num_epochs=10")?;
-        let value = serde_json::from_str(value).unwrap_or_else(|_| match value {
-            // As Python writes them.
-            "True" | "False" => (value == "True").into(),
-            _ if value.starts_with('.') => value.parse::<f64>().map_or(value.into(), Into::into),
-            _ => value.into(),
-        });
-        Ok(Self { key: key.to_owned(), value })
-    }
-}
-
-pub fn assign(spec: Map<String, Value>, assignments: &[Assignment]) -> Value {
-    let mut spec = spec.into();
-    for Assignment { key, value } in assignments {
-        catalog::path::set(&mut spec, key, value.clone());
-    }
-    spec
-}
-
 fn variable(text: &str) -> Result<(String, String)> {
     match text.split_once('=') {
         Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
@@ -273,21 +242,6 @@ fn seconds(text: &str) -> Result<f64, &'static str> {
         units.iter().find_map(|(suffix, unit)| Some((text.strip_suffix(*suffix)?, *unit))).unwrap_or((text, 1.0));
     let seconds = amount.parse::<f64>().ok().map(|amount| amount * unit).filter(|seconds| seconds.is_finite());
     seconds.ok_or("write it like 90s, 30m, 12h or 2d")
-}
-
-fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    storage::text::decode(&bytes).map_err(|why| anyhow!("{}: {why}", path.display()))
-}
-
-fn read_document(path: &Path) -> Result<Map<String, Value>> {
-    let text = read_text(path)?;
-    let document = serde_json::from_str(&text).or_else(|_| serde_saphyr::from_str(&text));
-    match document.map_err(|why| anyhow!("{} is neither YAML nor JSON: {why}", path.display()))? {
-        Value::Object(fields) => Ok(fields),
-        Value::Null => Ok(Map::new()),
-        _ => bail!("{} must hold keys and values; send a spec of any other form with --spec-text", path.display()),
-    }
 }
 
 /// A path below the current folder keeps its place, so that the command can name it as it would here.
@@ -320,26 +274,6 @@ fn read_files(paths: &[PathBuf]) -> Result<BTreeMap<String, String>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn assignments_are_typed_and_override_the_file() {
-        let set = [
-            "train.lr=1e-3",
-            "train.decay=.5",
-            "a.on=True",
-            "a.name=resnet18",
-            "a.list=[1,2]",
-            "a.text=\"7\"",
-            "a.eq=x=y",
-        ];
-        let file = json!({ "train": { "lr": 1, "seed": 2 } }).as_object().unwrap().clone();
-        let expected = json!({
-            "train": { "lr": 0.001, "seed": 2, "decay": 0.5 },
-            "a": { "on": true, "name": "resnet18", "list": [1, 2], "text": "7", "eq": "x=y" },
-        });
-        assert_eq!(assign(file, &set.map(|text| text.parse().unwrap())), expected);
-        assert!("train..lr=1".parse::<Assignment>().is_err());
-    }
 
     #[test]
     fn times_take_a_unit() {

@@ -6,22 +6,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    http::{Client, Connection, read},
+    http::{Client, Group, read},
     output::{ago, print_json, print_line, print_table, remark, short_id},
 };
 use crate::domain::time::Timestamp;
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// With none, shows who you are
-    #[command(subcommand)]
-    command: Option<Command>,
-    #[command(flatten)]
-    connection: Connection,
-}
-
 #[derive(clap::Subcommand)]
-enum Command {
+pub enum Command {
     /// List the users
     List,
     /// Create a user, and print their key
@@ -70,7 +61,7 @@ enum Command {
 }
 
 #[derive(clap::Args)]
-struct Rights {
+pub struct Rights {
     /// May see and change everything
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     admin: Option<bool>,
@@ -133,7 +124,7 @@ struct Usage {
 
 type Printer = fn(&Value) -> Result<()>;
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: Group<Command>) -> Result<()> {
     let client = args.connection.open()?;
     let (reply, print) = ask(&client, args.command).await?;
     if client.json { print_json(&reply) } else { print(&reply) }
