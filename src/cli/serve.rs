@@ -14,7 +14,7 @@ pub struct Args {
     #[command(flatten)]
     site: SiteArgs,
     /// Write the server's own log as JSON lines
-    #[arg(long, env = "TAOD_LOG_JSON")]
+    #[arg(long, env = "TAOD_LOG_JSON", value_parser = clap::builder::BoolishValueParser::new())]
     log_json: bool,
 }
 

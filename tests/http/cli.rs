@@ -296,3 +296,12 @@ async fn a_new_user_is_told_what_is_missing() {
     server.kill();
     fails(&mut taod(&server, "jobs"), "taod serve").await;
 }
+
+#[tokio::test]
+async fn the_servers_log_is_json_when_its_variable_is_1() {
+    let server = Site::new("").await.env("TAOD_LOG_JSON", 1).start().await;
+    server.post("datasets", json!({})).await.json();
+    let output = server.site.output();
+    let line = output.lines().find(|line| line.contains("answered")).unwrap();
+    assert_eq!(serde_json::from_str::<Value>(line).unwrap()["fields"]["status"], 201);
+}
