@@ -25,6 +25,7 @@ CREATE TABLE keys (
     traded_for TEXT REFERENCES keys,
     tao_release TEXT,
     created_at BIGINT NOT NULL,
+    expires_at BIGINT,
     revoked_at BIGINT
 );
 CREATE INDEX keys_by_user ON keys (user_id);

@@ -4,13 +4,15 @@
 //! So a request that changes anything must also carry a header of our own, which a page of another origin can only
 //! send with the server's leave (CORS), and the server never gives that.
 
+use std::time::Duration;
+
 use axum::http::{HeaderMap, Method, header};
 
 use crate::service::{Error, Result};
 
 const NAME: &str = "taod_session";
 const PROOF_HEADER: &str = "x-taod-dashboard";
-const LIFETIME_SECONDS: u32 = 30 * 24 * 3600;
+pub const LIFETIME: Duration = Duration::from_hours(30 * 24);
 
 pub fn token(headers: &HeaderMap) -> Option<&str> {
     let lines = headers.get_all(header::COOKIE).into_iter();
@@ -33,6 +35,6 @@ pub fn require_own_page(method: &Method, headers: &HeaderMap) -> Result<()> {
 pub fn set(token: Option<&str>, request: &HeaderMap) -> String {
     // The page's own origin, since TLS may end at a proxy.
     let is_https = request.get(header::ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
-    let (lifetime, secure) = (token.map_or(0, |_| LIFETIME_SECONDS), if is_https { "; Secure" } else { "" });
+    let (lifetime, secure) = (token.map_or(0, |_| LIFETIME.as_secs()), if is_https { "; Secure" } else { "" });
     format!("{NAME}={}; Max-Age={lifetime}; HttpOnly; SameSite=Strict{secure}", token.unwrap_or_default())
 }

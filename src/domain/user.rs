@@ -62,4 +62,6 @@ pub struct Caller {
     pub key: KeyId,
     /// The TAO release that the client implied when it logged in.
     pub release: Option<String>,
+    /// Of a token that does not last as long as its key.
+    pub expires_at: Option<Timestamp>,
 }

@@ -1,6 +1,10 @@
 //! Accounts, keys and logins.
 
-use std::{net::IpAddr, sync::PoisonError, time::Instant};
+use std::{
+    net::IpAddr,
+    sync::PoisonError,
+    time::{Duration, Instant},
+};
 
 use serde::{Deserialize, Deserializer};
 use sha2::{Digest, Sha256};
@@ -108,6 +112,9 @@ impl Service {
             guesses().failed(from, &hash, Instant::now());
             return Err(Error::Unauthorized("the key is unknown or revoked, or its user is disabled".to_owned()));
         };
+        if caller.expires_at.is_some_and(|at| at < Timestamp::now()) {
+            return Err(Error::Unauthorized("the login has expired; sign in again".to_owned()));
+        }
         guesses().worked(&hash);
         Ok(caller)
     }
@@ -117,12 +124,21 @@ impl Service {
         let user = self.store.read().await?.user_named(name).await?.filter(|user| !user.disabled);
         let missing =
             || Error::Unauthorized(format!("send a key: `anonymous_user` {name:?} does not exist or is disabled"));
-        Ok(Caller { user: user.ok_or_else(missing)?, key: KeyId(uuid::Uuid::nil()), release: None })
+        Ok(Caller { user: user.ok_or_else(missing)?, key: KeyId(uuid::Uuid::nil()), release: None, expires_at: None })
     }
 
-    /// Trades a key for a token that lasts as long as the key. Earlier tokens keep working.
-    pub async fn login(&self, key: &str, from: IpAddr, release: Option<String>) -> Result<(User, Secret)> {
-        let caller = Caller { release, ..self.authenticate(key, from).await? };
+    /// Trades a key for a token that lasts as long as the key, and no longer than `lifetime`. Earlier tokens keep working.
+    pub async fn login(
+        &self,
+        key: &str,
+        from: IpAddr,
+        release: Option<String>,
+        lifetime: Option<Duration>,
+    ) -> Result<(User, Secret)> {
+        let caller = self.authenticate(key, from).await?;
+        let expires_at =
+            lifetime.map(|lifetime| Timestamp::now() + lifetime).into_iter().chain(caller.expires_at).min();
+        let caller = Caller { release, expires_at, ..caller };
         let token = random_secret();
         let mut session = self.store.write().await?;
         session.insert_token(&caller, &hash(token.expose())).await?;

@@ -66,11 +66,14 @@ impl Session {
         .await
     }
 
+    /// Also forgets the user's expired ones.
     pub async fn insert_token(&mut self, caller: &Caller, hash: &str) -> Result<()> {
+        let now = Timestamp::now();
+        self.run("DELETE FROM keys WHERE user_id = $1 AND expires_at < $2", args![caller.user.id, now]).await?;
         self.run(
-            "INSERT INTO keys (id, user_id, hash, name, traded_for, tao_release, created_at)
-             VALUES ($1, $2, $3, 'login', $4, $5, $6)",
-            args![KeyId::random(), caller.user.id, hash, caller.key, caller.release, Timestamp::now()],
+            "INSERT INTO keys (id, user_id, hash, name, traded_for, tao_release, created_at, expires_at)
+             VALUES ($1, $2, $3, 'login', $4, $5, $6, $7)",
+            args![KeyId::random(), caller.user.id, hash, caller.key, caller.release, now, caller.expires_at],
         )
         .await
     }
@@ -82,12 +85,15 @@ impl Session {
     /// A token works only while the key that it was traded for does.
     pub async fn caller(&mut self, hash: &str) -> Result<Option<Caller>> {
         self.first(
-            "SELECT users.*, root.id AS key_id, shown.tao_release FROM keys shown
+            "SELECT users.*, root.id AS key_id, shown.tao_release, shown.expires_at FROM keys shown
              JOIN keys root ON root.id = COALESCE(shown.traded_for, shown.id)
              JOIN users ON users.id = shown.user_id
              WHERE shown.hash = $1 AND shown.revoked_at IS NULL AND root.revoked_at IS NULL AND users.disabled = 0",
             args![hash],
-            |row| Ok(Caller { user: user(row)?, key: row.get("key_id")?, release: row.optional("tao_release")? }),
+            |row| {
+                let (release, expires_at) = (row.optional("tao_release")?, row.optional("expires_at")?);
+                Ok(Caller { user: user(row)?, key: row.get("key_id")?, release, expires_at })
+            },
         )
         .await
     }

@@ -52,6 +52,21 @@ async fn signing_out_or_revoking_the_key_ends_a_session() {
 }
 
 #[tokio::test]
+async fn a_session_expires_and_so_does_a_token_that_it_was_traded_for() {
+    let mut server = Server::start().await;
+    let log_in =
+        async |key: &str| server.post("/api/v1/login", json!({"ngc_api_key": key})).await.json()["token"].clone();
+    let cookie = sign_in(&server).await;
+    let (traded, lasting) = (log_in(cookie.rsplit('=').next().unwrap()).await, log_in(ADMIN_KEY).await);
+    server.kill();
+    server.site.execute("UPDATE keys SET expires_at = expires_at - 2600000000000").await;
+    server.restart().await;
+    with_cookie(&server, &cookie, Method::GET, "me", &[]).await.refused(401, &["expired"]);
+    server.with_key(id(&traded)).get("me").await.refused(401, &["expired"]);
+    server.with_key(id(&lasting)).get("me").await.json();
+}
+
+#[tokio::test]
 async fn the_cookie_of_an_https_page_is_never_sent_in_the_clear() {
     let server = Server::start().await;
     let reply = Reply::to(server.request(Method::POST, "session").header("origin", "https://taod.example")).await;

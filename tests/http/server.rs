@@ -1,7 +1,5 @@
 //! Starting, stopping and refusing to start.
 
-use sqlx::Connection;
-
 use crate::support::*;
 
 const FROM_THE_FUTURE: &str = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time)
@@ -39,16 +37,7 @@ async fn a_database_from_a_newer_version_is_refused_untouched() {
     let mut server = Server::start().await;
     assert!(server.terminate().await);
     let file = server.site.path("state/taod.db");
-    match &server.site.database {
-        Some(url) => drop(
-            sqlx::query(FROM_THE_FUTURE).execute(&mut sqlx::PgConnection::connect(url).await.unwrap()).await.unwrap(),
-        ),
-        None => {
-            let mut connection = sqlx::SqliteConnection::connect(file.to_str().unwrap()).await.unwrap();
-            sqlx::query(FROM_THE_FUTURE).execute(&mut connection).await.unwrap();
-            connection.close().await.unwrap();
-        }
-    }
+    server.site.execute(FROM_THE_FUTURE).await;
     let before = std::fs::read(&file).ok();
     assert!(server.site.refusal().contains("newer taod (format version 9999)"));
     assert_eq!(std::fs::read(&file).ok(), before);

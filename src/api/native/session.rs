@@ -23,7 +23,8 @@ pub async fn sign_in(
     extensions: axum::http::Extensions,
     headers: HeaderMap,
 ) -> Result<impl IntoResponse> {
-    let (user, token) = service.login(bearer(&headers).ok_or_else(no_key)?, peer(&extensions), None).await?;
+    let key = bearer(&headers).ok_or_else(no_key)?;
+    let (user, token) = service.login(key, peer(&extensions), None, Some(cookie::LIFETIME)).await?;
     Ok(([(header::SET_COOKIE, cookie::set(Some(token.expose()), &headers))], Json(user)))
 }
 

@@ -34,7 +34,7 @@ pub struct Identity {
 }
 
 async fn identity(service: &Service, key: &str, from: IpAddr, release: Option<String>) -> Result<Identity> {
-    let (user, token) = service.login(key, from, release).await?;
+    let (user, token) = service.login(key, from, release, None).await?;
     Ok(Identity { user_id: user.id, token: token.expose().to_owned(), user_name: user.name, user_email: "" })
 }
 

@@ -74,6 +74,17 @@ impl Site {
         command
     }
 
+    /// Changes the database behind a stopped server's back.
+    pub async fn execute(&self, sql: &'static str) {
+        if let Some(url) = &self.database {
+            sqlx::query(sql).execute(&mut sqlx::PgConnection::connect(url).await.unwrap()).await.unwrap();
+            return;
+        }
+        let mut sqlite = sqlx::SqliteConnection::connect(self.path("state/taod.db").to_str().unwrap()).await.unwrap();
+        sqlx::query(sql).execute(&mut sqlite).await.unwrap();
+        sqlite.close().await.unwrap();
+    }
+
     /// What the server says when it will not start.
     pub fn refusal(&self) -> String {
         let output = self.command().output().unwrap();
