@@ -163,7 +163,7 @@ impl Service {
     }
 
     /// A request that would run the same work again as a new job.
-    pub async fn request_like(&self, job: &Job) -> Result<JobRequest> {
+    pub async fn request_like(&self, caller: &Caller, job: &Job) -> Result<JobRequest> {
         let Work { task, env, stop_grace } = self.stored_work(job.id).await?;
         let task = match (task, job.subject) {
             (Task::Action(task), Some(subject)) => {
@@ -171,6 +171,10 @@ impl Service {
                 TaskRequest::Action { subject, action: task.action, spec, spec_text: task.spec_text }
             }
             (Task::Action(_), None) => return Err(Error::missing("model or dataset of job", job.id)),
+            // The copy would be the caller's, and with it the owner's secrets and the caller's rights.
+            (Task::Command(_), _) if caller.user.id != job.owner => {
+                return Err(Error::Forbidden("only its owner may retry a command; resume it instead".to_owned()));
+            }
             (Task::Command(command), _) => TaskRequest::Command(command),
         };
         let resources = search::as_launched(job.clone()).resources;

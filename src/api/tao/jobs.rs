@@ -175,7 +175,7 @@ pub async fn retry(call: Call) -> Result<Response> {
             job.status.state.name()
         )));
     }
-    let mut request = call.service.request_like(&job).await?;
+    let mut request = call.service.request_like(&call.caller, &job).await?;
     request.name = Some(format!("{} Retry", job.name));
     let copy = call.service.submit(&call.caller, request, None).await?;
     if call.dialect == Dialect::V2 { created(JobView::whole(&call, copy).await?) } else { created(copy.id) }

@@ -212,3 +212,13 @@ async fn later_dialects_pause_retry_and_place_jobs() {
     let copy = server.job(&copy).await;
     assert_eq!([&copy["pool"], &copy["name"]], ["b", "classification_pyt train Retry"]);
 }
+
+#[tokio::test]
+async fn an_admin_cannot_take_over_a_commands_secrets_by_retrying_it() {
+    let server = Server::start().await;
+    let user = server.new_user("user", json!({"trusted": true})).await;
+    let job = user.reaches(&user.submit(with(script("false"), json!({"env": {"A": "secret"}}))).await, "failed").await;
+    let retry = format!("jobs/{}:retry", id(&job));
+    Tao::v2(&server).post(&retry, Value::Null).await.refused(403, &["only its owner"]);
+    Tao::v2(&user).post(&retry, Value::Null).await.json();
+}
