@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Error, Result, Service, check_about, require_deletable, require_owner, scope};
+use super::{
+    Error, Result, Service, SourceRequest, check_about, require_deletable, require_owner, scope, sources::pull_anew,
+};
 use crate::{
     catalog,
     domain::{
@@ -129,15 +131,21 @@ impl Service {
         classes.await
     }
 
+    /// A new source is pulled, and then replaces the dataset's files.
     pub async fn update_dataset(
-        &self,
+        self: &Arc<Self>,
         caller: &Caller,
         id: DatasetId,
+        source: Option<SourceRequest>,
         edit: impl FnOnce(&mut Dataset) -> Result<()> + Send,
     ) -> Result<Dataset> {
+        require_owner(caller, self.dataset(caller, id).await?.owner, "dataset")?;
+        let source = match source {
+            Some(request) => Some(self.resolve_source(caller, request).await?),
+            None => None,
+        };
         let mut session = self.store.write().await?;
         let before = visible(caller, id, session.lock_dataset(id).await?)?;
-        require_owner(caller, before.owner, "dataset")?;
         let mut dataset = Dataset { updated_at: Timestamp::now(), ..before.clone() };
         edit(&mut dataset)?;
         if (&dataset.kind, &dataset.format, &dataset.release) != (&before.kind, &before.format, &before.release) {
@@ -146,6 +154,9 @@ impl Service {
             ));
         }
         check_about(caller, &dataset.about, before.about.public)?;
+        if source.is_some() {
+            return pull_anew(session, &before, Dataset { source, ..dataset }).await;
+        }
         session.save_dataset(&dataset).await?;
         session.commit().await?;
         Ok(dataset)

@@ -75,34 +75,12 @@ impl Service {
         }
     }
 
-    /// Pulls again, from a new source if one is given. Once that has succeeded, it replaces the dataset's files.
-    pub async fn pull_dataset(
-        self: &Arc<Self>,
-        caller: &Caller,
-        id: DatasetId,
-        request: Option<SourceRequest>,
-    ) -> Result<Dataset> {
-        require_owner(caller, self.dataset(caller, id).await?.owner, "dataset")?;
-        let source = match request {
-            Some(request) => Some(self.resolve_source(caller, request).await?),
-            None => None,
-        };
+    /// Pulls again. Once that has succeeded, it replaces the dataset's files.
+    pub async fn pull_dataset(&self, caller: &Caller, id: DatasetId) -> Result<Dataset> {
         let mut session = self.store.write().await?;
         let before = visible(caller, id, session.lock_dataset(id).await?)?;
-        let source = source.or(before.source.clone());
-        let dataset = Dataset { source, updated_at: Timestamp::now(), ..before.clone() };
-        let obstacle = if dataset.source.is_none() {
-            "the dataset has no source; give one"
-        } else if before.filled && before.in_place().is_some() != dataset.in_place().is_some() {
-            "a dataset cannot change between a copy and a folder used in place; create a new dataset"
-        } else if session.dataset_has_uploads(id).await? {
-            "an upload to the dataset is under way; wait for it to end"
-        } else if session.dataset_has_live_jobs(id).await? {
-            "a running job uses this dataset; wait for it to end, or create a new dataset"
-        } else {
-            return begin_pull(session, dataset).await;
-        };
-        Err(Error::Conflict(obstacle.to_owned()))
+        require_owner(caller, before.owner, "dataset")?;
+        pull_anew(session, &before, Dataset { updated_at: Timestamp::now(), ..before.clone() }).await
     }
 
     /// Why no job can use the dataset. Blocks.
@@ -143,7 +121,7 @@ impl Service {
         begin_pull(session, dataset).await
     }
 
-    async fn resolve_source(self: &Arc<Self>, caller: &Caller, request: SourceRequest) -> Result<Source> {
+    pub(super) async fn resolve_source(self: &Arc<Self>, caller: &Caller, request: SourceRequest) -> Result<Source> {
         let SourceRequest { uri, workspace, unpack, check } = request;
         let workspace = match workspace {
             Some(id) => Some(self.workspace(caller, id).await.map_err(|error| error.in_field("workspace"))?),
@@ -206,6 +184,22 @@ fn in_bucket(workspace: WorkspaceId, provider: Provider, bucket: &str, path: &st
         check_relative_name(&path).map_err(Error::Invalid)?;
     }
     Ok(Place::Bucket { workspace, provider, bucket: bucket.to_owned(), path })
+}
+
+/// The dataset must be locked.
+pub(super) async fn pull_anew(mut session: Session, before: &Dataset, dataset: Dataset) -> Result<Dataset> {
+    let obstacle = if dataset.source.is_none() {
+        "the dataset has no source; give one"
+    } else if before.filled && before.in_place().is_some() != dataset.in_place().is_some() {
+        "a dataset cannot change between a copy and a folder used in place; create a new dataset"
+    } else if session.dataset_has_uploads(dataset.id).await? {
+        "an upload to the dataset is under way; wait for it to end"
+    } else if session.dataset_has_live_jobs(dataset.id).await? {
+        "a running job uses this dataset; wait for it to end, or create a new dataset"
+    } else {
+        return begin_pull(session, dataset).await;
+    };
+    Err(Error::Conflict(obstacle.to_owned()))
 }
 
 async fn begin_pull(mut session: Session, dataset: Dataset) -> Result<Dataset> {

@@ -255,6 +255,8 @@ async fn a_folder_is_used_in_place_and_never_changed() {
     assert_eq!(server.log(&job).await.trim(), folder.to_str().unwrap());
     let path = format!("datasets/{}", id(&dataset));
     assert_eq!(server.get(&format!("{path}/files/classes.txt")).await.text(), "cat\ndog\n");
+    server.patch(&path, json!({"name": "renamed", "source": "/"})).await.refused(400, &["dataset_roots"]);
+    assert_eq!(server.get(&path).await.json(), dataset);
     server.upload(&dataset, tar_gz(&[("classes.txt", "changed")])).await.refused(409, &["read-only"]);
     server.delete(&path).await.json();
     assert_eq!(fs::read_to_string(folder.join("classes.txt")).unwrap(), "cat\ndog\n");

@@ -188,25 +188,21 @@ pub async fn update(
     JsonBody(mut fields): JsonBody<DatasetFields>,
 ) -> Result<Json<DatasetView>> {
     let source = fields.take_source()?;
-    let updated = service.update_dataset(&caller, id, |dataset| {
+    let updated = service.update_dataset(&caller, id, source, |dataset| {
         let [kind, format, release] = fields.apply(&mut dataset.about);
         set(&mut dataset.kind, kind);
         set(&mut dataset.format, format);
         set(&mut dataset.release, release);
         Ok(())
     });
-    let mut dataset = updated.await?;
-    if source.is_some() {
-        dataset = service.pull_dataset(&caller, id, source).await?;
-    }
-    Ok(Json(view(&service, &caller, dataset)))
+    Ok(Json(view(&service, &caller, updated.await?)))
 }
 
 /// Pull a dataset from its source again, in the background
 #[utoipa::path(post, path = "/taod/v1/datasets/{id}/pull", tag = "datasets", params(("id" = DatasetId, Path)),
     responses((status = 200, body = DatasetView)))]
 pub async fn pull(State(service): App, caller: Caller, Path(id): Path<DatasetId>) -> Result<Json<DatasetView>> {
-    Ok(Json(view(&service, &caller, service.pull_dataset(&caller, id, None).await?)))
+    Ok(Json(view(&service, &caller, service.pull_dataset(&caller, id).await?)))
 }
 
 /// Delete a dataset that nothing uses, with its files and its own jobs

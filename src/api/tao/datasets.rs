@@ -210,18 +210,15 @@ pub async fn show(call: Call) -> Result<Response> {
 
 pub async fn update(mut call: Call) -> Result<Response> {
     let mut fields: DatasetFields = call.json().await?;
-    let mut source = None;
+    let current = call.service.dataset(&call.caller, call.id("dataset")?).await?;
+    let source = fields.source(current.source.as_ref());
     let edit = |dataset: &mut Dataset| {
-        source = fields.source(dataset.source.as_ref());
         set(&mut dataset.kind, fields.kind.take());
         set(&mut dataset.format, fields.format.take());
         fields.describe(&mut dataset.about);
         Ok(())
     };
-    let mut dataset = call.service.update_dataset(&call.caller, call.id("dataset")?, edit).await?;
-    if source.is_some() {
-        dataset = call.service.pull_dataset(&call.caller, dataset.id, source).await?;
-    }
+    let dataset = call.service.update_dataset(&call.caller, current.id, source, edit).await?;
     ok(DatasetView::with_jobs(&call, dataset).await?)
 }
 
