@@ -7,6 +7,8 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from contract import Contract
 from harness import DEADLINE, wait_for
 
@@ -56,6 +58,12 @@ def wait_until_slurm_is_empty():
     finally:
         # One test's leftovers must not fail the next.
         slurm("scancel", "--partition=gpu")
+
+
+@pytest.fixture(autouse=True)
+def no_slurm_job_is_left_behind():
+    yield
+    wait_until_slurm_is_empty()
 
 
 def attempt_folders(server, job):

@@ -19,6 +19,7 @@ from slurm_site import (
     attempt_folders,
     config,
     live_jobs,
+    no_slurm_job_is_left_behind,  # noqa: F401 (a fixture for every test)
     slurm,
     slurm_id,
     times_submitted,
@@ -45,12 +46,6 @@ fi
 echo "Welcome to the login node"
 run "$@"
 """
-
-
-@pytest.fixture(autouse=True)
-def no_slurm_job_is_left_behind():
-    yield
-    wait_until_slurm_is_empty()
 
 
 @pytest.fixture

@@ -17,20 +17,14 @@ from slurm_site import (
     attempt_folders,
     config,
     live_jobs,
+    no_slurm_job_is_left_behind,  # noqa: F401 (a fixture for every test)
     slurm,
     slurm_id,
     stopped,
     times_submitted,
-    wait_until_slurm_is_empty,
 )
 
 COUNT_RUNS = 'echo once >>"runs-$TAOD_NODE_RANK"'
-
-
-@pytest.fixture(autouse=True)
-def no_slurm_job_is_left_behind():
-    yield
-    wait_until_slurm_is_empty()
 
 
 @pytest.fixture(scope="module")

@@ -3,15 +3,9 @@
 #
 #   env=$(azurite.sh up DIR) && eval "$env"    # exports AZURE_ENDPOINT, AZURE_ACCOUNT and AZURE_KEY
 #   azurite.sh down DIR
-set -euo pipefail
 usage="usage: $0 up|down DIR"
-action=${1:?$usage}
-dir=$(realpath -m "${2:?$usage}")
-
-# shellcheck source=tests/real/tools.sh
-source "$(dirname "$0")/../tools.sh"
-# shellcheck source=tests/real/daemons.sh
-source "$(dirname "$0")/../daemons.sh"
+# shellcheck source=tests/real/rig.sh
+source "$(dirname "$0")/../rig.sh"
 
 install_with_npm() { npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$@"; }
 
@@ -21,7 +15,7 @@ up() {
   # Later versions need Node.js 22.
   tools=$(install_once azurite install_with_npm azurite@3.35.0)
   mkdir -p "$dir/data"
-  port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+  port=$(free_port)
   key=$(head -c 32 /dev/urandom | base64)
   spawn azurite env -i HOME="$dir" PATH="$PATH" AZURITE_ACCOUNTS="$account:$key" \
     node "$tools/node_modules/azurite/dist/src/blob/main.js" --disableTelemetry --skipApiVersionCheck --silent \

@@ -7,17 +7,11 @@
 #   containers.sh stop|start DIR                 # the engine alone; its containers run on
 #
 # It makes no bridge and no firewall rule, so a container has only its own loopback. Keep DIR short: it holds sockets.
-set -euo pipefail
 usage="usage: $0 up|down|stop|start DIR"
-action=${1:?$usage}
-dir=$(realpath -m "${2:?$usage}")
+# shellcheck source=tests/real/rig.sh
+source "$(dirname "$0")/../rig.sh"
 export DOCKER_HOST=unix://$dir/docker.sock DOCKER_CONFIG=$dir/client PATH=$PATH:/usr/sbin
 unset DOCKER_CONTEXT DOCKER_TLS_VERIFY
-
-# shellcheck source=tests/real/tools.sh
-source "$(dirname "$0")/../tools.sh"
-# shellcheck source=tests/real/daemons.sh
-source "$(dirname "$0")/../daemons.sh"
 
 answers() { docker version >/dev/null 2>&1; }
 

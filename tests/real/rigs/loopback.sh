@@ -3,13 +3,9 @@
 #
 #   env=$(loopback.sh up DIR) && eval "$env"    # exports LOOPBACK_EXEC, a prefix for commands
 #   loopback.sh down DIR
-set -euo pipefail
 usage="usage: $0 up|down DIR"
-action=${1:?$usage}
-dir=$(realpath -m "${2:?$usage}")
-
-# shellcheck source=tests/real/tools.sh
-source "$(dirname "$0")/../tools.sh"
+# shellcheck source=tests/real/rig.sh
+source "$(dirname "$0")/../rig.sh"
 
 up() {
   local holder

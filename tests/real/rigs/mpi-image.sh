@@ -4,14 +4,10 @@
 #
 #   env=$(mpi-image.sh up DIR) && eval "$env"    # exports RIG_APPTAINER_BIN, RIG_MPI_{ROOTFS,SIF,BINDS}
 #   mpi-image.sh down DIR
-set -euo pipefail
 usage="usage: $0 up|down DIR"
-action=${1:?$usage}
-dir=$(realpath -m "${2:?$usage}")
+# shellcheck source=tests/real/rig.sh
+source "$(dirname "$0")/../rig.sh"
 here=$(dirname "$0")
-
-# shellcheck source=tests/real/tools.sh
-source "$here/../tools.sh"
 
 up() {
   local apptainer root=$dir/rootfs folder

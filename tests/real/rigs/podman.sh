@@ -4,14 +4,10 @@
 #
 #   env=$(podman.sh up DIR) && eval "$env"   # exports CONTAINERS_CONF and CONTAINERS_STORAGE_CONF
 #   podman.sh down DIR
-set -euo pipefail
 usage="usage: $0 up|down DIR"
-action=${1:?$usage}
-dir=$(realpath -m "${2:?$usage}")
+# shellcheck source=tests/real/rig.sh
+source "$(dirname "$0")/../rig.sh"
 export CONTAINERS_CONF=$dir/containers.conf CONTAINERS_STORAGE_CONF=$dir/storage.conf
-
-# shellcheck source=tests/real/tools.sh
-source "$(dirname "$0")/../tools.sh"
 
 up() {
   apt_install podman runc catatonit

@@ -4,13 +4,9 @@
 #   env=$(postgres.sh up DIR) && eval "$env"    # exports TAOD_TEST_POSTGRES and POSTGRES_BIN
 #   postgres.sh down DIR
 #   postgres.sh stop|start DIR                  # an outage: the data and the port are kept
-set -euo pipefail
 usage="usage: $0 up|down|stop|start DIR"
-action=${1:?$usage}
-dir=$(realpath -m "${2:?$usage}")
-
-# shellcheck source=tests/real/tools.sh
-source "$(dirname "$0")/../tools.sh"
+# shellcheck source=tests/real/rig.sh
+source "$(dirname "$0")/../rig.sh"
 
 programs() { printf '%s\n' /usr/lib/postgresql/*/bin | sort -V | tail -1; }
 
@@ -32,7 +28,7 @@ up() {
   mkdir -p "$dir"
   ((EUID != 0)) || chown postgres "$dir"
   postgres_program initdb -D data -U postgres --auth trust --encoding UTF8 --locale C.UTF-8 --no-sync
-  port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+  port=$(free_port)
   cat >>"$dir/data/postgresql.conf" <<CONF
 listen_addresses = '127.0.0.1'
 port = $port

@@ -4,15 +4,9 @@
 #   env=$(s3.sh up DIR) && eval "$env"    # exports S3_ENDPOINT, S3_ACCESS_KEY, S3_SECRET_KEY and S3_BUCKET
 #   s3.sh down DIR
 #   s3.sh stop|start DIR                  # an outage: the objects and the port are kept
-set -euo pipefail
 usage="usage: $0 up|down|stop|start DIR"
-action=${1:?$usage}
-dir=$(realpath -m "${2:?$usage}")
-
-# shellcheck source=tests/real/tools.sh
-source "$(dirname "$0")/../tools.sh"
-# shellcheck source=tests/real/daemons.sh
-source "$(dirname "$0")/../daemons.sh"
+# shellcheck source=tests/real/rig.sh
+source "$(dirname "$0")/../rig.sh"
 
 # signed METHOD PATH. Older curl does not add the payload header itself.
 signed() {
@@ -36,7 +30,7 @@ up() {
   local port
   command -v curl >/dev/null || apt_install curl
   mkdir -p "$dir/data"
-  port=$(python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])')
+  port=$(free_port)
   printf 'export %s=%q\n' S3_ENDPOINT "http://127.0.0.1:$port" S3_ACCESS_KEY rig-access-key \
     S3_SECRET_KEY "$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')" S3_BUCKET test >"$dir/env"
   start

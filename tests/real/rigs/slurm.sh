@@ -10,16 +10,10 @@
 #
 # SLURM_RIG_PORT          the first of three ports (default: free ones)
 # SLURM_RIG_MIN_JOB_AGE   for how many seconds Slurm remembers an ended job (default: 300)
-set -euo pipefail
 usage="usage: $0 up|down DIR, or $0 stop|start DIR n1|n2|controller"
-action=${1:?$usage}
-dir=$(realpath -m "${2:?$usage}")
+# shellcheck source=tests/real/rig.sh
+source "$(dirname "$0")/../rig.sh"
 export SLURM_CONF=$dir/slurm.conf PATH=$PATH:/usr/sbin
-
-# shellcheck source=tests/real/tools.sh
-source "$(dirname "$0")/../tools.sh"
-# shellcheck source=tests/real/daemons.sh
-source "$(dirname "$0")/../daemons.sh"
 
 nodes_are_idle() { [[ $(sinfo -h -p gpu -o '%D %t' 2>/dev/null) == '2 idle' ]]; }
 
