@@ -1,6 +1,14 @@
 use std::fmt::Write;
 
 use super::*;
+use crate::{
+    domain::ids::InstallationId,
+    executor::{
+        Description, Executor, Launch, Site,
+        runtime::{Runtime, apptainer::Isolation, environment::Variables, tests as fixtures},
+        slurm::{Settings, Slurm},
+    },
+};
 
 const FAMILIES: [&str; 13] = [
     "5.2 yolo_v4 train",
@@ -28,64 +36,106 @@ fn placed(what: &str, view: GpuView, gpus: u32, nodes: u32) -> Job {
     })
 }
 
-/// All that decides which GPUs a launch uses.
-fn describe(job: &Job) -> String {
-    let Invocation { program, spec_text, files } = match job.launch() {
-        Ok(invocation) => invocation,
-        Err(error) => return format!("  refused: {error}\n"),
-    };
+/// Each family's whole launch. What a runtime puts before the program is written out once, and then cited by number.
+fn table(view: GpuView, sizes: &[(u32, u32)], describe: impl Fn(&Launch) -> Description) -> String {
+    let trainings = FAMILIES.iter().flat_map(|what| sizes.iter().map(|&(gpus, nodes)| placed(what, view, gpus, nodes)));
+    let engine_builds = ["5.2 dino gen_trt_engine", "6.26.3 dino gen_trt_engine"]
+        .into_iter()
+        .filter(|_| sizes.contains(&(1, 1)))
+        .map(|what| placed(what, view, 1, 1).after("export", "model.onnx"));
+    let (mut wrappers, mut cases) = (Vec::new(), String::new());
+    for job in trainings.chain(engine_builds) {
+        let (Network { release, name, .. }, gpus, nodes) = (&*job.network, job.gpus.unwrap(), job.nodes.unwrap());
+        writeln!(cases, "{release} {name} {}, {nodes} x {gpus}", job.action).unwrap();
+        let invocation = match job.launch() {
+            Ok(invocation) => invocation,
+            Err(error) => {
+                writeln!(cases, "  refused: {error}").unwrap();
+                continue;
+            }
+        };
+        let program = &invocation.program;
+        let Description { mut argv, env, .. } = describe(&Launch {
+            program: program.clone(),
+            resources: Resources { gpus, nodes, cpus: None, memory_mb: None, gpu_type: None, time_limit: None },
+            devices: job.devices.clone(),
+            results_dir: job.results.dir.clone(),
+            mounts: Vec::new(),
+            ..fixtures::launch(&[])
+        });
+        let is_image = |word: &String| Some(word) == program.image.as_ref() || word.ends_with(".sif");
+        let own = argv.iter().position(is_image).unwrap_or(argv.len() - program.argv.len());
+        let (command, wrapper) = (words(&argv.split_off(own)), words(&argv));
+        if !wrapper.is_empty() && !wrappers.contains(&wrapper) {
+            wrappers.push(wrapper.clone());
+        }
+        let cited = wrappers.iter().position(|known| *known == wrapper).map(|number| format!("[{number}] "));
+        writeln!(cases, "  {}{command}\n{}", cited.unwrap_or_default(), gpu_settings(&invocation, &env)).unwrap();
+    }
+    let legend = wrappers.iter().enumerate().map(|(number, wrapper)| format!("[{number}] {wrapper}\n\n"));
+    legend.chain([cases]).collect()
+}
+
+fn words(argv: &[String]) -> String {
     let quote = |word: &String| if word.contains(' ') { format!("‹{word}›") } else { word.clone() };
-    let mut text = format!("  {:?}: {}\n", program.tasks, program.argv.iter().map(quote).collect::<Vec<_>>().join(" "));
+    argv.iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+/// All else that decides which GPUs a launch uses.
+fn gpu_settings(Invocation { program, spec_text, files }: &Invocation, env: &Variables) -> String {
     let always_set = ["TELEMETRY_OPT_OUT", "NCCL_WORK_FIFO_DEPTH"];
-    let set = program.env.iter().filter(|(name, _)| !always_set.contains(&name.as_str()));
-    let copied = program.env_copies.iter().map(|(name, from)| format!("{name}=${from}"));
-    let env: Vec<_> = set.map(|(name, value)| format!("{name}={value}")).chain(copied).collect();
-    let spec: Value = spec_text.and_then(|text| serde_saphyr::from_str(&text).ok()).unwrap_or_default();
+    let names = program.env.keys().chain(program.env_copies.keys()).map(String::as_str);
+    let names = ["CUDA_VISIBLE_DEVICES"].into_iter().chain(names.filter(|name| !always_set.contains(name)));
+    let env = names.map(|name| format!("{name}={}", env[name])).collect();
+    let spec: Value = spec_text.as_ref().and_then(|text| serde_saphyr::from_str(text).ok()).unwrap_or_default();
     let keys =
         ["gpus", "num_gpus", "gpu_ids", "train.num_gpus", "train.gpu_ids", "train.num_nodes", "gen_trt_engine.gpu_id"];
-    let keys: Vec<_> = keys.iter().filter_map(|key| Some(format!("{key}={}", path::get(&spec, key)?))).collect();
-    let copies: Vec<_> = files.into_iter().skip(1).map(|(name, _)| name).collect();
-    for (label, items) in [("env", env), ("spec", keys), ("copies", copies)] {
-        if !items.is_empty() {
-            writeln!(text, "  {label}: {}", items.join(" ")).unwrap();
-        }
-    }
-    text
+    let keys = keys.iter().filter_map(|key| Some(format!("{key}={}", path::get(&spec, key)?))).collect();
+    let copies = files.iter().skip(1).map(|(name, _)| name.clone()).collect();
+    let parts: [(_, Vec<String>); 3] = [("env", env), ("spec", keys), ("copies", copies)];
+    let lines = parts.iter().filter(|(_, items)| !items.is_empty());
+    lines.map(|(label, items)| format!("  {label}: {}", items.join(" "))).collect::<Vec<_>>().join("\n")
 }
 
-fn table(view: GpuView, sizes: &[(u32, u32)]) -> String {
-    let mut text = String::new();
-    for what in FAMILIES {
-        for &(gpus, nodes) in sizes {
-            write!(text, "{what}, {nodes} x {gpus}\n{}", describe(&placed(what, view, gpus, nodes))).unwrap();
-        }
-        text.push('\n');
-    }
-    for release in ["5.2", "6.26.3"].into_iter().filter(|_| sizes.contains(&(1, 1))) {
-        let what = format!("{release} dino gen_trt_engine");
-        write!(text, "{what}\n{}", describe(&placed(&what, view, 1, 1).after("export", "model.onnx"))).unwrap();
-    }
-    text
+fn on_a_host(runtime: &Runtime) -> String {
+    table(runtime.surroundings().gpu_view, &[(1, 1), (2, 1)], |launch| {
+        let runtime = if launch.program.image.is_some() { runtime } else { &Runtime::Process };
+        runtime.describe(launch, &Variables::new(), 20000).unwrap()
+    })
+}
+
+fn on_slurm(sizes: &[(u32, u32)]) -> String {
+    let installation = InstallationId::random();
+    let site = Site { installation, pool: "hpc".to_owned(), data_dir: "/data".into(), wake: Arc::default() };
+    let slurm = Slurm::new(Settings::default(), site).unwrap();
+    table(GpuView::Inherited, sizes, |launch| slurm.describe(launch).unwrap())
 }
 
 #[test]
-fn in_docker_and_kubernetes() {
-    insta::assert_snapshot!(table(GpuView::Isolated, &[(1, 1), (2, 1)]));
+fn as_a_process() {
+    insta::assert_snapshot!(on_a_host(&Runtime::Process));
+}
+
+/// A pod sees its GPUs as such a container does.
+#[test]
+fn in_docker() {
+    insta::assert_snapshot!(on_a_host(&fixtures::docker(false, false)));
 }
 
 #[test]
-fn as_a_process_and_in_apptainer() {
-    insta::assert_snapshot!(table(GpuView::Assigned, &[(1, 1), (2, 1)]));
+fn in_apptainer() {
+    let engine = fixtures::apptainer(Isolation::Contained { host_network: false });
+    insta::assert_snapshot!(on_a_host(&Runtime::Apptainer(engine)));
 }
 
 #[test]
 fn under_slurm() {
-    insta::assert_snapshot!(table(GpuView::Inherited, &[(1, 1), (2, 1)]));
+    insta::assert_snapshot!(on_slurm(&[(1, 1), (2, 1)]));
 }
 
 #[test]
 fn on_two_nodes() {
-    insta::assert_snapshot!(table(GpuView::Inherited, &[(2, 2)]));
+    insta::assert_snapshot!(on_slurm(&[(2, 2)]));
 }
 
 #[test]

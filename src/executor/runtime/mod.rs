@@ -144,4 +144,4 @@ fn path_text(path: &Path) -> Result<&str, String> {
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

@@ -12,7 +12,7 @@ use crate::{
     executor::Mount,
 };
 
-fn launch(devices: &[&str]) -> Launch {
+pub fn launch(devices: &[&str]) -> Launch {
     let (id, job) = (AttemptId(Uuid::from_u128(1)), JobId(Uuid::from_u128(2)));
     let gpus = devices.len() as u32;
     Launch {
@@ -36,7 +36,7 @@ fn launch(devices: &[&str]) -> Launch {
     }
 }
 
-fn docker(is_podman: bool, rootless: bool) -> Runtime {
+pub fn docker(is_podman: bool, rootless: bool) -> Runtime {
     Runtime::Docker(docker::Engine {
         program: if is_podman { "podman" } else { "docker" }.to_owned(),
         is_podman,
@@ -51,7 +51,7 @@ fn docker(is_podman: bool, rootless: bool) -> Runtime {
     })
 }
 
-fn apptainer(isolation: Isolation) -> apptainer::Engine {
+pub fn apptainer(isolation: Isolation) -> apptainer::Engine {
     apptainer::Engine { program: "apptainer".to_owned(), cache: "/data/sif".into(), isolation, extra_args: Vec::new() }
 }
 
