@@ -125,6 +125,13 @@ impl Inventory {
     }
 }
 
+/// Whether a cluster's name for a GPU type holds a MIG profile: `1g.10gb`, `a100_1g.10gb`, `A100-MIG-1g.10gb`.
+pub fn names_a_slice(gpu_type: &str) -> bool {
+    gpu_type.to_lowercase().split_once("g.").is_some_and(|(compute, memory)| {
+        compute.ends_with(|c: char| c.is_ascii_digit()) && memory.starts_with(|c: char| c.is_ascii_digit())
+    })
+}
+
 /// The card, and the slice if it is one, that an index or UUID names.
 fn locate<'a>(id: &str, cards: &'a [Card]) -> Option<(&'a Card, Option<&'a (u32, Device)>)> {
     cards.iter().find_map(|card| {

@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::objects::Node;
-use crate::domain::resources::{Device, Resources};
+use crate::{
+    domain::resources::{Device, Resources},
+    executor::gpus::names_a_slice,
+};
 
 pub const GPU: &str = "nvidia.com/gpu";
 /// Set by NVIDIA's GPU Feature Discovery. It ends in `-MIG-<profile>` where slices are offered as plain GPUs.
@@ -49,7 +52,7 @@ impl Nodes {
         };
         let mut products: BTreeSet<_> = self.0.iter().filter_map(product).filter(matches).map(String::from).collect();
         if products.is_empty() {
-            if is_profile(wanted) {
+            if names_a_slice(wanted) && wanted.starts_with(|c: char| c.is_ascii_digit()) {
                 // A resource name cannot hold the `+` of `1g.10gb+me`.
                 let resource = format!("{MIG_PREFIX}{}", wanted.to_lowercase().replace('+', "."));
                 return GpuRequest { resource, products };
@@ -62,7 +65,7 @@ impl Nodes {
     /// With `max_gpus_per_node` set, the nodes of the moment prove nothing: an autoscaler may add others.
     pub fn admit(&self, pool: &str, max_gpus_per_node: Option<u32>, wanted: &Resources) -> Result<(), String> {
         let gpus = wanted.gpus;
-        if wanted.total_gpus() > 1 && wanted.gpu_type.as_deref().is_some_and(is_profile) {
+        if wanted.total_gpus() > 1 && wanted.gpu_type.as_deref().is_some_and(names_a_slice) {
             return Err("a job can use only one MIG slice; ask for one slice, a larger slice or whole GPUs".into());
         }
         if let Some(limit) = max_gpus_per_node {
@@ -127,11 +130,6 @@ fn slice_profile(product: &str) -> Option<&str> {
     product.split_once("-MIG-").map(|(_, profile)| profile)
 }
 
-/// As in `1g.10gb`.
-fn is_profile(gpu_type: &str) -> bool {
-    gpu_type.starts_with(|c: char| c.is_ascii_digit()) && gpu_type.to_lowercase().contains("g.")
-}
-
 /// A Kubernetes quantity, such as `7910m` or `32Gi`.
 fn quantity(text: &str) -> Option<f64> {
     let number = text.trim_end_matches(char::is_alphabetic);
@@ -177,6 +175,7 @@ mod tests {
             ("a10", GPU, &["NVIDIA-A10"]),
             ("1g.10gb", "nvidia.com/mig-1g.10gb", &[]),
             ("1g.5gb", GPU, &["A100-SXM4-40GB-MIG-1g.5gb"]),
+            ("A30-MIG-1g.6gb", GPU, &["A30-MIG-1g.6gb"]),
             ("Tesla-T4", GPU, &["Tesla-T4"]),
         ] {
             let request = cluster().gpu_request(Some(wanted));
@@ -202,6 +201,12 @@ mod tests {
             let refusal = cluster().admit("k8s", None, &wanted).unwrap_err();
             assert!(refusal.contains(reason), "{refusal}");
         }
+    }
+
+    #[test]
+    fn several_slices_are_refused_by_their_product_label_too() {
+        let refusal = Nodes::default().admit("k8s", Some(8), &asking(2, 1, Some("A100-SXM4-40GB-MIG-1g.5gb")));
+        assert!(refusal.unwrap_err().contains("only one MIG slice"));
     }
 
     #[test]

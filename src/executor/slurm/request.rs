@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use super::settings::{Settings, is_slurm_name};
-use crate::domain::{program::Tasks, resources::Resources};
+use crate::{
+    domain::{program::Tasks, resources::Resources},
+    executor::gpus::names_a_slice,
+};
 
 /// Counts are per node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -25,7 +28,7 @@ impl Request {
             if !is_slurm_name(name) {
                 return Err(format!("`gpu_type` {name:?} is not a GPU type as Slurm names them, such as \"a100\""));
             }
-            if is_mig_profile(name) && resources.total_gpus() > 1 {
+            if names_a_slice(name) && resources.total_gpus() > 1 {
                 return Err(format!(
                     "`{name}` is a MIG slice, and a trainer cannot span slices; ask for one slice, or for whole GPUs"
                 ));
@@ -72,13 +75,6 @@ impl Request {
         let own = options.into_iter().filter_map(|(option, value)| Some(format!("--{option}={}", value?)));
         own.chain(settings.sbatch_args.iter().cloned()).collect()
     }
-}
-
-/// `1g.10gb`, alone or after a model as in `a100_1g.10gb`.
-fn is_mig_profile(name: &str) -> bool {
-    name.split_once("g.").is_some_and(|(compute, memory)| {
-        compute.ends_with(|c: char| c.is_ascii_digit()) && memory.starts_with(|c: char| c.is_ascii_digit())
-    })
 }
 
 #[cfg(test)]
