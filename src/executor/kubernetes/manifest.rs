@@ -16,7 +16,7 @@ use crate::{
     domain::program::{Program, Tasks},
     executor::{
         AttemptRef, Launch, Site,
-        runtime::{environment, shell_name, shell_quote, visible_folders},
+        runtime::{docker, environment, shell_name, shell_quote, visible_folders},
     },
 };
 
@@ -60,7 +60,7 @@ pub fn image_for<'a>(program: &'a Program, settings: &'a Settings, pool: &str) -
     for name in program.env.keys().chain(program.env_copies.keys()) {
         shell_name(name)?;
     }
-    let image = program.image.as_deref().or(settings.image.as_deref());
+    let image = program.image.as_deref().or(settings.image.as_deref()).map(docker::reference);
     image.ok_or_else(|| format!("a job on the Kubernetes pool `{pool}` needs an `image`, as the pool sets no default"))
 }
 
@@ -401,6 +401,12 @@ mod tests {
     #[test]
     fn the_wrapper_has_nothing_that_kubernetes_would_expand() {
         assert!(!WRAPPER.contains("$(") && !WRAPPER.contains("$$"));
+    }
+
+    #[test]
+    fn an_image_may_be_named_as_for_apptainer() {
+        let program = Program { image: Some("docker://example.com/trainer:1".into()), ..Program::default() };
+        assert_eq!(image_for(&program, &Settings::default(), "k8s"), Ok("example.com/trainer:1"));
     }
 
     #[test]
