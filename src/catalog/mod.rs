@@ -70,7 +70,7 @@ impl Catalog {
                 None if name == images::FILE => Ok(()),
                 None => Err("a network's file belongs in the folder of its release, such as `5.2/`".to_owned()),
                 Some((pretrained::FOLDER, release)) => pretrained::list(&catalog.tree, release).map(drop),
-                Some((_, file)) if file.starts_with('_') => Ok(()),
+                Some(_) if artefacts::file_name(name).starts_with('_') => Ok(()),
                 Some((release, _)) => Network::parse(&catalog.tree, &catalog.images, release, name).map(drop),
             };
             checked.map_err(anyhow::Error::msg).with_context(|| format!("site catalogue file {name}.toml"))?;

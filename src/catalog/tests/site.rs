@@ -31,6 +31,13 @@ fn a_site_changes_one_network_and_no_other() {
     assert!(has_seven("ssd") && !has_seven("dssd"));
 }
 
+#[test]
+fn a_file_that_is_only_extended_need_not_be_whole() {
+    let scans = "extends = \"5.2/datasets/_base\"\ndataset_type = \"scans\"";
+    let files = [("5.2/datasets/_base.toml", "formats = [\"dicom\"]"), ("5.2/datasets/scans.toml", scans)];
+    assert_eq!(site(&files, None).unwrap().dataset_type("5.2", "scans").unwrap().formats, ["dicom"]);
+}
+
 /// The example in the manual.
 #[test]
 fn a_site_adds_a_network() {
