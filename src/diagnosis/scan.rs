@@ -21,7 +21,7 @@ const SUSTAINED_PROGRESS: u32 = 5;
 const LINES_TO_OUTLIVE_DOUBT: u32 = 12;
 /// How far "falling back" and the like may stand from the error that they excuse.
 const RECOVERY_REACH: u32 = 2;
-/// How far the message of an exception that ends in a colon runs on.
+/// How far the message of an exception [runs on](runs_on).
 const MESSAGE_LINES: u32 = 3;
 /// The most source that a traceback quotes for one frame.
 const SOURCE_LINES: u32 = 12;
@@ -35,7 +35,7 @@ pub struct Scan<'a> {
     traceback: Option<Traceback>,
     /// The next exception was raised while handling the last, or because of it.
     chained: bool,
-    /// How many more lines belong to an exception whose message began with a colon and a line break.
+    /// How many more lines belong to the last exception's message.
     message_lines: u32,
     /// Since the last traceback began, up to and including the current line.
     context: Vec<u8>,
@@ -187,7 +187,7 @@ impl<'a> Scan<'a> {
         let is_effect = rule.is_none() && self.shapes.effect.is_match(text);
         let is_silent = is_effect || !self.shapes.exception.is_match(text);
         *(if is_silent { &mut self.last_effect } else { &mut self.last_exception }) = Some(text.to_vec());
-        self.message_lines = if text.ends_with(b":") { MESSAGE_LINES } else { 0 };
+        self.message_lines = if runs_on(text) { MESSAGE_LINES } else { 0 };
 
         if let Some(clue) = self.clue_to(text) {
             self.accuse(Suspect { certainty, ..clue });
@@ -311,7 +311,7 @@ impl<'a> Scan<'a> {
             (Certainty::Final, _) => return new.certainty >= Certainty::Uncaught && old.may_have_restarted(),
             _ => {}
         }
-        let same_exception = self.chained || (old.lines_since < MESSAGE_LINES && old.line.ends_with(b":"));
+        let same_exception = self.chained || (old.lines_since < MESSAGE_LINES && runs_on(&old.line));
         let went_on = old.progress_since > 0 && old.certainty < Certainty::Uncaught;
         match (cause(old), cause(new)) {
             (old_cause, Some(new_cause)) if new_cause.secondary => old_cause.is_none() && same_exception,
@@ -329,6 +329,11 @@ impl<'a> Scan<'a> {
             }
         }
     }
+}
+
+/// Whether an exception's message is in the lines below it. The second ending is TensorFlow's.
+fn runs_on(exception: &[u8]) -> bool {
+    exception.ends_with(b":") || exception.ends_with(b"root error(s) found.")
 }
 
 impl<'a> Suspect<'a> {

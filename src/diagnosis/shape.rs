@@ -9,7 +9,7 @@ const COLOUR: &str = r"(\x1b|\^\[|\#033|\\033|\\x1b|\\u001b)\[[0-9;?]*[A-Za-z] |
 
 /// What launchers put before a rank's lines: torchrun, mpirun, srun, Ray, Compose, kubectl, pdsh.
 const RANK: &str = r"^(
-    \[(rank|default|worker|trainer|node|pod/)[^\]\s]*(\ \d+)?\]:?
+    \[((?i:rank)|default|worker|trainer|node|pod/)[^\]\s]*(\ \d+)?\]:?
   | \[\d+(,\d+)?\]\ ?<std(out|err)>:
   | \[\d+\]:?\ | \ {0,3}\d{1,4}:(\ |$)
   | \([\w.]+\ pid=\d+[^)]*\)
@@ -44,19 +44,21 @@ const FAILED: &str =
 /// Python introduces an exception that it swallows.
 const SWALLOWED: &str = r"^(Exception\ ignored|Error\ in\ atexit|---\ Logging\ error)";
 
-/// Errors that only report another: a launcher's summary, a lost peer, a signal, a library's catch-all.
+/// Errors that only report another: a launcher's summary, a lost peer, a signal, a library's catch-all. The last two
+/// are harmless: a loader's worker tidying up on NFS, and protobuf at import.
 const EFFECT: &str = r"(?i)ChildFailedError | CalledProcessError | ProcessRaisedException | ProcessExitedException
   | SignalException | KeyboardInterrupt | SystemExit | SIGTERM | signal:\ (Terminated|Aborted)
   | exited\ unexpectedly | exited\ with\ (non-zero|exit\ code)
   | Connection\ ?(reset|closed|aborted) | Broken\ ?pipe | EOFError\s*$ | queue\.Empty | ncclRemoteError | remote\ process\ exit
   | unhandled\ (cuda|system)\ error | NCCL\ error | nccl[A-Z]\w+Error | ncclInvalidUsage | communicator\ was\ aborted
   | Horovod\ has\ been\ shut\ down | Caught\ \w+\ in\ (DataLoader|replica|pin\ memory) | Pin\ memory\ thread\ exited
-  | failed\ to\ recv | Fatal\ Python\ error:\ Aborted | Error\ executing\ job | Telemetry";
+  | failed\ to\ recv | Fatal\ Python\ error:\ Aborted | Error\ executing\ job | Telemetry
+  | resource\ busy:\ '\.nfs | no\ attribute\ 'GetPrototype'";
 
 const WARNING: &str = r"\bWARN(ING)?\b | Warning\b | (^|[\s\[(])warn(ing)?\s*[:\])] | (^|[\s\[])W(\d{3,4}|\ [\w/.]+[.]c\w*:|:)\s*
   | \[W\] | \bDEBUG\b | (?i:level\W{1,4}(warn|debug)) | (?i:not\ a\ failure|non-?fatal|\bharmless|safely\ (be\ )?ignored)";
 /// NCCL and Kubernetes call their errors warnings.
-const NOT_A_WARNING: &str = r"NCCL\ WARN | Warning\s+(Failed|BackOff|OOM|Evicted|InspectFailed)";
+const NOT_A_WARNING: &str = r"(NCCL|\.(h|cu):\d+)\ WARN\  | Warning\s+(Failed|BackOff|OOM|Evicted|InspectFailed)";
 const REMARK: &str = r"\bINFO\b | (^|[\s\[])I(\d{4}|\ [\w/.]+[.]cc:)";
 
 /// The program says that it goes on.

@@ -74,6 +74,7 @@ fn every_cause_has_wordings_near_misses_and_a_place_in_the_manual() {
 fn prefixes_colours_and_line_ends_change_nothing() {
     for (before, after) in [
         ("[rank3]: ", "\r\n"),
+        ("[RANK 3] 2025-03-01 10:00:00,123 ", "\n"),
         ("[1,2]<stderr>:", "\n"),
         ("2025-03-01T10:00:00.123456789Z  3: ", "\n"),
         ("\x1b[36mtrainer_1  |\x1b[0m \x1b[1;31m", "\x1b[0m\n"),
