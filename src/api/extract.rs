@@ -26,6 +26,8 @@ use crate::{
 const MAX_JSON_BYTES: usize = 16 << 20;
 /// Well under what the parser allows, so that whatever is stored can be read again with its wrapping.
 const MAX_JSON_DEPTH: usize = 64;
+/// Each takes some 50 times more memory than its shortest text.
+const MAX_JSON_VALUES: usize = 100_000;
 /// Bodies up to this size are not counted against the budget, so that large ones cannot hold them up.
 const SMALL_JSON_BYTES: usize = 64 << 10;
 /// Bytes for all the large bodies that are being read.
@@ -123,29 +125,35 @@ pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {
     if text.starts_with('[') {
         return Err(Error::Invalid("the body must be a JSON object, not an array".to_owned()));
     }
-    if depth(text) > MAX_JSON_DEPTH {
-        return Err(Error::Invalid(format!("the body is nested more than {MAX_JSON_DEPTH} deep")));
-    }
+    check_shape(text)?;
     let mut reader = serde_json::Deserializer::from_str(if text.is_empty() { "{}" } else { text });
     let value = serde_path_to_error::deserialize(&mut reader).map_err(refusal)?;
     reader.end().map_err(|why| Error::Invalid(format!("the body is not valid JSON: {why}")))?;
     Ok(value)
 }
 
-fn depth(json: &str) -> usize {
-    let (mut depth, mut deepest, mut in_string, mut escaped) = (0usize, 0, false, false);
+/// Before anything is built from it.
+fn check_shape(json: &str) -> Result<()> {
+    let (mut depth, mut values, mut in_string, mut escaped) = (0usize, 0, false, false);
     for byte in json.bytes() {
         match byte {
             _ if std::mem::take(&mut escaped) => {}
             b'\\' => escaped = in_string,
             b'"' => in_string = !in_string,
-            b'[' | b'{' if !in_string => depth += 1,
+            b'[' | b'{' if !in_string => (depth, values) = (depth + 1, values + 1),
             b']' | b'}' if !in_string => depth = depth.saturating_sub(1),
+            b',' if !in_string => values += 1,
             _ => {}
         }
-        deepest = deepest.max(depth);
+        if depth > MAX_JSON_DEPTH {
+            return Err(Error::Invalid(format!("the body is nested more than {MAX_JSON_DEPTH} deep")));
+        }
+        if values > MAX_JSON_VALUES {
+            let message = format!("the body holds more than {MAX_JSON_VALUES} values; upload such data as a dataset");
+            return Err(Error::TooLarge(message));
+        }
     }
-    deepest
+    Ok(())
 }
 
 fn refusal(error: serde_path_to_error::Error<serde_json::Error>) -> Error {

@@ -6,6 +6,7 @@ use std::{
 };
 
 use reqwest::Method;
+use rustix::process::{Resource, Rlimit, prlimit};
 
 use crate::support::*;
 
@@ -30,6 +31,30 @@ async fn a_body_that_is_too_large_or_too_deep_is_refused() {
     let deep = format!("{{\"spec\": {{\"a\": {}{}}}}}", "[".repeat(63), "]".repeat(63));
     Reply::to(server.request(Method::POST, "jobs").body(deep)).await.refused(400, &["64 deep"]);
     server.run(json!({"command": ["true", "\\\"[".repeat(100)]})).await;
+}
+
+#[tokio::test]
+async fn what_would_swell_in_memory_or_on_disk_is_refused_under_a_memory_cap() {
+    const CAP: Option<u64> = Some(256 << 20);
+    let site = Site::new("[limits]\nmax_unpacked_bytes = 1000000\nmax_archive_entries = 100").await;
+    // Each thread's stack counts against the cap.
+    let server = site.env("TOKIO_WORKER_THREADS", 2).start().await;
+    prlimit(Some(server.pid()), Resource::Data, Rlimit { current: CAP, maximum: CAP }).unwrap();
+
+    let nobody = server.with_key("");
+    let log_in =
+        |value: String| Reply::to(nobody.request(Method::POST, "/api/v1/login").body(format!("{{\"a\": {value}}}")));
+    log_in(format!("[{}0]", "0,".repeat(8_000_000))).await.refused(413, &["100000 values"]);
+    log_in("[".repeat(16_000_000)).await.refused(400, &["64 deep"]);
+
+    let dataset = server.post("datasets", json!({})).await.json();
+    let mut header = tar::Header::new_gnu();
+    header.set_path("zeros").unwrap();
+    header.set_size(1 << 40);
+    header.set_cksum();
+    server.upload(&dataset, header.as_bytes().repeat(3)).await.refused(413, &["1000000 bytes"]);
+    server.upload(&dataset, tar_gz(&[("empty", ""); 101])).await.refused(413, &["100 entries"]);
+    server.run(script("true")).await;
 }
 
 #[tokio::test]
