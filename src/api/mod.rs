@@ -31,18 +31,21 @@ use crate::service::Service;
 
 type App = axum::extract::State<Arc<Service>>;
 
+/// Each is built only when it is asked for, since its document is large.
+fn apis() -> impl Iterator<Item = (Router<Arc<Service>>, routes::Document)> {
+    std::iter::once_with(native::routes).chain(tao::routes()).map(routes::Routes::finish)
+}
+
 pub fn app(service: Arc<Service>) -> Router {
-    let mut router = Router::new();
-    let mut documents = Vec::new();
-    for routes in [native::routes()].into_iter().chain(tao::routes()) {
-        let (routes, document) = routes.finish();
+    let (mut router, mut names) = (Router::new(), Vec::new());
+    for (routes, document) in apis() {
         router = router.merge(routes);
-        documents.push(document);
+        names.push(document.name);
     }
     let router = router
         .merge(crate::dashboard::router())
         .merge(operations::router())
-        .merge(documents::router(documents))
+        .merge(documents::router(&names))
         .fallback(no_such_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(CatchPanicLayer::custom(problem::panicked))
