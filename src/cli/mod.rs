@@ -7,7 +7,7 @@ mod diagnose;
 mod doctor;
 mod serve;
 
-use std::{io::Write, path::PathBuf, process::ExitCode};
+use std::{io::Write, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -34,12 +34,15 @@ enum Command {
     Doctor(doctor::Args),
     /// Copy a live installation to a new folder
     Backup(backup::Args),
-    /// Hold one attempt of a job; only the server starts this
-    #[command(hide = true)]
-    Supervise { attempt_dir: PathBuf },
 }
 
 pub fn run() -> ExitCode {
+    // Only the server starts this, for every attempt, so it is spared the building of the parser.
+    if let [_, command, attempt_dir] = &std::env::args_os().collect::<Vec<_>>()[..]
+        && command == "supervise"
+    {
+        return crate::supervisor::run(attempt_dir.as_ref());
+    }
     let outcome = match Cli::parse().command {
         Command::Serve(args) => block_on(serve::run(args)).map(|()| ExitCode::SUCCESS),
         Command::Catalog(args) => catalog::run(&args).map(|()| ExitCode::SUCCESS),
@@ -48,7 +51,6 @@ pub fn run() -> ExitCode {
         Command::Completions { shell } => print_completions(shell).map(|()| ExitCode::SUCCESS),
         Command::Doctor(args) => block_on(doctor::run(args)),
         Command::Backup(args) => block_on(backup::run(args)).map(|()| ExitCode::SUCCESS),
-        Command::Supervise { attempt_dir } => Ok(crate::supervisor::run(&attempt_dir)),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("taod: {error:#}");
