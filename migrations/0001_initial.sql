@@ -121,7 +121,7 @@ CREATE INDEX jobs_by_results_age ON jobs (results_since) WHERE results_since IS 
 CREATE INDEX jobs_by_model ON jobs (model_id) WHERE model_id IS NOT NULL;
 CREATE INDEX jobs_by_dataset ON jobs (dataset_id) WHERE dataset_id IS NOT NULL;
 CREATE INDEX jobs_by_parent ON jobs (parent_id) WHERE parent_id IS NOT NULL;
-CREATE INDEX searches_by_state ON jobs (state) WHERE search IS NOT NULL;
+CREATE INDEX searches_open ON jobs (id) WHERE search IS NOT NULL AND results_since IS NULL;
 CREATE INDEX jobs_by_search ON jobs (search_id) WHERE search_id IS NOT NULL;
 CREATE UNIQUE INDEX jobs_by_idempotency_key ON jobs (idempotency_key) WHERE idempotency_key IS NOT NULL;
 
@@ -138,13 +138,14 @@ CREATE TABLE job_datasets (
 );
 CREATE INDEX job_datasets_by_dataset ON job_datasets (dataset_id);
 
--- Jobs that start from pretrained weights. One waits until `answered_for` is the time at which it was queued.
+-- Jobs that start from pretrained weights. One waits until it is `answered`.
 CREATE TABLE job_weights (
     job_id TEXT PRIMARY KEY REFERENCES jobs ON DELETE CASCADE,
     models TEXT NOT NULL,
-    answered_for BIGINT,
+    answered BIGINT NOT NULL,
     problem TEXT
 );
+CREATE INDEX job_weights_wanted ON job_weights (answered);
 
 CREATE TABLE events (
     job_id TEXT NOT NULL REFERENCES jobs ON DELETE CASCADE,
@@ -173,7 +174,8 @@ CREATE TABLE attempts (
     cleaned BIGINT NOT NULL,
     UNIQUE (job_id, number)
 );
-CREATE INDEX attempts_open ON attempts (pool) WHERE cleaned = 0;
+-- Not partial, which would have SQLite plan its queries anew for each pool that is bound.
+CREATE INDEX attempts_open ON attempts (cleaned, pool);
 CREATE INDEX attempts_with_gpus ON attempts (ended_at) WHERE total_gpus > 0;
 
 -- Keyed by host rather than pool, so that two pools that list one GPU cannot both give it out.

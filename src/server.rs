@@ -90,7 +90,7 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
 
 /// Nothing would ever see such jobs end, or free their GPUs.
 async fn require_pools_of_live_jobs(store: &Store, config: &Config, host: &str) -> Result<()> {
-    let mut session = store.read().await?;
+    let mut session = store.read();
     for (pool, ..) in session.count_unended().await? {
         // A replica on another host may have pools of its own.
         let was_ours = !store.is_shared() || session.pool_report(&pool).await?.host == host;
@@ -110,7 +110,7 @@ async fn greeting(service: &Arc<Service>, key_file: Option<PathBuf>) -> Result<S
     if service.has_wrong_key().await? {
         text += &format!("warning: {}\n", vault::WRONG_KEY);
     }
-    let several_users = service.store.read().await?.users().await?.len() > 1;
+    let several_users = service.store.read().users().await?.len() > 1;
     for Pool { name, config, executor, .. } in service.pools.values() {
         // A cluster that is slow to answer must not hold up the API.
         let gpus = match tokio::time::timeout(Duration::from_secs(3), executor.capacity()).await {

@@ -24,6 +24,6 @@ async fn readiness(State(service): App) -> Result<Json<&'static str>> {
 
 async fn metrics(State(service): App) -> Result<impl IntoResponse> {
     let pools = service.pools.keys().cloned().collect();
-    let text = service.metrics.render(&mut service.store.read().await?, pools).await?;
+    let text = service.metrics.render(&mut service.store.read(), pools).await?;
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }

@@ -53,13 +53,6 @@ fn checkpoint(files: &Files, epoch: Option<u32>) -> Option<&str> {
     chosen.or_else(|| latest(files).map(|(_, name)| name)).or_else(|| weights(files).min())
 }
 
-impl Files {
-    /// The checkpoint that a later job would be given for this epoch.
-    pub fn checkpoint(&self, epoch: Option<u32>) -> Option<&str> {
-        checkpoint(self, epoch)
-    }
-}
-
 /// The checkpoint to resume from, and its number.
 pub(super) fn latest(files: &Files) -> Option<(u32, &str)> {
     numbered(files).max_by_key(|(number, name)| (*number, rank(name)))

@@ -56,6 +56,7 @@ pub const ALIASES: [(&str, &str); 2] = [("classification", "classification_tf1")
 pub struct Catalog {
     tree: Tree,
     images: Images,
+    releases: Vec<String>,
     parsed: Mutex<HashMap<String, Arc<Network>>>,
 }
 
@@ -64,7 +65,10 @@ impl Catalog {
     pub fn load(site_dir: Option<&Path>, registry: Option<&str>) -> anyhow::Result<Self> {
         let tree = Tree::new(site_dir)?;
         let images = Images::load(&tree, registry)?;
-        let catalog = Self { tree, images, parsed: Mutex::default() };
+        let mut releases = tree.folders();
+        releases.retain(|name| ![BUNDLED, pretrained::FOLDER, trainer::FOLDER].contains(&name.as_str()));
+        releases.sort_by_key(|release| release_order(release));
+        let catalog = Self { tree, images, releases, parsed: Mutex::default() };
         for name in catalog.tree.site_names() {
             let checked = match name.split_once('/') {
                 None if name == images::FILE => Ok(()),
@@ -80,10 +84,7 @@ impl Catalog {
 
     /// The releases that have networks, oldest first.
     pub fn releases(&self) -> Vec<String> {
-        let mut releases = self.tree.folders();
-        releases.retain(|name| ![BUNDLED, pretrained::FOLDER, trainer::FOLDER].contains(&name.as_str()));
-        releases.sort_by_key(|release| release_order(release));
-        releases
+        self.releases.clone()
     }
 
     pub fn images(&self) -> &Images {
@@ -151,7 +152,7 @@ impl Catalog {
 
     /// Our name for a release: `5.2.0` is `5.2`.
     pub fn release(&self, name: &str) -> Result<String, String> {
-        let releases = self.releases();
+        let releases = &self.releases;
         let found = releases.iter().find(|release| *release == name || name.strip_suffix(".0") == Some(release));
         found.cloned().ok_or_else(|| format!("unknown TAO release `{name}`; use one of {}", releases.join(", ")))
     }

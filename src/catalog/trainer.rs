@@ -5,6 +5,7 @@ use std::{
     io::{self, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use include_dir::Dir;
@@ -15,14 +16,21 @@ use super::tree::BUILT_IN;
 pub(super) const FOLDER: &str = "trainer";
 
 /// The folder is named after its contents, so an upgrade never changes the code under a running job.
-pub fn install(cache_dir: &Path) -> io::Result<PathBuf> {
-    let files = || BUILT_IN.get_dir(FOLDER).into_iter().flat_map(Dir::files);
+static NAME: LazyLock<String> = LazyLock::new(|| {
     let mut digest = Sha256::new();
     for file in files() {
         digest.update(file.path().as_os_str().as_encoded_bytes());
         digest.update(file.contents());
     }
-    let dir = cache_dir.join(format!("{FOLDER}-{}", hex::encode(&digest.finalize()[..8])));
+    format!("{FOLDER}-{}", hex::encode(&digest.finalize()[..8]))
+});
+
+fn files() -> impl Iterator<Item = &'static include_dir::File<'static>> {
+    BUILT_IN.get_dir(FOLDER).into_iter().flat_map(Dir::files)
+}
+
+pub fn install(cache_dir: &Path) -> io::Result<PathBuf> {
+    let dir = cache_dir.join(&*NAME);
     if dir.is_dir() {
         return Ok(dir);
     }

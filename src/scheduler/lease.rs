@@ -59,7 +59,7 @@ impl Rival<'_> {
 
     async fn try_once(&mut self) -> store::Result<Option<Fence>> {
         let Service { store, identity, .. } = self.service;
-        let row = store.read().await?.lease(self.name).await?;
+        let row = store.read().lease(self.name).await?;
         if self.watching.as_ref().is_none_or(|(seen, _)| *seen != row) {
             self.watching = Some((row.clone(), Instant::now()));
         }

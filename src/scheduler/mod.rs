@@ -6,6 +6,7 @@ pub mod queue;
 pub mod reading;
 mod reconcile;
 mod record;
+mod starts;
 
 use std::sync::Arc;
 

@@ -4,11 +4,11 @@
 //! database nothing. What is read here is only ever a proposal: dispatch checks each job again under its lock.
 
 use std::{
-    collections::{HashMap, HashSet},
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
+use foldhash::{HashMap, HashSet};
 use tokio::sync::Mutex;
 
 use super::queue::{self, Lot};
@@ -64,7 +64,7 @@ impl QueueReader {
         let earlier = latest.take().filter(|it| !store.is_shared() || it.loaded.elapsed() < SHARED_JOBS_LIFE);
         let (changes, changed) = store.changes().since(earlier.as_ref().map_or(wanted, |it| it.changes));
         let decided = Instant::now();
-        let mut session = store.read().await?;
+        let mut session = store.read();
         let (mut jobs, loaded) = match earlier.zip(changed) {
             Some((Latest { mut jobs, loaded, .. }, mut changed)) => {
                 changed.sort();

@@ -3,22 +3,29 @@
 //! Intent is committed before it is acted on, and the loop remembers nothing that matters. So the first pass after
 //! a crash or a takeover is the same as any other.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use futures_util::future::join_all;
-use tokio::time::{Instant, sleep_until};
+use futures_util::FutureExt;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{queue::Lot, record::Recorder};
+use super::{
+    queue::Lot,
+    record::{News, Recorder},
+    starts::{Started, Starts},
+};
 use crate::{
     domain::{
-        failure::Finding,
         ids::AttemptId,
         job::{Attempt, Job},
         lifecycle::{Desired, Sighting},
-        time::Timestamp,
     },
-    executor::{Capacity, Ending, Observation, StartError, Unreachable},
-    service::{Error, Pool, Result, Service},
+    executor::{Capacity, Ending, Observation, Unreachable},
+    service::{Judgement, Pool, Result, Service},
     storage::shortage,
     store::{Fence, OpenAttempt, PoolReport},
 };
@@ -26,34 +33,55 @@ use crate::{
 /// With nothing queued or running, only the pool's health can change.
 const IDLE_TICK: Duration = Duration::from_secs(30);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(15);
-const STARTS_AT_ONCE: usize = 4;
 const RETRY_AFTER_ERROR: Duration = Duration::from_secs(1);
+/// After a pass that found nothing to do, so that a flood of submissions is not slowed by a pass for each.
+const LONGEST_REST: Duration = Duration::from_millis(50);
+/// A log that takes longer to read is left to it, and holds up no other job.
+const JUDGING_PATIENCE: Duration = Duration::from_millis(500);
+/// While jobs are being started, which matters more.
+const CLEANING_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Reconciler<'a> {
     service: &'a Arc<Service>,
     pool: &'a Pool,
-    recorder: Recorder<'a>,
+    recorder: Recorder,
+    starts: Starts,
     /// As last stored.
     report: Option<PoolReport>,
     /// A cluster is not asked before this, unless there is news; however busy the queue is.
     next_look: Instant,
     failed_looks: u32,
     told_to_stop: HashSet<AttemptId>,
+    judging: HashMap<AttemptId, AbortOnDropHandle<Result<Judgement>>>,
+    /// Whether the latest pass started or recorded anything.
+    acted: bool,
+    next_cleaning: Instant,
 }
 
 impl<'a> Reconciler<'a> {
     pub fn new(service: &'a Arc<Service>, pool: &'a Pool, fence: Fence) -> Self {
-        let recorder = Recorder { service, pool, fence };
-        let (next_look, told_to_stop) = (Instant::now(), HashSet::new());
-        Self { service, pool, recorder, report: None, next_look, failed_looks: 0, told_to_stop }
+        Self {
+            service,
+            pool,
+            recorder: Recorder { service: service.clone(), pool: pool.clone(), fence },
+            starts: Starts::default(),
+            report: None,
+            next_look: Instant::now(),
+            failed_looks: 0,
+            told_to_stop: HashSet::new(),
+            judging: HashMap::new(),
+            acted: false,
+            next_cleaning: Instant::now(),
+        }
     }
 
     pub async fn run(mut self) {
         let mut changes = self.service.store.changes().count();
-        let mut last_error = None;
+        let (mut last_error, mut started) = (None, Ok(None));
         loop {
             changes.mark_unchanged();
-            let wake_at = match self.pass().await {
+            let began = Instant::now();
+            let wake_at = match self.pass(std::mem::replace(&mut started, Ok(None))).await {
                 Ok(busy) => {
                     last_error = None;
                     if busy { self.next_look } else { Instant::now() + IDLE_TICK }
@@ -68,31 +96,54 @@ impl<'a> Reconciler<'a> {
                     continue;
                 }
             };
+            let rested = (!self.acted).then(|| Instant::now() + LONGEST_REST.min(began.elapsed() * 8));
+            let changed = async {
+                let _ = changes.changed().await;
+                if let Some(rested) = rested.filter(|rested| *rested > Instant::now()) {
+                    sleep_until(rested).await;
+                }
+            };
             tokio::select! {
                 () = self.pool.wake.notified() => self.next_look = Instant::now(),
-                _ = changes.changed() => {}
+                () = changed => {}
+                over = self.starts.next() => started = over,
                 () = sleep_until(wake_at) => {}
             }
         }
     }
 
-    /// Whether anything is left to watch.
-    async fn pass(&mut self) -> Result<bool> {
-        let open = self.service.store.read().await?.open_attempts(&self.pool.name).await?;
+    /// Whether anything is left to watch. `started` is how a start has ended since the last pass.
+    async fn pass(&mut self, mut started: Started) -> Result<bool> {
+        self.acted = false;
+        loop {
+            if let Some(unreachable) = started? {
+                // Trying again at once would spin.
+                self.report(Err(unreachable)).await?;
+                tokio::time::sleep(RETRY_AFTER_ERROR).await;
+            }
+            let Some(next) = self.starts.next().now_or_never() else { break };
+            started = next;
+        }
+        let mut open = self.service.store.read().open_attempts(&self.pool.name).await?;
+        let mut busy = !open.is_empty();
+        open.retain(|open| !self.starts.contains(open.attempt.id));
         let stopping: HashSet<_> =
             open.iter().filter(|open| open.job.status.desired != Desired::Run).map(|open| open.attempt.id).collect();
         // Looking at this machine costs nothing.
-        let on_host =
-            matches!(self.report, Some(PoolReport { capacity: Some(Capacity::Host { .. }), problem: None, .. }));
+        let on_host = self.is_on_host();
         let look = on_host || Instant::now() >= self.next_look || !stopping.is_subset(&self.told_to_stop);
-        let mut busy = !open.is_empty();
         if look {
             self.told_to_stop = stopping;
             let seen = self.look(open).await?;
             self.report(seen).await?;
         }
         busy |= self.dispatch().await?;
+        // What it did has called for another pass.
+        if on_host && self.acted && Instant::now() < self.next_cleaning {
+            return Ok(true);
+        }
         if look && self.failed_looks == 0 {
+            self.next_cleaning = Instant::now() + CLEANING_INTERVAL;
             busy |= self.clean().await?;
         }
         Ok(busy || !look || self.failed_looks > 0)
@@ -112,26 +163,31 @@ impl<'a> Reconciler<'a> {
             Ok(observations) => observations,
             Err(unreachable) => return Ok(Err(unreachable)),
         };
-        let mut unstarted = Vec::new();
+        let (mut unstarted, mut news) = (Vec::new(), Vec::new());
         for (OpenAttempt { attempt, job, started_at }, observation) in open.into_iter().zip(observations) {
-            match observation {
+            news.extend(match observation {
                 // Its claim is gone, so nothing else would keep it from running twice.
                 Observation::NotStarted if started_at.is_some() => {
-                    self.recorder.ended(&job, &attempt, Ending::records_deleted()).await?
+                    self.judge(job, attempt, Ending::records_deleted()).await?
                 }
-                Observation::NotStarted if job.status.desired == Desired::Run => unstarted.push((job, attempt)),
-                Observation::NotStarted => {}
-                Observation::Pending(reason) => self.recorder.saw(&job, &attempt, Sighting::Pending(reason)).await?,
-                Observation::Preparing(step) => self.recorder.saw(&job, &attempt, Sighting::Preparing(step)).await?,
+                Observation::NotStarted => {
+                    unstarted.extend((job.status.desired == Desired::Run).then_some((job, attempt)));
+                    None
+                }
+                Observation::Pending(reason) => News::of_life(job, attempt, Sighting::Pending(reason)),
+                Observation::Preparing(step) => News::of_life(job, attempt, Sighting::Preparing(step)),
                 Observation::Running { since } => {
-                    self.recorder.saw(&job, &attempt, Sighting::Running(since)).await?;
-                    if let Some(failure) = self.service.log_overrun(&attempt) {
+                    // Not before its start is on record, which a job that is stopping would not get.
+                    if let Some(failure) = started_at.and_then(|_| self.service.log_overrun(&attempt)) {
                         self.recorder.halted(&attempt, failure).await?;
                     }
+                    News::of_life(job, attempt, Sighting::Running(since))
                 }
-                Observation::Ended(ending) => self.recorder.ended(&job, &attempt, ending).await?,
-            }
+                Observation::Ended(ending) => self.judge(job, attempt, ending).await?,
+            });
         }
+        self.acted |= !news.is_empty();
+        self.recorder.saw(news).await?;
         Ok(match self.start(unstarted).await? {
             Some(unreachable) => Err(unreachable),
             // The queue waits, since every job that was started now would fail.
@@ -142,6 +198,18 @@ impl<'a> Reconciler<'a> {
         })
     }
 
+    /// `None` while its log is still being read; a later look asks again.
+    async fn judge(&mut self, job: Job, attempt: Attempt, ending: Ending) -> Result<Option<News>> {
+        let patience = if self.judging.contains_key(&attempt.id) { Duration::ZERO } else { JUDGING_PATIENCE };
+        let task = self.judging.entry(attempt.id).or_insert_with(|| {
+            let (service, job, attempt, ending) = (self.service.clone(), job.clone(), attempt.clone(), ending.clone());
+            AbortOnDropHandle::new(tokio::spawn(async move { service.judge(&job, &attempt, ending).await }))
+        });
+        let Ok(judged) = timeout(patience, task).await else { return Ok(None) };
+        self.judging.remove(&attempt.id);
+        Ok(Some(News::of_end(job, attempt, &ending, judged.map_err(anyhow::Error::from)??)))
+    }
+
     async fn report(&mut self, seen: std::result::Result<Capacity, Unreachable>) -> Result<()> {
         self.failed_looks = if seen.is_ok() { 0 } else { self.failed_looks + 1 };
         let interval = self.pool.executor.poll_interval();
@@ -150,7 +218,7 @@ impl<'a> Reconciler<'a> {
 
         let stored = match self.report.clone() {
             Some(report) => report,
-            None => self.service.store.read().await?.pool_report(&self.pool.name).await?,
+            None => self.service.store.read().pool_report(&self.pool.name).await?,
         };
         let (capacity, problem) = match seen {
             Ok(capacity) => (Some(capacity), None),
@@ -181,50 +249,29 @@ impl<'a> Reconciler<'a> {
         }
         let placed = matches!(self.report, Some(PoolReport { capacity: Some(Capacity::Host { .. }), .. }));
         let dispatched = self.recorder.dispatched(starts, placed).await?;
+        self.acted |= !dispatched.is_empty();
         if let Some(unreachable) = self.start(dispatched).await? {
             self.report(Err(unreachable)).await?;
         }
         Ok(any_queued)
     }
 
-    /// Gives up once the backend cannot be reached; a later look finds the rest not started.
-    async fn start(&self, attempts: Vec<(Job, Attempt)>) -> Result<Option<Unreachable>> {
-        for batch in attempts.chunks(STARTS_AT_ONCE) {
-            let mut starts = Vec::new();
-            for (job, attempt) in batch {
-                starts.push(self.start_one(job, attempt));
-            }
-            for outcome in join_all(starts).await {
-                if let Some(unreachable) = outcome? {
-                    return Ok(Some(unreachable));
-                }
-            }
-        }
-        Ok(None)
+    fn is_on_host(&self) -> bool {
+        matches!(self.report, Some(PoolReport { capacity: Some(Capacity::Host { .. }), problem: None, .. }))
     }
 
-    async fn start_one(&self, job: &Job, attempt: &Attempt) -> Result<Option<Unreachable>> {
-        let prepared = self.service.prepare_launch(self.pool, job, attempt).await;
-        // A server that stalled may just have made a deleted job's folders anew, without the claim that was in them.
-        self.service.store.check_fence(&self.recorder.fence).await?;
-        let finding = match prepared {
-            Ok(Ok(launch)) => match self.pool.executor.start(&launch).await {
-                Ok(()) => return Ok(None),
-                Err(StartError::Unreachable(unreachable)) => return Ok(Some(unreachable)),
-                Err(StartError::Rejected(finding)) => finding,
-            },
-            Ok(Err(finding)) => finding,
-            Err(error @ Error::Unavailable(_)) => return Err(error),
-            // One job's trouble must not stop the pool.
-            Err(error) => Finding::new("launch-rejected", format!("{error:#}")),
-        };
-        let ending = Ending { exit_code: None, finding: Some(finding), started_at: None, ended_at: Timestamp::now() };
-        self.recorder.ended(job, attempt, ending).await.map(|()| None)
+    /// Gives up once the backend cannot be reached; a later look finds the rest not started.
+    async fn start(&mut self, attempts: Vec<(Job, Attempt)>) -> Started {
+        match self.starts.begin(&self.recorder, attempts).await? {
+            // A cluster is given more work only once it has taken this.
+            None if !self.is_on_host() => self.starts.dwindle_to(0).await,
+            begun => Ok(begun),
+        }
     }
 
     /// Whether any is left for later.
     async fn clean(&self) -> Result<bool> {
-        let attempts = self.service.store.read().await?.attempts_to_clean(&self.pool.name).await?;
+        let attempts = self.service.store.read().attempts_to_clean(&self.pool.name).await?;
         let mut cleaned = Vec::new();
         for attempt in &attempts {
             match self.pool.executor.cleanup(&self.service.layout.attempt_ref(attempt)).await {

@@ -12,26 +12,55 @@ use crate::{
         time::Timestamp,
     },
     executor::Ending,
-    service::{Pool, Result, Service, deliver_first},
+    service::{Judgement, Pool, Result, Service, deliver_first},
     store::{Drain, Fence, PoolReport, Session},
 };
 
-pub struct Recorder<'a> {
-    pub service: &'a Arc<Service>,
-    pub pool: &'a Pool,
+#[derive(Clone)]
+pub struct Recorder {
+    pub service: Arc<Service>,
+    pub pool: Pool,
     pub fence: Fence,
+}
+
+/// What was seen of an attempt.
+pub struct News {
+    job: Job,
+    attempt: Attempt,
+    sighting: Sighting,
+    gpus_are_faulty: bool,
+}
+
+impl News {
+    /// `None` if the record says so already.
+    pub fn of_life(job: Job, attempt: Attempt, sighting: Sighting) -> Option<Self> {
+        let is_new =
+            matches!(job.status.apply(Input::Seen(attempt.id, sighting.clone()), Timestamp::now()), Ok(Some(_)));
+        is_new.then_some(Self { job, attempt, sighting, gpus_are_faulty: false })
+    }
+
+    pub fn of_end(job: Job, attempt: Attempt, ending: &Ending, judgement: Judgement) -> Self {
+        let (&Ending { exit_code, started_at, ended_at, .. }, Judgement { failure, retry, gpus_are_faulty }) =
+            (ending, judgement);
+        let sighting = Sighting::Ended(Outcome { exit_code, failure, retry, started_at, ended_at });
+        Self { job, attempt, sighting, gpus_are_faulty }
+    }
 }
 
 /// The job as changed, or `None` if a user got there first.
 async fn apply(session: &mut Session, job: JobId, input: Input) -> Result<Option<Job>> {
-    let Some(mut job) = session.lock_job(job).await? else { return Ok(None) };
+    let Some(job) = session.lock_job(job).await? else { return Ok(None) };
+    apply_to_locked(session, job, input).await
+}
+
+async fn apply_to_locked(session: &mut Session, mut job: Job, input: Input) -> Result<Option<Job>> {
     let Ok(Some(change)) = job.status.apply(input, Timestamp::now()) else { return Ok(None) };
     let change = deliver_first(session, &job, change).await?;
     session.change_job(&mut job, change).await?;
     Ok(Some(job))
 }
 
-impl Recorder<'_> {
+impl Recorder {
     async fn write(&self) -> Result<Session> {
         Ok(self.service.store.write_fenced(&self.fence).await?)
     }
@@ -46,7 +75,7 @@ impl Recorder<'_> {
     pub async fn dispatched(&self, starts: Vec<(JobId, Vec<Device>)>, placed: bool) -> Result<Vec<(Job, Attempt)>> {
         let mut planned = Vec::new();
         for (id, devices) in starts {
-            let Some(job) = self.service.store.job(id).await? else { continue };
+            let Some(job) = self.service.store.read().job(id).await? else { continue };
             let attempt = self.service.next_attempt(&job, devices).await?;
             planned.push((job, attempt));
         }
@@ -60,14 +89,14 @@ impl Recorder<'_> {
                 continue;
             }
             // A pause and a resume since then may have changed what it asks for.
-            let unchanged =
-                session.lock_job(attempt.job).await?.is_some_and(|job| job.status.updated_at == seen.status.updated_at);
-            if !unchanged || session.job_awaits_upload(attempt.job).await? {
+            let locked = session.lock_job(attempt.job).await?;
+            let Some(job) = locked.filter(|job| job.status.updated_at == seen.status.updated_at) else { continue };
+            if session.job_awaits_upload(attempt.job).await? {
                 continue;
             }
             let devices = attempt.devices.iter().map(|device| device.id.clone()).collect();
             let input = Input::Dispatch { attempt: attempt.id, devices, placed };
-            if let Some(job) = apply(&mut session, attempt.job, input).await? {
+            if let Some(job) = apply_to_locked(&mut session, job, input).await? {
                 session.insert_attempt(&job, &attempt, &self.service.identity.host).await?;
                 dispatched.push((job, attempt));
             }
@@ -102,18 +131,31 @@ impl Recorder<'_> {
         Ok(session.commit().await?)
     }
 
-    pub async fn saw(&self, job: &Job, attempt: &Attempt, sighting: Sighting) -> Result<()> {
-        let input = Input::Seen(attempt.id, sighting.clone());
-        if !matches!(job.status.apply(input.clone(), Timestamp::now()), Ok(Some(_))) {
+    /// In one transaction.
+    pub async fn saw(&self, news: Vec<News>) -> Result<()> {
+        if news.is_empty() {
             return Ok(());
         }
         let mut session = self.write().await?;
-        if apply(&mut session, job.id, input).await?.is_some()
-            && let Sighting::Running(since) = sighting
-        {
-            self.started(&mut session, job, attempt, since).await?;
+        let mut ended = Vec::new();
+        for news in &news {
+            let News { job, attempt, sighting, .. } = news;
+            let Some(after) = apply(&mut session, job.id, Input::Seen(attempt.id, sighting.clone())).await? else {
+                continue;
+            };
+            match sighting {
+                Sighting::Pending(_) | Sighting::Preparing(_) => {}
+                Sighting::Running(since) => self.started(&mut session, job, attempt, *since).await?,
+                Sighting::Ended(outcome) => {
+                    ended.push((attempt, self.ended(&mut session, news, outcome, &after).await?))
+                }
+            }
         }
-        Ok(session.commit().await?)
+        session.commit().await?;
+        for (attempt, outcome) in ended {
+            tracing::info!(job = %attempt.job, attempt = attempt.number, outcome, "attempt ended");
+        }
+        Ok(())
     }
 
     async fn started(&self, session: &mut Session, job: &Job, attempt: &Attempt, at: Timestamp) -> Result<()> {
@@ -123,31 +165,22 @@ impl Recorder<'_> {
         Ok(())
     }
 
-    pub async fn ended(&self, job: &Job, attempt: &Attempt, ending: Ending) -> Result<()> {
-        let Ending { exit_code, started_at, ended_at, .. } = ending;
-        let judgement = self.service.judge(job, attempt, ending).await?;
-        let failure = judgement.failure;
-        let outcome = Outcome { exit_code, failure: failure.clone(), retry: judgement.retry, started_at, ended_at };
-
-        let mut session = self.write().await?;
-        let Some(after) = apply(&mut session, job.id, Input::Seen(attempt.id, Sighting::Ended(outcome))).await? else {
-            return Ok(());
-        };
+    /// Gives the cause of its failure, or the state that its job took.
+    async fn ended(&self, session: &mut Session, news: &News, outcome: &Outcome, after: &Job) -> Result<String> {
+        let (News { job, attempt, .. }, Outcome { failure, started_at, ended_at, .. }) = (news, outcome);
         if let Some(at) = started_at {
-            self.started(&mut session, job, attempt, at).await?;
+            self.started(session, job, attempt, *at).await?;
         }
         let state = if after.status.is_delivering() { State::Succeeded } else { after.status.state };
-        let outcome = failure.as_ref().or(after.status.failure.as_ref()).map_or(state.name(), |failure| &failure.cause);
-        session.end_attempt(attempt.id, ended_at, outcome).await?;
-        if let Some(failure) = failure.as_ref().filter(|_| judgement.gpus_are_faulty) {
+        let name = failure.as_ref().or(after.status.failure.as_ref()).map_or(state.name(), |failure| &failure.cause);
+        session.end_attempt(attempt.id, *ended_at, name).await?;
+        if let Some(failure) = failure.as_ref().filter(|_| news.gpus_are_faulty) {
             for device in &attempt.devices {
                 let reason = format!("job {} showed a hardware fault: {}", job.id, failure.evidence);
                 session.drain(&job.pool, &Drain { device: Some(device.id.clone()), reason }).await?;
             }
         }
-        session.commit().await?;
-        tracing::info!(job = %job.id, attempt = attempt.number, outcome, "attempt ended");
-        Ok(())
+        Ok(name.to_owned())
     }
 
     pub async fn cleaned(&self, attempts: &[AttemptId]) -> Result<()> {

@@ -54,7 +54,7 @@ impl Service {
     }
 
     async fn empty_trash(self: &Arc<Self>) -> Result<()> {
-        let paths = self.store.read().await?.trash().await?;
+        let paths = self.store.read().trash().await?;
         if paths.is_empty() { Ok(()) } else { self.remove_trashed(paths).await }
     }
 

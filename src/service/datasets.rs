@@ -102,12 +102,12 @@ impl Service {
     }
 
     pub async fn dataset(&self, caller: &Caller, id: DatasetId) -> Result<Dataset> {
-        visible(caller, id, self.store.dataset(id).await?)
+        visible(caller, id, self.store.read().dataset(id).await?)
     }
 
     /// Newest first.
     pub async fn datasets(&self, caller: &Caller) -> Result<Vec<Dataset>> {
-        let datasets = self.store.read().await?.datasets(scope(caller)).await?;
+        let datasets = self.store.read().datasets(scope(caller)).await?;
         datasets.into_iter().map(|dataset| visible(caller, dataset.id, Some(dataset))).collect()
     }
 

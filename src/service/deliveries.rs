@@ -60,7 +60,7 @@ struct Parcel {
 
 impl Service {
     pub(super) async fn deliver(self: Arc<Self>, fence: Fence, job: Job) -> Result<()> {
-        let workspace = destination(&mut self.store.read().await?, &job).await?;
+        let workspace = destination(&mut self.store.read(), &job).await?;
         let Some((workspace, bucket)) = workspace.as_ref().and_then(|found| Some((found, found.bucket.as_ref()?)))
         else {
             return self

@@ -1,10 +1,10 @@
 //! What a caller can be told. Each dialect renders it in its own form.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use crate::store;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
     Invalid(String),
@@ -25,8 +25,8 @@ pub enum Error {
     #[error("{0}")]
     Unavailable(String),
     /// For the server's log, never the caller.
-    #[error(transparent)]
-    Internal(#[from] anyhow::Error),
+    #[error("{0:#}")]
+    Internal(Arc<anyhow::Error>),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -45,12 +45,18 @@ impl Error {
     }
 }
 
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Internal(error.into())
+    }
+}
+
 impl From<store::Error> for Error {
     fn from(error: store::Error) -> Self {
         if error.is_passing() {
             return Self::Unavailable(format!("the database is unavailable; try again shortly ({error})"));
         }
-        Self::Internal(error.into())
+        anyhow::Error::from(error).into()
     }
 }
 
@@ -62,7 +68,7 @@ impl From<io::Error> for Error {
                 Self::Unavailable(format!("the server's data folder is full ({error}); free some space and try again"))
             }
             Some(Errno::MFILE | Errno::NFILE) => Self::Unavailable(format!("{error}; try again shortly")),
-            _ => Self::Internal(error.into()),
+            _ => anyhow::Error::from(error).into(),
         }
     }
 }

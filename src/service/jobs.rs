@@ -27,7 +27,7 @@ fn visible(caller: &Caller, id: JobId, job: Option<Job>) -> Result<Job> {
 
 impl Service {
     pub async fn job(&self, caller: &Caller, id: JobId) -> Result<Job> {
-        visible(caller, id, self.store.job(id).await?)
+        visible(caller, id, self.store.read().job(id).await?)
     }
 
     /// Newest first.
@@ -36,7 +36,7 @@ impl Service {
             return Ok(Vec::new());
         }
         let filter = JobFilter { owner: filter.owner.or(scope(caller)), ..filter };
-        Ok(self.store.jobs(filter).await?)
+        Ok(self.store.read().jobs(&filter).await?)
     }
 
     /// With its secrets hidden from all but its owner.
@@ -45,13 +45,18 @@ impl Service {
         Ok(if caller.user.id == job.owner { work } else { without_secrets(&work) })
     }
 
+    /// Empty for a command.
+    pub async fn spec(&self, job: &Job) -> Result<Arc<Value>> {
+        self.store.read().spec(job.id).await?.ok_or_else(|| Error::missing("job", job.id))
+    }
+
     pub(super) async fn stored_work(&self, id: JobId) -> Result<Work> {
-        self.store.read().await?.work(id).await?.ok_or_else(|| Error::missing("job", id))
+        self.store.read().work(id).await?.ok_or_else(|| Error::missing("job", id))
     }
 
     pub async fn events(&self, caller: &Caller, id: JobId) -> Result<Vec<Event>> {
         self.job(caller, id).await?;
-        Ok(self.store.read().await?.events(id).await?)
+        Ok(self.store.read().events(id).await?)
     }
 
     /// The job as soon as it has ended, or as it is when the patience runs out.
@@ -68,8 +73,7 @@ impl Service {
     pub(super) async fn job_ends(&self, id: JobId) {
         let mut changes = self.store.changes().jobs();
         loop {
-            let job = async { self.store.job(id).await };
-            if job.await.is_ok_and(|job| job.is_none_or(|job| job.status.state.has_ended())) {
+            if self.store.read().job(id).await.is_ok_and(|job| job.is_none_or(|job| job.status.state.has_ended())) {
                 return;
             }
             let changed = async {
@@ -107,7 +111,7 @@ impl Service {
                 return Err(Error::Invalid("`spec`: a command has no spec".to_owned()));
             };
             let parent = match job.parent {
-                Some(parent) => self.store.job(parent).await?,
+                Some(parent) => self.store.read().job(parent).await?,
                 None => None,
             };
             catalog::path::merge(&mut task.spec, &spec);
@@ -125,7 +129,7 @@ impl Service {
         self.admit(caller, pool, &job, &work, &[]).await?;
 
         let mut session = self.store.write().await?;
-        self.check_queue_limit(&mut session, job.owner).await?;
+        self.room_in_queue(&mut session, job.owner).await?.check()?;
         session.lock_job(id).await?;
         for dataset in work.task.datasets() {
             session.lock_dataset(dataset).await?.ok_or_else(|| Error::missing("dataset", dataset))?;

@@ -58,7 +58,7 @@ pub(super) struct Built {
 }
 
 impl Built {
-    pub fn plan(self, pool: &Pool) -> std::result::Result<Plan, String> {
+    fn plan(self, pool: &Pool) -> std::result::Result<Plan, String> {
         let description = pool.executor.describe(&self.launch)?;
         let Launch { program, resources, devices, .. } = self.launch;
         Ok(Plan {
@@ -91,7 +91,17 @@ fn rejected(why: impl ToString) -> Finding {
 }
 
 impl Service {
-    /// Builds the launch as it would be, with secrets hidden and nothing written.
+    /// The plan of a job that has had no attempt; for a search, that of its first trial.
+    pub(super) async fn first_plan(self: &Arc<Self>, job: Job, work: &Work) -> Result<Plan> {
+        let pool = self.pool_for(Some(&job.pool))?;
+        let mut work = without_secrets(work);
+        if let Some(search) = &job.search {
+            work = search::first_work(search, &work);
+        }
+        self.rehearse_launch(pool, &search::as_launched(job), &work, &[]).await?.plan(pool).map_err(Error::Invalid)
+    }
+
+    /// Builds the launch as it would be, with nothing written.
     pub(super) async fn rehearse_launch(
         self: &Arc<Self>,
         pool: &Pool,
@@ -111,11 +121,7 @@ impl Service {
         let inputs = self.inputs(pool, job, work, attempt, earlier).await?;
         let work = work.clone();
         self.blocking(move |service| {
-            let built = service.check_layouts(&inputs, &work).and_then(|()| {
-                // Only the real secrets show whether they are fit for a command line.
-                service.build(&inputs, &work, true)?;
-                service.build(&inputs, &without_secrets(&work), true)
-            });
+            let built = service.check_layouts(&inputs, &work).and_then(|()| service.build(&inputs, &work, true));
             built.map_err(|finding| Error::Invalid(finding.evidence))
         })
         .await
@@ -128,7 +134,7 @@ impl Service {
         job: &Job,
         attempt: &Attempt,
     ) -> Result<Refusable<Launch>> {
-        let work = self.store.read().await?.work(job.id).await?.ok_or_else(|| Error::missing("job", job.id))?;
+        let work = self.store.read().work(job.id).await?.ok_or_else(|| Error::missing("job", job.id))?;
         let inputs = self.inputs(pool, job, &work, attempt.clone(), &[]).await?;
         self.blocking(move |service| Ok(service.stage(&inputs, &work))).await
     }
@@ -153,7 +159,7 @@ impl Service {
     }
 
     async fn inputs(&self, pool: &Pool, job: &Job, work: &Work, attempt: Attempt, earlier: &[Draft]) -> Result<Inputs> {
-        let mut session = self.store.read().await?;
+        let mut session = self.store.read();
         let mut datasets = BTreeMap::new();
         for id in work.task.datasets() {
             datasets.insert(id, session.dataset(id).await?.ok_or_else(|| Error::missing("dataset", id))?);

@@ -6,6 +6,7 @@ mod datasets;
 mod deliveries;
 mod error;
 mod guessing;
+mod intake;
 mod jobs;
 mod launch;
 mod models;
@@ -38,6 +39,7 @@ pub use deliveries::deliver_first;
 pub use error::{Error, Result};
 pub use launch::Plan;
 pub use models::NewModel;
+pub use outcome::Judgement;
 pub use outputs::{Log, LogRequest};
 pub use pools::{GpuUsage, Pool, PoolStatus};
 pub use restore::lose_live_attempts;
@@ -82,6 +84,7 @@ pub struct Service {
     vault: Vault,
     logs: logs::Hub,
     progress: progress::Cache,
+    intake: intake::Intake,
     chores: Notify,
     guesses: std::sync::Mutex<guessing::Guesses>,
 }
@@ -120,6 +123,7 @@ impl Service {
             shutdown: CancellationToken::new(),
             logs: logs::Hub::default(),
             progress: progress::Cache::default(),
+            intake: intake::Intake::default(),
             chores: Notify::new(),
             guesses: std::sync::Mutex::default(),
         }))

@@ -44,13 +44,13 @@ impl Service {
     pub async fn model(&self, caller: &Caller, id: ModelId) -> Result<Model> {
         match self.built_in_model(id, None) {
             Some(model) => Ok(model),
-            None => visible(caller, id, self.store.model(id).await?),
+            None => visible(caller, id, self.store.read().model(id).await?),
         }
     }
 
     /// Newest first.
     pub async fn models(&self, caller: &Caller) -> Result<Vec<Model>> {
-        let models = self.store.read().await?.models(scope(caller)).await?;
+        let models = self.store.read().models(scope(caller)).await?;
         models.into_iter().map(|model| visible(caller, model.id, Some(model))).collect()
     }
 

@@ -42,7 +42,7 @@ impl Service {
         if job.status.desired != Desired::Run {
             return Ok(Judgement::default());
         }
-        let mut session = self.store.read().await?;
+        let mut session = self.store.read();
         let Work { task, env, .. } = session.work(job.id).await?.ok_or_else(|| Error::missing("job", job.id))?;
         let trusted = session.user(job.owner).await?.is_some_and(|owner| owner.is_trusted());
         drop(session);

@@ -13,7 +13,7 @@ use futures_util::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Error, Plan, Result, Service, search};
+use super::{Error, Plan, Result, Service};
 use crate::{
     catalog::Files,
     domain::{
@@ -117,7 +117,9 @@ impl Service {
         let names = entries.into_iter().filter(|entry| !entry.is_dir).map(|entry| entry.path).collect();
         self.blocking(move |service| {
             let epoch = service.best_epoch(&job, task.metric.as_deref(), &network).filter(|_| best);
-            Files { names, ..Files::default() }.checkpoint(epoch).map(str::to_owned).ok_or(missing)
+            let (action, files) =
+                (network.action(&task.action).map_err(Error::Invalid)?, Files { names, ..Files::default() });
+            action.checkpoint(&files, epoch).map(str::to_owned).ok_or(missing)
         })
         .await
     }
@@ -150,8 +152,6 @@ impl Service {
         if let Some(plan) = stored.and_then(|json| serde_json::from_slice(&json).ok()) {
             return Ok(plan);
         }
-        let pool = self.pool_for(Some(&job.pool))?;
-        let built = self.rehearse_launch(pool, &search::as_launched(job), &self.stored_work(id).await?, &[]).await?;
-        built.plan(pool).map_err(Error::Invalid)
+        self.first_plan(job, &self.stored_work(id).await?).await
     }
 }

@@ -24,7 +24,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Pool {
     pub name: String,
-    pub config: PoolConfig,
+    pub config: Arc<PoolConfig>,
     pub executor: Arc<dyn Executor>,
     /// The executor's way to wake the pool's scheduler.
     pub wake: Arc<Notify>,
@@ -48,7 +48,7 @@ impl Pool {
                 Arc::new(crate::executor::kubernetes::Kubernetes::new(*settings, site).await?)
             }
         };
-        Ok(Self { name: name.to_owned(), config: config.clone(), executor, wake, queue: Arc::default() })
+        Ok(Self { name: name.to_owned(), config: config.clone().into(), executor, wake, queue: Arc::default() })
     }
 }
 
@@ -129,7 +129,7 @@ impl Service {
     pub async fn pool_status(&self, caller: &Caller, name: &str) -> Result<PoolStatus> {
         let pool = self.pools.get(name).ok_or_else(|| Error::missing("pool", format_args!("{name:?}")))?;
         let PoolReport { capacity, problem, .. } = self.pool_report(pool).await?;
-        let mut session = self.store.read().await?;
+        let mut session = self.store.read();
         let (open, drains) = (session.open_attempts(name).await?, session.drains(name).await?);
         let (users, counts) = (session.users().await?, session.count_unended().await?);
         let drained = |id: Option<&String>| drains.iter().find(|drain| drain.device.as_ref() == id);
@@ -183,7 +183,7 @@ impl Service {
 
     /// What the pool's scheduler last saw, with this host's own devices as they are now.
     async fn pool_report(&self, pool: &Pool) -> Result<PoolReport> {
-        let mut report = self.store.read().await?.pool_report(&pool.name).await?;
+        let mut report = self.store.read().pool_report(&pool.name).await?;
         let is_own_host = matches!(pool.config.backend, Backend::Local(_)) && report.host == self.identity.host;
         if is_own_host || report == PoolReport::default() {
             match pool.executor.capacity().await {
@@ -226,7 +226,7 @@ impl Service {
         }
         let users = self.users(caller).await?;
         let now = Timestamp::now();
-        let usage = self.store.read().await?.usage(from.min(now), to.min(now)).await?;
+        let usage = self.store.read().usage(from.min(now), to.min(now)).await?;
         let mut rows: Vec<_> = (usage.into_iter())
             .filter_map(|usage| {
                 let user_name = users.iter().find(|user| user.id == usage.user)?.name.clone();

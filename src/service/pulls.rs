@@ -185,7 +185,7 @@ impl Service {
             Place::Folder(_) => Ok(Downloaded::default()),
             Place::Url(url) => Ok(self.download_url(url.expose(), dir, meter).await?),
             Place::Bucket { workspace: id, bucket, path, .. } => {
-                let workspace = self.store.read().await?.workspace(*id).await?;
+                let workspace = self.store.read().workspace(*id).await?;
                 let workspace = workspace.ok_or_else(|| format!("workspace {id} has been deleted"))?;
                 let client = self.bucket_client(&workspace, Some(bucket), self.config.transfer_retries)?;
                 Ok(self.download_objects(&client, path, dir, meter).await?)

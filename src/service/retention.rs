@@ -12,7 +12,7 @@ impl Service {
     pub(super) async fn expire_results(self: &Arc<Self>) -> Result<()> {
         let Some(days) = self.config.retention.results_days else { return Ok(()) };
         let cutoff = Timestamp::now() - Duration::try_from_secs_f64(days * 86_400.0).unwrap_or(Duration::MAX);
-        let due = self.store.read().await?.jobs_with_results_before(cutoff).await?;
+        let due = self.store.read().jobs_with_results_before(cutoff).await?;
         for id in due {
             self.expire(id, cutoff).await?;
         }

@@ -165,7 +165,7 @@ impl Service {
         let bucket_of = |workspace: &Workspace| workspace.bucket.clone().filter(|bucket| bucket.provider == provider);
         let mut workspace = given.filter(|given| bucket_of(given).is_some());
         if workspace.is_none() {
-            let own = self.store.read().await?.workspaces(Some(caller.user.id)).await?;
+            let own = self.store.read().workspaces(Some(caller.user.id)).await?;
             workspace = own.into_iter().find(|own| bucket_of(own).is_some_and(|bucket| bucket.name == name));
         }
         let Some(workspace) = workspace else {

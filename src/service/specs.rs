@@ -120,7 +120,7 @@ impl Service {
 
     pub async fn saved_spec(&self, caller: &Caller, subject: Subject, action: &str) -> Result<Option<Value>> {
         self.load_own(caller, subject).await?;
-        Ok(self.store.read().await?.saved_spec(subject.uuid(), action).await?)
+        Ok(self.store.read().saved_spec(subject.uuid(), action).await?)
     }
 
     /// Keeps a spec as it is given; it is checked when a job is submitted with it.
@@ -128,6 +128,9 @@ impl Service {
         self.network_of(&self.load_own(caller, subject).await?)?.action(action).map_err(Error::NotFound)?;
         if !spec.is_object() {
             return Err(Error::Invalid("a spec must be a JSON object".to_owned()));
+        }
+        if self.store.read().saved_spec(subject.uuid(), action).await?.as_ref() == Some(spec) {
+            return Ok(());
         }
         let mut session = self.store.write().await?;
         session.save_spec(subject.uuid(), action, spec).await?;

@@ -24,7 +24,7 @@ use crate::{
         user::Caller,
     },
     executor::Capacity,
-    store::{Receipt, Session},
+    store::Receipt,
 };
 
 #[derive(Clone, Debug)]
@@ -81,7 +81,6 @@ impl From<TaskRequest> for JobRequest {
 pub struct Draft {
     pub job: Job,
     pub(super) work: Work,
-    pub plan: Plan,
 }
 
 /// The part of a job that depends on the kind of its task.
@@ -109,29 +108,23 @@ impl Service {
             return Ok(job);
         }
         let draft = self.draft(caller, request, &[]).await?;
-        let mut session = self.store.write().await?;
-        if self.insert_draft(&mut session, &draft, receipt.as_ref()).await? {
-            session.commit().await?;
-            return Ok(draft.job);
+        let job = draft.job.clone();
+        if self.enqueue(draft, receipt.clone()).await? {
+            return Ok(job);
         }
-        drop(session);
         let raced = self.job_for_receipt(receipt.as_ref()).await?;
         raced.ok_or_else(|| Error::Conflict("the job that this Idempotency-Key made has just been deleted".to_owned()))
     }
 
-    /// Queues all of them or none.
-    pub async fn submit_drafts(&self, drafts: Vec<Draft>) -> Result<Vec<Job>> {
-        let mut session = self.store.write().await?;
-        for draft in &drafts {
-            self.insert_draft(&mut session, draft, None).await?;
-        }
-        session.commit().await?;
-        Ok(drafts.into_iter().map(|draft| draft.job).collect())
+    /// Makes every check, and queues nothing.
+    pub async fn dry_run(self: &Arc<Self>, caller: &Caller, request: JobRequest) -> Result<Plan> {
+        let Draft { job, work } = self.draft(caller, request, &[]).await?;
+        self.first_plan(job, &work).await
     }
 
     async fn job_for_receipt(&self, receipt: Option<&Receipt>) -> Result<Option<Job>> {
         let Some(receipt) = receipt else { return Ok(None) };
-        match self.store.read().await?.job_by_receipt(&receipt.key).await? {
+        match self.store.read().job_by_receipt(&receipt.key).await? {
             Some((job, hash)) if hash != receipt.request_hash => Err(Error::Conflict(format!(
                 "this Idempotency-Key made job {} from a different request; use a new key",
                 job.id
@@ -140,40 +133,7 @@ impl Service {
         }
     }
 
-    /// Locks what the job refers to, so that none of it is deleted in the meantime.
-    pub(super) async fn insert_draft(
-        &self,
-        session: &mut Session,
-        draft: &Draft,
-        receipt: Option<&Receipt>,
-    ) -> Result<bool> {
-        let Draft { job, work, .. } = draft;
-        self.check_queue_limit(session, job.owner).await?;
-        if let Some(id) = job.model() {
-            session.lock_model(id).await?.ok_or_else(|| Error::missing("model", id))?;
-        }
-        if let Some(id) = job.parent {
-            session.lock_job(id).await?.ok_or_else(|| Error::missing("job", id))?;
-        }
-        for id in work.task.datasets() {
-            session.lock_dataset(id).await?.ok_or_else(|| Error::missing("dataset", id))?;
-        }
-        Ok(session.insert_job(job, work, receipt).await?)
-    }
-
-    pub(super) async fn check_queue_limit(&self, session: &mut Session, owner: UserId) -> Result<()> {
-        let limit = session.user(owner).await?.and_then(|user| user.max_queued);
-        let Some(limit) = limit.or(self.config.limits.max_queued_per_user) else { return Ok(()) };
-        session.lock_user(owner).await?;
-        if session.count_queued(owner).await? >= limit {
-            return Err(Error::OverLimit(format!(
-                "you may have {limit} jobs queued at once (`max_queued`); wait for one to start, or cancel one"
-            )));
-        }
-        Ok(())
-    }
-
-    /// Checks a request and works out its launch plan. Its parent may be one of the `earlier` drafts.
+    /// Checks a request. Its parent may be one of the `earlier` drafts.
     pub async fn draft(self: &Arc<Self>, caller: &Caller, request: JobRequest, earlier: &[Draft]) -> Result<Draft> {
         check_request(caller, &request)?;
         let pool = self.pool_for(request.pool.as_deref())?;
@@ -218,11 +178,11 @@ impl Service {
         if let Some(search) =
             self.search_for(caller, (&job, &work), request.search, resolved.automl, parent.as_ref())?
         {
-            let plan = self.admit(caller, pool, &job, &search::first_work(&search, &work), earlier).await?;
-            return Ok(Draft { job: search::into_parent(job, search), work, plan });
+            self.admit(caller, pool, &job, &search::first_work(&search, &work), earlier).await?;
+            return Ok(Draft { job: search::into_parent(job, search), work });
         }
-        let plan = self.admit(caller, pool, &job, &work, earlier).await?;
-        Ok(Draft { job, work, plan })
+        self.admit(caller, pool, &job, &work, earlier).await?;
+        Ok(Draft { job, work })
     }
 
     pub(super) async fn admit(
@@ -232,7 +192,7 @@ impl Service {
         job: &Job,
         work: &Work,
         earlier: &[Draft],
-    ) -> Result<Plan> {
+    ) -> Result<()> {
         let built = self.rehearse_launch(pool, job, work, earlier).await?;
         // The owner, not the caller: an admin may submit to a model whose `env` an untrusted user wrote.
         let owner = self.user(caller, job.owner).await?;
@@ -244,7 +204,7 @@ impl Service {
                 "the job needs {wanted} GPUs, but you may use {limit} at once (`max_gpus`); ask for fewer"
             )));
         }
-        built.plan(pool).map_err(Error::Invalid)
+        pool.executor.describe(&built.launch).map(drop).map_err(Error::Invalid)
     }
 
     async fn resolve(

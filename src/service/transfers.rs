@@ -85,7 +85,7 @@ impl Service {
     }
 
     async fn wanted_transfers(self: &Arc<Self>, fence: &Fence) -> Result<Vec<(Transfer, UserId, Work)>> {
-        let mut session = self.store.read().await?;
+        let mut session = self.store.read();
         let mut wanted = Vec::new();
         for (dataset, pull) in session.datasets_to_pull().await? {
             let (transfer, owner) = (Transfer::Pull(pull.id), dataset.owner);

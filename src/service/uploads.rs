@@ -175,9 +175,9 @@ impl Service {
     }
 
     pub(super) async fn settle_abandoned_uploads(self: &Arc<Self>) -> Result<()> {
-        let uploads = self.store.read().await?.uploads().await?;
+        let uploads = self.store.read().uploads().await?;
         for (id, dataset) in uploads {
-            let Some(dataset) = self.store.dataset(dataset).await? else { continue };
+            let Some(dataset) = self.store.read().dataset(dataset).await? else { continue };
             if let Some(upload) = self.lock_upload(id, dataset).await? {
                 upload.settle().await?;
             }

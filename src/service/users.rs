@@ -108,7 +108,7 @@ impl Service {
             let message = format!("{limit} wrong keys came from {from} (`limits.max_failed_logins`); wait a minute");
             return Err(Error::OverLimit(message));
         }
-        let Some(caller) = self.store.caller(hash.clone()).await? else {
+        let Some(caller) = self.store.read().caller(&hash).await? else {
             guesses().failed(from, &hash, Instant::now());
             return Err(Error::Unauthorized("the key is unknown or revoked, or its user is disabled".to_owned()));
         };
@@ -121,7 +121,7 @@ impl Service {
 
     /// For a request with no key, where the configuration names a user for those.
     pub async fn anonymous_caller(&self, name: &str) -> Result<Caller> {
-        let user = self.store.read().await?.user_named(name).await?.filter(|user| !user.disabled);
+        let user = self.store.read().user_named(name).await?.filter(|user| !user.disabled);
         let missing =
             || Error::Unauthorized(format!("send a key: `anonymous_user` {name:?} does not exist or is disabled"));
         Ok(Caller { user: user.ok_or_else(missing)?, key: KeyId(uuid::Uuid::nil()), release: None, expires_at: None })
@@ -172,11 +172,11 @@ impl Service {
 
     /// Everyone for an admin; otherwise the caller alone.
     pub async fn users(&self, caller: &Caller) -> Result<Vec<User>> {
-        if caller.user.admin { Ok(self.store.read().await?.users().await?) } else { Ok(vec![caller.user.clone()]) }
+        if caller.user.admin { Ok(self.store.read().users().await?) } else { Ok(vec![caller.user.clone()]) }
     }
 
     pub async fn user(&self, caller: &Caller, id: UserId) -> Result<User> {
-        let user = self.store.read().await?.user(id).await?;
+        let user = self.store.read().user(id).await?;
         user.filter(|_| caller.user.acts_for(id)).ok_or_else(|| Error::missing("user", id))
     }
 
@@ -194,7 +194,7 @@ impl Service {
 
     pub async fn keys(&self, caller: &Caller, user: UserId) -> Result<Vec<Key>> {
         self.user(caller, user).await?;
-        Ok(self.store.read().await?.keys(user).await?)
+        Ok(self.store.read().keys(user).await?)
     }
 
     pub async fn create_key(&self, caller: &Caller, user: UserId, name: &str) -> Result<(Key, Secret)> {

@@ -50,7 +50,7 @@ impl Service {
                 waiting = Some(explain(&job, queues[&job.pool].as_deref()));
             }
             let search = match job.search {
-                Some(_) => SearchReport::read(&mut self.store.read().await?, &job).await?,
+                Some(_) => SearchReport::read(&mut self.store.read(), &job).await?,
                 None => None,
             };
             reports.push(JobReport { waiting, search, ..JobReport::bare(job) });

@@ -25,6 +25,8 @@ const NGC_TOKEN_URL: &str = "https://authn.nvidia.com/token?service=ngc";
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// Covers a wake-up that was lost.
 const INTERVAL: Duration = Duration::from_secs(30);
+/// A busy queue announces changes far more often than this loop need look.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 const LOCK_RETRY: Duration = Duration::from_millis(500);
 /// An upload that has not grown for this long was left by a server that died.
 const ABANDONED: Duration = Duration::from_secs(24 * 3600);
@@ -37,13 +39,14 @@ impl Service {
         let mut underway: HashMap<tokio::task::Id, Vec<ModelId>> = HashMap::new();
         self.clear_abandoned_weights();
         loop {
-            let wanted = async { Ok::<_, Error>(self.store.read().await?.weights_wanted().await?) }.await;
+            let wanted = self.store.read().weights_wanted().await;
             let wanted = wanted.inspect_err(|error| tracing::warn!(%error, "cannot see which weights are wanted"));
             for models in wanted.unwrap_or_default().into_iter().map(|wanted| wanted.models) {
                 if !underway.values().any(|fetching| *fetching == models) {
                     underway.insert(fetches.spawn(self.clone().fetch_and_answer(models.clone())).id(), models);
                 }
             }
+            tokio::time::sleep(SHORTEST_INTERVAL).await;
             tokio::select! {
                 Some(ended) = fetches.join_next_with_id() => {
                     underway.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));

@@ -68,12 +68,12 @@ impl Service {
     }
 
     pub async fn workspace(&self, caller: &Caller, id: WorkspaceId) -> Result<Workspace> {
-        visible(caller, id, self.store.read().await?.workspace(id).await?)
+        visible(caller, id, self.store.read().workspace(id).await?)
     }
 
     /// Newest first.
     pub async fn workspaces(&self, caller: &Caller) -> Result<Vec<Workspace>> {
-        Ok(self.store.read().await?.workspaces(scope(caller)).await?)
+        Ok(self.store.read().workspaces(scope(caller)).await?)
     }
 
     /// A bucket is replaced whole, so that stored credentials can never be pointed at another server.
@@ -124,7 +124,7 @@ impl Service {
 
     /// Whether credentials are stored, and this server can open none of them.
     pub async fn has_wrong_key(&self) -> Result<bool> {
-        let workspaces = self.store.read().await?.workspaces(None).await?;
+        let workspaces = self.store.read().workspaces(None).await?;
         let mut buckets = workspaces.iter().filter_map(|workspace| workspace.bucket.as_ref()).peekable();
         Ok(buckets.peek().is_some() && !buckets.any(|bucket| self.vault.can_open(&bucket.credentials)))
     }

@@ -9,7 +9,7 @@ use crate::domain::{
     time::Timestamp,
 };
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct OpenAttempt {
     pub attempt: Attempt,
     pub started_at: Option<Timestamp>,
@@ -80,7 +80,7 @@ impl Session {
             "SELECT {COLUMNS}, jobs.* FROM attempts JOIN jobs ON jobs.id = attempts.job_id
              WHERE attempts.pool = $1 AND cleaned = 0 AND ended_at IS NULL ORDER BY jobs.created_at"
         );
-        self.all(&sql, args![pool], |row| {
+        self.recall_all(&sql, args![pool], |row| {
             Ok(OpenAttempt { attempt: attempt(row)?, started_at: row.optional("started_at")?, job: job(row)? })
         })
         .await
@@ -95,14 +95,18 @@ impl Session {
     pub async fn devices_claimed_elsewhere(&mut self, host: &str, pool: &str) -> Result<Vec<String>> {
         let sql =
             "SELECT device FROM gpu_claims JOIN attempts ON attempts.id = attempt_id WHERE host = $1 AND pool <> $2";
-        self.all(sql, args![host, pool], |row| row.get("device")).await
+        self.recall_all(sql, args![host, pool], |row| row.get("device")).await
     }
 
     /// Over all pools.
     pub async fn gpus_in_use(&mut self) -> Result<HashMap<UserId, u32>> {
         let sql = "SELECT owner_id, CAST(SUM(total_gpus) AS BIGINT) AS gpus FROM attempts
                    WHERE total_gpus > 0 AND ended_at IS NULL GROUP BY owner_id";
-        Ok(self.all(sql, args![], |row| Ok((row.get("owner_id")?, row.get("gpus")?))).await?.into_iter().collect())
+        Ok(self
+            .recall_all(sql, args![], |row| Ok((row.get("owner_id")?, row.get("gpus")?)))
+            .await?
+            .into_iter()
+            .collect())
     }
 
     /// The GPU time that fell between two moments, neither of them in the future.

@@ -27,11 +27,12 @@ impl Session {
     }
 
     pub async fn dataset(&mut self, id: DatasetId) -> Result<Option<Dataset>> {
-        self.first(&format!("{SELECT} WHERE id = $1"), args![id], dataset).await
+        self.recall(&format!("{SELECT} WHERE id = $1"), args![id], dataset).await
     }
 
     pub async fn lock_dataset(&mut self, id: DatasetId) -> Result<Option<Dataset>> {
-        self.run("UPDATE datasets SET public = public WHERE id = $1", args![id]).await?;
+        // Apart, since a statement that waits for a lock does not look at its other tables again.
+        self.recall(&self.locking("SELECT id FROM datasets WHERE id = $1"), args![id], |_| Ok(())).await?;
         self.dataset(id).await
     }
 

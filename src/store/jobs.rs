@@ -2,13 +2,15 @@
 
 use std::{fmt, str::FromStr, sync::Arc};
 
+use serde_json::{Value, json};
+
 use super::{
     Result, Row, Session, args,
     sql::{Arg, Json, ToArg},
 };
 use crate::domain::{
     ids::{JobId, UserId},
-    job::{Event, Job, Subject, Work},
+    job::{Event, Job, Subject, Task, Work},
     lifecycle::{Change, State},
     time::Timestamp,
 };
@@ -16,7 +18,7 @@ use crate::domain::{
 pub(super) const UNENDED: &str = "state IN ('queued', 'starting', 'running', 'stopping', 'paused')";
 
 /// Every condition that is set must hold.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default)]
 pub struct JobFilter {
     pub owner: Option<UserId>,
     pub subject: Option<Subject>,
@@ -34,7 +36,7 @@ pub struct JobFilter {
 }
 
 /// A place in the newest-first order of jobs, which stays valid as jobs come and go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug)]
 pub struct Cursor(Timestamp, JobId);
 
 impl From<&Job> for Cursor {
@@ -146,6 +148,9 @@ impl Session {
 
     /// The only write to a job's status. The job must have been read by [`Self::lock_job`].
     pub async fn change_job(&mut self, job: &mut Job, change: Change) -> Result<()> {
+        if job.status.state.is_at_rest() && change.status.state == State::Queued {
+            self.want_weights_again(job.id).await?;
+        }
         job.status = change.status;
         let results_since = job.status.ended_at.filter(|_| !job.status.expired);
         self.run(
@@ -166,11 +171,11 @@ impl Session {
     }
 
     pub async fn job(&mut self, id: JobId) -> Result<Option<Job>> {
-        self.first("SELECT * FROM jobs WHERE id = $1", args![id], job).await
+        self.recall("SELECT * FROM jobs WHERE id = $1", args![id], job).await
     }
 
     pub async fn lock_job(&mut self, id: JobId) -> Result<Option<Job>> {
-        self.first("UPDATE jobs SET revision = revision WHERE id = $1 RETURNING *", args![id], job).await
+        self.recall(&self.locking("SELECT * FROM jobs WHERE id = $1"), args![id], job).await
     }
 
     /// The job that a key made, and the hash of the request that made it.
@@ -181,6 +186,17 @@ impl Session {
 
     pub async fn work(&mut self, id: JobId) -> Result<Option<Work>> {
         self.first("SELECT work FROM job_work WHERE job_id = $1", args![id], |row| row.json("work")).await
+    }
+
+    /// Empty for a command. Shared, because clients that poll a job are sent it each time.
+    pub async fn spec(&mut self, id: JobId) -> Result<Option<Arc<Value>>> {
+        self.recall("SELECT work FROM job_work WHERE job_id = $1", args![id], |row| {
+            Ok(Arc::new(match row.json::<Work>("work")?.task {
+                Task::Action(task) => task.spec,
+                Task::Command(_) => json!({}),
+            }))
+        })
+        .await
     }
 
     /// Newest first.
@@ -221,7 +237,7 @@ impl Session {
             conditions.join(" AND "),
             bind(filter.limit.unwrap_or(u32::MAX).to_arg())
         );
-        self.all(&sql, args, job).await
+        self.recall_all(&sql, args, job).await
     }
 
     pub async fn unended_child(&mut self, parent: JobId) -> Result<Option<JobId>> {

@@ -36,7 +36,7 @@ impl Store {
 
     /// Fails if the lease had changed hands before this call.
     pub async fn check_fence(&self, fence: &Fence) -> Result<()> {
-        if self.is_shared() && self.read().await?.lease(&fence.name).await?.epoch != fence.epoch {
+        if self.is_shared() && self.read().lease(&fence.name).await?.epoch != fence.epoch {
             return Err(Error::Fenced(fence.name.clone()));
         }
         Ok(())

@@ -1,127 +1,177 @@
-//! The answers to the most frequent reads, kept until the next commit.
+//! The answers to the most frequent reads, kept until a commit may have changed them.
 //!
 //! Only for SQLite, where this process makes every write, so a kept answer is exactly the one that the database
 //! would give. On Postgres another replica may write at any time, and every read goes to the database.
+//!
+//! What a statement reads or writes is told from its text, so a new one cannot forget to say.
 
 use std::{
-    any::Any,
+    any::{Any, TypeId},
     collections::HashMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use futures_util::future::BoxFuture;
+use super::{Arg, Result, Row, Session};
 
-use super::{JobFilter, Result, Session, Store};
-use crate::domain::{
-    dataset::Dataset,
-    ids::{DatasetId, JobId, ModelId},
-    job::Job,
-    model::Model,
-    user::Caller,
-};
+/// Of the rows' text, on each shelf.
+const MAX_BYTES: usize = 4 << 20;
+/// Stands for the question, and for what holds its answer.
+const BYTES_PER_ANSWER: usize = 1024;
+const JOB_TABLES: [&str; 7] = ["jobs", "job_work", "job_datasets", "job_weights", "events", "attempts", "gpu_claims"];
 
-/// About 5 MB.
-const MAX_ROWS: usize = 8192;
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Question {
-    Caller(String),
-    Dataset(DatasetId),
-    Model(ModelId),
-    Job(JobId),
-    Jobs(Box<JobFilter>),
+/// Jobs change all the time and little else does, so a write to them spares the answers about the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Reach {
+    Jobs,
+    Everything,
 }
 
+impl Reach {
+    /// `None` for a read.
+    pub(super) fn of_write(sql: &str) -> Option<Self> {
+        let mut words = sql.split_whitespace();
+        let table = match words.next()? {
+            "SELECT" => return None,
+            "INSERT" | "DELETE" => words.nth(1),
+            "UPDATE" => words.next(),
+            _ => None,
+        };
+        Some(if table.is_some_and(|table| JOB_TABLES.contains(&table)) { Self::Jobs } else { Self::Everything })
+    }
+
+    /// The least write that can change this read's answer.
+    fn that_outdates(sql: &str) -> Self {
+        let mut words = sql.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        if words.any(|word| JOB_TABLES.contains(&word)) { Self::Jobs } else { Self::Everything }
+    }
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Question(String, Vec<Arg>, TypeId);
+
+/// One shelf for each [`Reach`].
 #[derive(Default)]
-pub(super) struct Memo(Mutex<Kept>);
+pub(super) struct Memo([Mutex<Shelf>; 2]);
 
 #[derive(Default)]
-struct Kept {
+struct Shelf {
     /// Moves when a commit begins and when it ends, so an answer that was read across one is not kept.
     generation: u64,
     commits_in_flight: usize,
-    rows: usize,
+    bytes: usize,
     answers: HashMap<Question, Arc<dyn Any + Send + Sync>>,
 }
 
-impl Memo {
-    fn kept(&self) -> MutexGuard<'_, Kept> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Nothing is kept or served from here until `commit` has finished.
-    pub(super) async fn across<T>(&self, commit: impl Future<Output = T>) -> T {
-        {
-            let mut kept = self.kept();
-            kept.commits_in_flight += 1;
-            kept.forget();
-        }
-        let outcome = commit.await;
-        let mut kept = self.kept();
-        kept.commits_in_flight -= 1;
-        kept.forget();
-        outcome
-    }
-}
-
-impl Kept {
+impl Shelf {
     fn forget(&mut self) {
         self.generation += 1;
-        self.rows = 0;
+        self.bytes = 0;
         self.answers.clear();
     }
 }
 
-impl Store {
-    async fn recall<T: Clone + Send + Sync + 'static>(
-        &self,
-        question: Question,
-        rows: fn(&T) -> usize,
-        ask: impl FnOnce(Session) -> BoxFuture<'static, Result<T>>,
-    ) -> Result<T> {
+impl Memo {
+    fn shelf(&self, reach: Reach) -> MutexGuard<'_, Shelf> {
+        self.0[reach as usize].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Nothing that a transaction of this reach may change is kept or served until `commit` has finished.
+    pub(super) async fn across<T>(&self, wrote: Option<Reach>, commit: impl Future<Output = T>) -> T {
+        let reached = || [Reach::Jobs, Reach::Everything].into_iter().filter(|reach| Some(*reach) <= wrote);
+        for mut shelf in reached().map(|reach| self.shelf(reach)) {
+            shelf.commits_in_flight += 1;
+            shelf.forget();
+        }
+        let outcome = commit.await;
+        for mut shelf in reached().map(|reach| self.shelf(reach)) {
+            shelf.commits_in_flight -= 1;
+            shelf.forget();
+        }
+        outcome
+    }
+}
+
+impl Session {
+    /// As [`Self::all`], from the memo if it can.
+    pub(super) async fn recall_all<T: Clone + Send + Sync + 'static>(
+        &mut self,
+        sql: &str,
+        args: Vec<Arg>,
+        read: fn(&Row) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let reach = Reach::that_outdates(sql);
+        // A transaction sees its own writes, and nobody else may.
+        if self.store.is_shared() || self.wrote >= Some(reach) {
+            return self.all(sql, args, read).await;
+        }
+        let question = Question(sql.to_owned(), args, TypeId::of::<T>());
         let (generation, known) = {
-            let kept = self.memo.kept();
-            (kept.generation, kept.answers.get(&question).cloned())
+            let shelf = self.store.memo.shelf(reach);
+            (shelf.generation, shelf.answers.get(&question).cloned())
         };
-        if let Some(answer) = known.as_deref().and_then(|known| known.downcast_ref::<T>()) {
+        if let Some(answer) = known.as_deref().and_then(|known| known.downcast_ref::<Vec<T>>()) {
             return Ok(answer.clone());
         }
-        let answer = ask(self.read().await?).await?;
-        let mut kept = self.memo.kept();
-        let is_current = !self.is_shared() && kept.generation == generation && kept.commits_in_flight == 0;
-        if is_current && (1..=MAX_ROWS / 2).contains(&rows(&answer)) {
-            if kept.rows + rows(&answer) > MAX_ROWS {
-                kept.forget();
+        let rows = self.rows(sql, question.1.clone()).await?;
+        let answer = rows.iter().map(read).collect::<Result<Vec<T>>>()?;
+        let asked = question.1.iter().map(|arg| if let Arg::Text(Some(text)) = arg { text.len() } else { 0 });
+        let bytes = BYTES_PER_ANSWER + rows.iter().map(Row::bytes_read).chain(asked).sum::<usize>();
+        let mut shelf = self.store.memo.shelf(reach);
+        if shelf.generation == generation && shelf.commits_in_flight == 0 && bytes <= MAX_BYTES {
+            if shelf.bytes + bytes > MAX_BYTES {
+                shelf.forget();
             }
-            kept.rows += rows(&answer);
-            kept.answers.insert(question, Arc::new(answer.clone()));
+            shelf.bytes += bytes;
+            shelf.answers.insert(question, Arc::new(answer.clone()));
         }
         Ok(answer)
     }
 
-    pub async fn caller(&self, hash: String) -> Result<Option<Caller>> {
-        self.recall(Question::Caller(hash.clone()), found, |mut db| Box::pin(async move { db.caller(&hash).await }))
-            .await
-    }
-
-    pub async fn dataset(&self, id: DatasetId) -> Result<Option<Dataset>> {
-        self.recall(Question::Dataset(id), found, |mut db| Box::pin(async move { db.dataset(id).await })).await
-    }
-
-    pub async fn model(&self, id: ModelId) -> Result<Option<Model>> {
-        self.recall(Question::Model(id), found, |mut db| Box::pin(async move { db.model(id).await })).await
-    }
-
-    pub async fn job(&self, id: JobId) -> Result<Option<Job>> {
-        self.recall(Question::Job(id), found, |mut db| Box::pin(async move { db.job(id).await })).await
-    }
-
-    pub async fn jobs(&self, filter: JobFilter) -> Result<Vec<Job>> {
-        let question = Question::Jobs(Box::new(filter.clone()));
-        self.recall(question, Vec::len, |mut db| Box::pin(async move { db.jobs(&filter).await })).await
+    /// For a statement that gives at most one row.
+    pub(super) async fn recall<T: Clone + Send + Sync + 'static>(
+        &mut self,
+        sql: &str,
+        args: Vec<Arg>,
+        read: fn(&Row) -> Result<T>,
+    ) -> Result<Option<T>> {
+        Ok(self.recall_all(sql, args, read).await?.pop())
     }
 }
 
-fn found<T>(row: &Option<T>) -> usize {
-    row.is_some().into()
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{domain::user::User, store::Store};
+
+    #[test]
+    fn a_statements_reach_is_told_from_its_text() {
+        assert_eq!(Reach::of_write("SELECT * FROM users"), None);
+        for sql in ["INSERT INTO events VALUES (1)", "UPDATE jobs SET name = $1", "DELETE FROM gpu_claims"] {
+            assert_eq!(Reach::of_write(sql), Some(Reach::Jobs), "{sql}");
+        }
+        for sql in ["UPDATE keys SET name = (SELECT name FROM jobs)", "WITH a AS (SELECT 1) DELETE FROM jobs"] {
+            assert_eq!(Reach::of_write(sql), Some(Reach::Everything), "{sql}");
+        }
+        assert_eq!(Reach::that_outdates("SELECT (SELECT 1 FROM\njobs) FROM users"), Reach::Jobs);
+        assert_eq!(Reach::that_outdates("SELECT max_jobs FROM users"), Reach::Everything);
+    }
+
+    #[tokio::test]
+    async fn a_write_is_seen_by_its_own_transaction_at_once_and_by_others_only_when_committed() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = Store::open_sqlite(&dir.path().join("db")).await.unwrap();
+        let user = User::new("a".to_owned());
+        let exists = async || store.read().user(user.id).await.unwrap().is_some();
+        for commits in [false, true] {
+            assert!(!exists().await);
+            let mut session = store.write().await.unwrap();
+            session.insert_user(&user).await.unwrap();
+            assert!(session.user(user.id).await.unwrap().is_some());
+            assert!(!exists().await);
+            if commits {
+                session.commit().await.unwrap();
+            }
+        }
+        assert!(exists().await);
+    }
 }

@@ -27,7 +27,7 @@ pub use attempts::OpenAttempt;
 pub use changes::Changes;
 pub use jobs::{Cursor, JobFilter, Receipt};
 pub use leases::{Fence, LeaseRow};
-use memo::Memo;
+use memo::{Memo, Reach};
 pub use pools::{Drain, PoolReport};
 pub use queue::QueuedJob;
 use sql::{Arg, Link, Row, args};
@@ -78,11 +78,16 @@ enum Pools {
 }
 
 impl Store {
-    pub async fn read(&self) -> Result<Session> {
-        Ok(self.session(match &self.pools {
+    /// Takes a connection at its first query that needs one, and keeps it.
+    pub fn read(&self) -> Session {
+        Session { store: self.clone(), link: None, wrote: None, changed: Vec::new() }
+    }
+
+    async fn link_for_reading(&self) -> Result<Link> {
+        Ok(match &self.pools {
             Pools::Sqlite { readers, .. } => Link::Sqlite(Box::pin(readers.acquire()).await?),
             Pools::Postgres(pool) => Link::Postgres(Box::pin(pool.acquire()).await?),
-        }))
+        })
     }
 
     /// A transaction, rolled back unless it is committed.
@@ -95,11 +100,8 @@ impl Store {
                 Pools::Postgres(pool) => pool.begin().await.map(Link::PostgresWrite),
             }
         });
-        Ok(self.session(begun.await.map_err(|_| sqlx::Error::WorkerCrashed)??))
-    }
-
-    fn session(&self, link: Link) -> Session {
-        Session { link, changes: self.changes.clone(), memo: self.memo.clone(), changed: Vec::new() }
+        let link = begun.await.map_err(|_| sqlx::Error::WorkerCrashed)??;
+        Ok(Session { link: Some(link), ..self.read() })
     }
 
     pub fn changes(&self) -> &Changes {
@@ -112,33 +114,34 @@ impl Store {
     }
 
     pub async fn ping(&self) -> Result<()> {
-        self.read().await?.run("SELECT 1", args![]).await
+        self.read().run("SELECT 1", args![]).await
     }
 }
 
 pub struct Session {
-    link: Link,
-    memo: Arc<Memo>,
-    changes: Arc<Changes>,
+    store: Store,
+    link: Option<Link>,
+    wrote: Option<Reach>,
     /// What to announce on commit: a job, or `None` for anything else that the schedulers should look at.
     changed: Vec<Option<JobId>>,
 }
 
 impl Session {
     pub async fn commit(mut self) -> Result<()> {
-        if matches!(self.link, Link::PostgresWrite(_)) {
-            for change in self.changed.clone() {
-                self.run("SELECT pg_notify($1, $2)", args![changes::CHANNEL, self.changes.payload(change)]).await?;
-            }
+        if self.store.is_shared() && !self.changed.is_empty() {
+            let payloads: Vec<_> = self.changed.iter().map(|change| self.store.changes.payload(*change)).collect();
+            let sql = "SELECT pg_notify($1, payload) FROM unnest(string_to_array($2, ',')) payload";
+            self.run(sql, args![changes::CHANNEL, payloads.join(",")]).await?;
         }
         // In a task of its own, so that a commit is announced even if its caller has been dropped.
         let committed = tokio::spawn(async move {
+            let Store { memo, changes, .. } = &self.store;
             match self.link {
-                Link::SqliteWrite(transaction) => self.memo.across(transaction.commit()).await?,
-                Link::PostgresWrite(transaction) => transaction.commit().await?,
-                Link::Sqlite(_) | Link::Postgres(_) => {}
+                Some(Link::SqliteWrite(transaction)) => memo.across(self.wrote, transaction.commit()).await?,
+                Some(Link::PostgresWrite(transaction)) => transaction.commit().await?,
+                Some(Link::Sqlite(_) | Link::Postgres(_)) | None => {}
             }
-            self.changed.into_iter().for_each(|change| self.changes.announce(change));
+            self.changed.into_iter().for_each(|change| changes.announce(change));
             Ok(())
         });
         committed.await.map_err(|_| sqlx::Error::WorkerCrashed)?
@@ -149,20 +152,34 @@ impl Session {
         self.changed.push(None);
     }
 
+    async fn rows(&mut self, sql: &str, args: Vec<Arg>) -> Result<Vec<Row>> {
+        self.wrote = self.wrote.max(Reach::of_write(sql));
+        let link = match &mut self.link {
+            Some(link) => link,
+            unlinked => unlinked.insert(self.store.link_for_reading().await?),
+        };
+        link.rows(sql, args).await
+    }
+
+    /// Makes a `SELECT` from one table lock its rows. On SQLite a transaction has the whole database already.
+    fn locking(&self, select: &str) -> String {
+        format!("{select}{}", if self.store.is_shared() { " FOR NO KEY UPDATE" } else { "" })
+    }
+
     async fn run(&mut self, sql: &str, args: Vec<Arg>) -> Result<()> {
-        self.link.rows(sql, args).await.map(drop)
+        self.rows(sql, args).await.map(drop)
     }
 
     /// Whether the statement gave a row; a write needs `RETURNING`.
     async fn any(&mut self, sql: &str, args: Vec<Arg>) -> Result<bool> {
-        Ok(!self.link.rows(sql, args).await?.is_empty())
+        Ok(!self.rows(sql, args).await?.is_empty())
     }
 
     async fn all<T>(&mut self, sql: &str, args: Vec<Arg>, read: fn(&Row) -> Result<T>) -> Result<Vec<T>> {
-        self.link.rows(sql, args).await?.iter().map(read).collect()
+        self.rows(sql, args).await?.iter().map(read).collect()
     }
 
     async fn first<T>(&mut self, sql: &str, args: Vec<Arg>, read: fn(&Row) -> Result<T>) -> Result<Option<T>> {
-        self.link.rows(sql, args).await?.first().map(read).transpose()
+        self.rows(sql, args).await?.first().map(read).transpose()
     }
 }

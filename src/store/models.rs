@@ -25,12 +25,12 @@ impl Session {
     }
 
     pub async fn model(&mut self, id: ModelId) -> Result<Option<Model>> {
-        self.first("SELECT body FROM models WHERE id = $1", args![id], |row| row.json("body")).await
+        self.recall("SELECT body FROM models WHERE id = $1", args![id], |row| row.json("body")).await
     }
 
     pub async fn lock_model(&mut self, id: ModelId) -> Result<Option<Model>> {
-        let sql = "UPDATE models SET public = public WHERE id = $1 RETURNING body";
-        self.first(sql, args![id], |row| row.json("body")).await
+        let sql = self.locking("SELECT body FROM models WHERE id = $1");
+        self.recall(&sql, args![id], |row| row.json("body")).await
     }
 
     /// Newest first: one user's and the public ones, or everyone's.
@@ -58,7 +58,7 @@ impl Session {
 
     pub async fn saved_spec(&mut self, subject: Uuid, action: &str) -> Result<Option<Value>> {
         let sql = "SELECT spec FROM saved_specs WHERE subject_id = $1 AND action = $2";
-        self.first(sql, args![subject, action], |row| row.json("spec")).await
+        self.recall(sql, args![subject, action], |row| row.json("spec")).await
     }
 
     pub(super) async fn delete_saved_specs(&mut self, subject: Uuid) -> Result<()> {

@@ -30,7 +30,7 @@ impl Session {
     }
 
     pub async fn pool_report(&mut self, pool: &str) -> Result<PoolReport> {
-        let report = self.first("SELECT report FROM pools WHERE name = $1", args![pool], |row| row.json("report"));
+        let report = self.recall("SELECT report FROM pools WHERE name = $1", args![pool], |row| row.json("report"));
         Ok(report.await?.unwrap_or_default())
     }
 
@@ -49,7 +49,7 @@ impl Session {
     }
 
     pub async fn drains(&mut self, pool: &str) -> Result<Vec<Drain>> {
-        self.all("SELECT * FROM drains WHERE pool = $1", args![pool], |row| {
+        self.recall_all("SELECT * FROM drains WHERE pool = $1", args![pool], |row| {
             let device = Some(row.get::<String>("device")?).filter(|device| !device.is_empty());
             Ok(Drain { device, reason: row.get("reason")? })
         })

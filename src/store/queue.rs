@@ -34,7 +34,7 @@ pub struct QueuedJob {
 
 const SELECT: &str = "
     SELECT job.id, job.created_at, job.owner_id, job.priority, job.resources, job.status, job.parent_id,
-        parent.state AS parent_state, weights.models, weights.answered_for, weights.problem,
+        parent.state AS parent_state, weights.answered, weights.problem,
         (SELECT MIN(used.dataset_id) FROM job_datasets used JOIN uploads USING (dataset_id)
          WHERE used.job_id = job.id) AS arriving_dataset,
         (SELECT pull FROM job_datasets used JOIN pulls USING (dataset_id)
@@ -48,8 +48,7 @@ const IDS_AT_ONCE: usize = 16;
 fn queued_job(row: &Row) -> Result<QueuedJob> {
     let parent_state = row.optional("parent_state")?.map(state).transpose()?;
     let status: Status = row.json("status")?;
-    let wants_weights = row.optional::<String>("models")?.is_some();
-    let is_answered = !wants_weights || row.optional("answered_for")? == Some(status.queued_at);
+    let is_answered = row.optional("answered")?.unwrap_or(true);
     let weights = is_answered.then_some(row.optional("problem")?.map_or(Ok(()), Err));
     Ok(QueuedJob {
         weights,

@@ -8,9 +8,9 @@ use crate::{
 
 impl Session {
     pub async fn active_searches(&mut self) -> Result<Vec<JobId>> {
-        let sql =
-            "SELECT id FROM jobs WHERE search IS NOT NULL AND state IN ('queued', 'starting', 'running', 'stopping')
-                   AND (state = 'queued' OR attempt_id IS NOT NULL)";
+        // In the words of the index, and so that no planner takes that of all queued jobs.
+        let sql = "SELECT id FROM jobs WHERE search IS NOT NULL AND results_since IS NULL
+                   AND (state || '' = 'queued' OR attempt_id IS NOT NULL)";
         self.all(sql, args![], |row| row.get("id")).await
     }
 

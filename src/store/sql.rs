@@ -3,6 +3,8 @@
 //! Every value is text or a 64-bit integer, NULLs included, because Postgres caches a statement by its text
 //! and so needs one type for each parameter.
 
+use std::cell::Cell;
+
 use serde::{Serialize, de::DeserializeOwned};
 use sqlx::{
     AssertSqlSafe, Postgres, Row as _, Sqlite, Transaction, pool::PoolConnection, postgres::PgRow, sqlite::SqliteRow,
@@ -31,10 +33,10 @@ impl Link {
     /// `sql` is always the store's own text; users' text travels only in `args`.
     pub async fn rows(&mut self, sql: &str, args: Vec<Arg>) -> Result<Vec<Row>> {
         async fn sqlite(link: &mut sqlx::SqliteConnection, sql: &str, args: Vec<Arg>) -> Result<Vec<Row>> {
-            Ok(bound!(sql, args).fetch_all(link).await?.into_iter().map(Row::Sqlite).collect())
+            Ok(bound!(sql, args).fetch_all(link).await?.into_iter().map(Columns::Sqlite).map(Row::new).collect())
         }
         async fn postgres(link: &mut sqlx::PgConnection, sql: &str, args: Vec<Arg>) -> Result<Vec<Row>> {
-            Ok(bound!(sql, args).fetch_all(link).await?.into_iter().map(Row::Postgres).collect())
+            Ok(bound!(sql, args).fetch_all(link).await?.into_iter().map(Columns::Postgres).map(Row::new).collect())
         }
         // Boxed, so that the drivers' large futures are not part of every caller's.
         let query: futures_util::future::BoxFuture<'_, _> = match self {
@@ -47,6 +49,7 @@ impl Link {
     }
 }
 
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Arg {
     Text(Option<String>),
     Int(Option<i64>),
@@ -62,7 +65,12 @@ pub trait ToArg {
     fn to_arg(&self) -> Arg;
 }
 
-pub enum Row {
+pub struct Row {
+    columns: Columns,
+    bytes_read: Cell<usize>,
+}
+
+enum Columns {
     Sqlite(SqliteRow),
     Postgres(PgRow),
 }
@@ -72,6 +80,15 @@ pub trait FromColumn: Sized {
 }
 
 impl Row {
+    fn new(columns: Columns) -> Self {
+        Self { columns, bytes_read: Cell::new(0) }
+    }
+
+    /// Of its text, so far.
+    pub fn bytes_read(&self) -> usize {
+        self.bytes_read.get()
+    }
+
     pub fn optional<T: FromColumn>(&self, column: &str) -> Result<Option<T>> {
         T::read(self, column)
     }
@@ -85,16 +102,18 @@ impl Row {
     }
 
     fn text(&self, column: &str) -> Result<Option<&str>> {
-        Ok(match self {
-            Self::Sqlite(row) => row.try_get(column)?,
-            Self::Postgres(row) => row.try_get(column)?,
-        })
+        let text: Option<&str> = match &self.columns {
+            Columns::Sqlite(row) => row.try_get(column)?,
+            Columns::Postgres(row) => row.try_get(column)?,
+        };
+        self.bytes_read.update(|bytes| bytes + text.map_or(0, str::len));
+        Ok(text)
     }
 
     fn int(&self, column: &str) -> Result<Option<i64>> {
-        Ok(match self {
-            Self::Sqlite(row) => row.try_get(column)?,
-            Self::Postgres(row) => row.try_get(column)?,
+        Ok(match &self.columns {
+            Columns::Sqlite(row) => row.try_get(column)?,
+            Columns::Postgres(row) => row.try_get(column)?,
         })
     }
 }

@@ -41,11 +41,11 @@ impl Session {
     }
 
     pub async fn user(&mut self, id: UserId) -> Result<Option<User>> {
-        self.first("SELECT * FROM users WHERE id = $1", args![id], user).await
+        self.recall("SELECT * FROM users WHERE id = $1", args![id], user).await
     }
 
     pub async fn lock_user(&mut self, id: UserId) -> Result<Option<User>> {
-        self.first("UPDATE users SET admin = admin WHERE id = $1 RETURNING *", args![id], user).await
+        self.recall(&self.locking("SELECT * FROM users WHERE id = $1"), args![id], user).await
     }
 
     pub async fn user_named(&mut self, name: &str) -> Result<Option<User>> {
@@ -53,7 +53,7 @@ impl Session {
     }
 
     pub async fn users(&mut self) -> Result<Vec<User>> {
-        self.all("SELECT * FROM users ORDER BY created_at, id", args![], user).await
+        self.recall_all("SELECT * FROM users ORDER BY created_at, id", args![], user).await
     }
 
     /// False if this secret is known already, even as a revoked key.
@@ -84,7 +84,7 @@ impl Session {
 
     /// A token works only while the key that it was traded for does.
     pub async fn caller(&mut self, hash: &str) -> Result<Option<Caller>> {
-        self.first(
+        self.recall(
             "SELECT users.*, root.id AS key_id, shown.tao_release, shown.expires_at FROM keys shown
              JOIN keys root ON root.id = COALESCE(shown.traded_for, shown.id)
              JOIN users ON users.id = shown.user_id

@@ -23,8 +23,8 @@ impl Session {
     }
 
     pub async fn lock_workspace(&mut self, id: WorkspaceId) -> Result<Option<Workspace>> {
-        let sql = "UPDATE workspaces SET body = body WHERE id = $1 RETURNING body";
-        self.first(sql, args![id], |row| row.json("body")).await
+        let sql = self.locking("SELECT body FROM workspaces WHERE id = $1");
+        self.first(&sql, args![id], |row| row.json("body")).await
     }
 
     /// Newest first: one user's, or everyone's.
@@ -55,7 +55,7 @@ impl Session {
     /// Oldest first.
     pub async fn datasets_to_pull(&mut self) -> Result<Vec<(Dataset, Pull)>> {
         let sql = "SELECT body, pull FROM pulls JOIN datasets ON id = dataset_id WHERE failed = 0 ORDER BY created_at";
-        self.all(sql, args![], |row| Ok((row.json("body")?, row.json("pull")?))).await
+        self.recall_all(sql, args![], |row| Ok((row.json("body")?, row.json("pull")?))).await
     }
 
     /// Oldest first.

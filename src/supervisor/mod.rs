@@ -98,16 +98,10 @@ fn supervise(attempt_dir: &Path) -> anyhow::Result<()> {
     let family = Family::adopt(records.clone()).context("cannot detach from the server")?;
     let log = Log::open(&attempt.log).with_context(|| format!("cannot open {}", attempt.log.display()))?;
 
-    let container = match &plan.runtime {
-        Runtime::Docker(engine) => {
-            Some(Container { program: engine.program.clone(), name: runtime::docker::container_name(attempt.id) })
-        }
-        Runtime::Process | Runtime::Apptainer(_) => None,
-    };
     let claim = Claim {
         supervisor: Some(processes::Identity::own().context("cannot read /proc")?),
         devices: plan.launch.devices.iter().map(|device| device.id.clone()).collect(),
-        container,
+        container: Container::of(&plan.runtime, attempt.id),
     };
     let cannot_claim = || format!("cannot write in {}", attempt.dir.display());
     let _alive = records.hold_lock().with_context(cannot_claim)?;

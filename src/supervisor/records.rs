@@ -19,7 +19,13 @@ use std::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::processes::Identity;
-use crate::{domain::time::Timestamp, executor::Ending};
+use crate::{
+    domain::{ids::AttemptId, time::Timestamp},
+    executor::{
+        Ending,
+        runtime::{Runtime, docker::container_name},
+    },
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -35,6 +41,15 @@ pub struct Claim {
 pub struct Container {
     pub program: String,
     pub name: String,
+}
+
+impl Container {
+    pub fn of(runtime: &Runtime, attempt: AttemptId) -> Option<Self> {
+        match runtime {
+            Runtime::Docker(engine) => Some(Self { program: engine.program.clone(), name: container_name(attempt) }),
+            Runtime::Process | Runtime::Apptainer(_) => None,
+        }
+    }
 }
 
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

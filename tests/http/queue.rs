@@ -91,6 +91,30 @@ async fn limits_hold_a_user_back_and_say_so() {
 }
 
 #[tokio::test]
+async fn simultaneous_submissions_fill_a_users_queue_exactly() {
+    let server = Server::with_config("[limits]\nmax_queued_per_user = 7").await;
+    server.post("pools/local/drain", json!({})).await.json();
+    let replies = futures_util::future::join_all((0..30).map(|_| server.post("jobs", script("true")))).await;
+    let count = |status| replies.iter().filter(|reply| reply.status == status).count();
+    assert_eq!((count(201), count(429)), (7, 23));
+    assert_eq!(server.get("pools/local").await.json()["queued"], 7);
+}
+
+#[tokio::test]
+async fn a_log_that_is_slow_to_read_holds_up_no_other_job() {
+    let server = Server::start().await;
+    // Opening a named pipe waits for its other end.
+    let log = format!("{}/$TAOD_JOB_ID/log", server.site.path("data/jobs").display());
+    let slow = server.submit(script(&format!("rm {log}; mkfifo {log}; exit 1"))).await;
+    let records = server.site.path("data/jobs").join(id(&slow));
+    eventually("its exit", async || records.join("attempt-1/exit").exists().then_some(())).await;
+    server.run(script("true")).await;
+    assert!(server.job(&slow).await["ended_at"].is_null());
+    let _other_end = std::fs::File::options().read(true).write(true).open(records.join("log")).unwrap();
+    assert_eq!(server.reaches(&slow, "failed").await["exit_code"], 1);
+}
+
+#[tokio::test]
 async fn a_drained_pool_or_gpu_starts_nothing() {
     let server = Server::start().await;
     server.post("pools/local/drain", json!({"reason": "new driver"})).await.json();

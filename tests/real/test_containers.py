@@ -152,6 +152,13 @@ class OfEngine(Confined, LimitsMemory):
         api.wait_succeeded(job)
         wait_for(lambda: not self.containers_of(job), "the container to be removed")
 
+    def test_the_container_is_removed_even_if_its_job_is_deleted_at_once(self, api, jobs):
+        job, results = jobs.start(f"ready; {WAIT_FOR_GO}")
+        (results / "go").touch()
+        api.get(f"/jobs/{job['id']}", wait=60)
+        api.checked("DELETE", f"/jobs/{job['id']}")
+        wait_for(lambda: not self.containers_of(job), "the container to be removed")
+
     def test_a_gpu_that_the_engine_cannot_give_fails_the_job_with_its_reason(self, jobs):
         job = jobs.run("true", gpus=1)
         assert (job["state"], job["exit_code"]) == ("failed", None)

@@ -103,7 +103,7 @@ pub async fn submit(
     let text = read_text(body).await?;
     let request = parse_json::<NewJob>(&text)?.into_request().map_err(Error::Invalid)?;
     if options.dry_run == Some(true) {
-        return Ok(Json(service.draft(&caller, request, &[]).await?.plan).into_response());
+        return Ok(Json(service.dry_run(&caller, request).await?).into_response());
     }
     let job = service.submit(&caller, request, receipt(&headers, &text)?).await?;
     let location = [(header::LOCATION, format!("/taod/v1/jobs/{}", job.id))];

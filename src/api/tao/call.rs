@@ -6,7 +6,7 @@ use axum::{
     Json,
     body::Body,
     extract::{FromRequestParts, RawPathParams, Request},
-    http::{HeaderMap, Method, StatusCode, header},
+    http::{HeaderMap, HeaderValue, Method, StatusCode, header},
     response::{IntoResponse, Response},
 };
 use serde::{
@@ -169,8 +169,18 @@ pub fn parse_id<T: FromStr>(name: &str, text: &str) -> Result<T> {
     text.parse().map_err(|_| invalid(format!("`{name}` must be a UUID, not {text:?}")))
 }
 
+/// [`Json`] writes through a buffer that is slow for a long list.
+pub fn json_reply(body: impl Serialize) -> Response {
+    match serde_json::to_vec(&body) {
+        Ok(json) => {
+            ([(header::CONTENT_TYPE, const { HeaderValue::from_static("application/json") })], json).into_response()
+        }
+        Err(error) => Refusal::from(Error::from(anyhow::Error::from(error))).into_response(),
+    }
+}
+
 pub fn ok(body: impl Serialize) -> Result<Response> {
-    Ok(Json(body).into_response())
+    Ok(json_reply(body))
 }
 
 pub fn created(body: impl Serialize) -> Result<Response> {

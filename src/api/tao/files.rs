@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 use super::{
     Dialect,
     call::{Call, Result, invalid, ok},
-    job_view::{self, JobStatus},
+    job_view::JobStatus,
     jobs, progress, search_view,
 };
 use crate::{
@@ -139,7 +139,7 @@ pub async fn download_some(call: Call) -> Result<Response> {
         if name.trim_start_matches("../") == log_name(Dialect::User, &job) {
             selection.log = Some(log_name(Dialect::User, &job));
         } else if name == spec_name(&job) {
-            selection.spec = Some((spec_name(&job), format!("{:#}", job_view::spec(&call, &job).await?).into()));
+            selection.spec = Some((spec_name(&job), format!("{:#}", call.service.spec(&job).await?).into()));
         } else {
             let inside = name.split_once(&job.id.to_string()).filter(|(above, _)| matches!(*above, "" | "results/"));
             paths.insert(inside.map_or(name, |(_, inside)| inside).trim_matches('/').to_owned());

@@ -1,6 +1,6 @@
 //! A job as TAO shows it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -16,7 +16,7 @@ use super::{
 use crate::{
     domain::{
         ids::{DatasetId, JobId, ModelId, UserId},
-        job::{Job, Subject, Task},
+        job::{Job, Subject},
         lifecycle::{Desired, State},
         model::Model,
     },
@@ -94,7 +94,7 @@ pub struct JobView {
     /// From 5.3, for one job; in version 2 only with `return_specs`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Object>)]
-    specs: Option<Value>,
+    specs: Option<Arc<Value>>,
     /// From 5.3 to 6.25.10, for one job that has stopped.
     #[serde(skip_serializing_if = "Option::is_none")]
     job_tar_stats: Option<ArchiveSize>,
@@ -104,6 +104,13 @@ pub struct JobView {
 #[schema(as = TaoArchiveSize)]
 struct ArchiveSize {
     file_size: u64,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+pub enum Shown {
+    Alone(Box<JobView>),
+    WithModel(Value),
 }
 
 impl JobView {
@@ -139,7 +146,7 @@ impl JobView {
     }
 
     /// Everything about one job.
-    pub async fn whole(call: &Call, job: Job) -> Result<Value> {
+    pub async fn whole(call: &Call, job: Job) -> Result<Shown> {
         let report = call.service.report(job).await?;
         let (mut view, job) = (Self::new(call.dialect, &report), &report.job);
         if let Some(search) = &report.search {
@@ -147,7 +154,7 @@ impl JobView {
         }
         let is_late_v1 = matches!(call.dialect, Dialect::Users | Dialect::Orgs);
         if call.flag("return_specs").unwrap_or(is_late_v1) {
-            view.specs = Some(spec(call, job).await?);
+            view.specs = Some(call.service.spec(job).await?);
         }
         if is_late_v1 && job.status.state.is_at_rest() {
             view.job_tar_stats = Some(ArchiveSize { file_size: files::archive(call, job).await?.size() });
@@ -156,7 +163,10 @@ impl JobView {
             Some(id) if call.dialect == Dialect::V2 => Some(call.service.model(&call.caller, id).await?),
             _ => None,
         };
-        Ok(view.over(call, model.as_ref()))
+        Ok(match model {
+            Some(model) => Shown::WithModel(view.over(call, Some(&model))),
+            None => Shown::Alone(Box::new(view)),
+        })
     }
 
     async fn add_trials(&mut self, call: &Call, job: &Job, search: &SearchReport) -> Result<()> {
@@ -186,13 +196,6 @@ impl JobView {
             (_, own) => own,
         }
     }
-}
-
-pub async fn spec(call: &Call, job: &Job) -> Result<Value> {
-    Ok(match call.service.work(&call.caller, job).await?.task {
-        Task::Action(task) => task.spec,
-        Task::Command(_) => json!({}),
-    })
 }
 
 /// Newest first; of everything if there is no subject. To TAO a trial is not a job.

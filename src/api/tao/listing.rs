@@ -2,16 +2,13 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use axum::{
-    Json,
-    response::{IntoResponse, Response},
-};
+use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{
     Dialect,
-    call::{Call, Result, invalid},
+    call::{Call, Result, invalid, json_reply},
 };
 use crate::domain::job::Job;
 
@@ -100,13 +97,13 @@ impl Counts {
     pub fn reply(self, dialect: Dialect, key: &str, items: Vec<impl Serialize>) -> Response {
         let header = [("x-pagination-total", self.total.to_string())];
         if dialect < Dialect::Orgs {
-            return (header, Json(items)).into_response();
+            return (header, json_reply(items)).into_response();
         }
         let pagination_info = self.skip.zip(self.size).filter(|(_, size)| *size > 0).map(|(skip, size)| {
             let (total, pages) = (self.total, self.total.div_ceil(size));
             json!({"total_records": total, "total_pages": pages, "page_size": size, "page_index": skip / size})
         });
-        (header, Json(Wrapped { list: [(key, items)].into(), pagination_info })).into_response()
+        (header, json_reply(Wrapped { list: [(key, items)].into(), pagination_info })).into_response()
     }
 }
 

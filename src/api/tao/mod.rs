@@ -77,6 +77,7 @@ impl Dialect {
 
     /// UTC, but version 1 does not say so.
     fn time(self, at: Timestamp) -> String {
-        if self == Self::V2 { at.to_string() } else { at.utc().format("%Y-%m-%dT%H:%M:%S%.6f").to_string() }
+        let with_zone = at.to_string();
+        if self == Self::V2 { with_zone } else { with_zone.trim_end_matches('Z').to_owned() }
     }
 }

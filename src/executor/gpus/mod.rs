@@ -65,11 +65,20 @@ impl Inventory {
         Ok(inventory)
     }
 
+    /// As [`Self::snapshot`], if that would not block.
+    pub fn fresh_snapshot(&self) -> Option<Snapshot> {
+        (self.list_expires > Instant::now() && !self.use_is_stale()).then(|| self.snapshot.clone())
+    }
+
+    fn use_is_stale(&self) -> bool {
+        self.watches_use && !self.cards.is_empty() && self.use_expires <= Instant::now()
+    }
+
     pub fn snapshot(&mut self) -> Snapshot {
         if self.list_expires <= Instant::now() {
             self.refresh_list();
         }
-        if self.watches_use && !self.cards.is_empty() && self.use_expires <= Instant::now() {
+        if self.use_is_stale() {
             let began = Instant::now();
             match self.find_busy() {
                 Ok(busy) => self.snapshot.busy = busy,

@@ -11,11 +11,11 @@ use crate::{
     domain::{failure::Finding, time::Timestamp},
     executor::{
         AttemptRef, Ending, Observation,
-        runtime::{self, environment::Variables},
+        runtime::{self, Runtime, environment::Variables},
     },
     supervisor::{
         processes::{self, Identity},
-        records::{Claim, Records},
+        records::{Claim, Container, Records},
     },
 };
 
@@ -122,8 +122,10 @@ pub fn stop(attempt: &AttemptRef) -> io::Result<bool> {
 }
 
 /// The claim stays, so a late start still does nothing.
-pub fn cleanup(attempt: &AttemptRef, tool_env: &Variables) -> io::Result<()> {
-    if let Some(container) = Records::of(&attempt.dir).claim()?.and_then(|claim| claim.container) {
+pub fn cleanup(attempt: &AttemptRef, runtime: &Runtime, tool_env: &Variables) -> io::Result<()> {
+    // A job that is deleted as soon as it has ended takes its claim with it.
+    let claim = Records::of(&attempt.dir).claim()?;
+    if let Some(container) = claim.map_or_else(|| Container::of(runtime, attempt.id), |claim| claim.container) {
         container.remove(tool_env).map_err(io::Error::other)?;
     }
     // What a job made undeletable goes with the job itself.

@@ -100,6 +100,9 @@ impl Local {
     }
 
     async fn gpus(&self) -> Result<Snapshot, Unreachable> {
+        if let Some(snapshot) = self.gpus.try_lock().ok().and_then(|gpus| gpus.fresh_snapshot()) {
+            return Ok(snapshot);
+        }
         let gpus = self.gpus.clone();
         blocking(move || Ok(locked(&gpus).snapshot())).await
     }
@@ -188,9 +191,7 @@ impl Executor for Local {
     async fn start(&self, launch: &Launch) -> Result<(), StartError> {
         let devices = launch.devices.iter().map(|device| device.id.clone()).collect();
         locked(&self.live).entry(launch.attempt.id).or_default().devices = devices;
-        let started = self.spawn_supervisor(launch).await;
-        self.site.wake.notify_one();
-        let reason = match started {
+        let reason = match self.spawn_supervisor(launch).await {
             Ok(complaint) if complaint.is_empty() => return Ok(()),
             Err(error) if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock) => {
                 return Err(StartError::Unreachable(Unreachable(format!("cannot start a supervisor: {error}"))));
@@ -231,8 +232,8 @@ impl Executor for Local {
     }
 
     async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Unreachable> {
-        let (attempt, env) = (attempt.clone(), self.tool_env.clone());
-        blocking(move || attempts::cleanup(&attempt, &env)).await
+        let (attempt, env, runtime) = (attempt.clone(), self.tool_env.clone(), self.runtime.clone());
+        blocking(move || attempts::cleanup(&attempt, &runtime, &env)).await
     }
 
     async fn admit(&self, program: &Program, resources: &Resources) -> Result<(), String> {

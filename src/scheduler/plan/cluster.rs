@@ -3,7 +3,7 @@
 //! The backend knows all our users as one, so whatever it holds pending has escaped the fair order. It is
 //! therefore given only a few jobs of each lane at a time.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::{Lane, Live, Queued, Verdict, count, wait};
 
@@ -15,7 +15,7 @@ pub struct Cluster<'a> {
 
 impl<'a> Cluster<'a> {
     pub fn new(live: &'a [Live], max_pending: u32) -> Self {
-        let mut pending = HashMap::new();
+        let mut pending = HashMap::default();
         for attempt in live.iter().filter(|attempt| attempt.pending) {
             *pending.entry(Lane::of(&attempt.resources)).or_default() += 1;
         }

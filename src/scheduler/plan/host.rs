@@ -3,7 +3,7 @@
 //! A job gets whole GPUs of one kind, or exactly one slice. The first job that finds too few of a kind reserves
 //! that kind: each GPU that comes free stays free for it, and is lent only to a job that will be gone in time.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::{Queued, Verdict, View, count, deadline, ends_by, wait};
 use crate::domain::{resources::Device, time::Timestamp};
@@ -42,7 +42,7 @@ struct Kind<'a> {
 impl<'a> Host<'a> {
     pub fn new(view: &View<'a>, devices: &'a [Device], used_outside: &[String], max_cpu_jobs: u32) -> Self {
         let mut kinds = sort_into_kinds(view, devices, used_outside);
-        let mut fits = HashMap::new();
+        let mut fits = HashMap::default();
         for request in view.queued.iter().filter_map(Request::of) {
             fits.entry(request).or_insert_with(|| request.fitting(&kinds));
         }
@@ -57,7 +57,7 @@ impl<'a> Host<'a> {
             now: view.now,
             kinds,
             fits,
-            refusals: HashMap::new(),
+            refusals: HashMap::default(),
             free_cpu_slots: max_cpu_jobs.saturating_sub(cpu_jobs),
             no_cpu_slot: wait(
                 "cpu-slots",

@@ -3,11 +3,9 @@
 //! Sorting once by past use would give every free GPU to the lightest user. Instead each job that takes its place
 //! counts against its owner, so users alternate, and a position says roughly when the job's turn will come.
 
-use std::{
-    cmp::Reverse,
-    collections::{BinaryHeap, HashMap},
-    time::Duration,
-};
+use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
+
+use foldhash::HashMap;
 
 use super::{Lane, Queued, View};
 use crate::domain::{
@@ -46,7 +44,7 @@ pub struct Order<'a> {
 
 impl<'a> Order<'a> {
     pub fn new(view: &View<'a>) -> Self {
-        let mut lines: HashMap<(UserId, Lane), Line> = HashMap::new();
+        let mut lines: HashMap<(UserId, Lane), Line> = HashMap::default();
         for job in view.queued {
             let empty = || Line { user: job.user, jobs: Vec::new(), charged: 0 };
             lines.entry((job.user, Lane::of(&job.resources))).or_insert_with(empty).jobs.push(job);

@@ -3,7 +3,7 @@
 //! A limit is a resource like the GPUs themselves: a user's large job must not starve behind the same user's small
 //! ones, so it sets its part of the limit aside.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::{Queued, Verdict, View, count, deadline, ends_by, wait};
 use crate::domain::{ids::UserId, time::Timestamp};

@@ -27,7 +27,7 @@ impl Service {
         let mut tasks: HashMap<JobId, AbortOnDropHandle<()>> = HashMap::new();
         loop {
             changes.mark_unchanged();
-            match async { self.store.read().await?.active_searches().await }.await {
+            match self.store.read().active_searches().await {
                 Ok(active) => {
                     tasks.retain(|_, task| !task.is_finished());
                     for id in active {

@@ -106,7 +106,7 @@ impl Service {
     /// A trial runs again only as its search sees fit, except that a user may resume one that they paused.
     pub(super) async fn check_trial_may_resume(&self, job: &Job) -> Result<()> {
         let Some(place) = job.trial else { return Ok(()) };
-        let search = self.store.read().await?.job(place.search).await?;
+        let search = self.store.read().job(place.search).await?;
         if job.status.state == State::Paused && search.is_some_and(|search| search.status.desired == Desired::Run) {
             return Ok(());
         }

@@ -118,7 +118,7 @@ impl Service {
         let Some((_, best)) = report.best().filter(|_| !report.search.keep_checkpoints) else { return Ok(()) };
         numbers.remove(&best.number);
         for trial in numbers.into_iter().map(|number| &report.jobs[number]) {
-            if self.store.read().await?.unended_child(trial.id).await?.is_some() {
+            if self.store.read().unended_child(trial.id).await?.is_some() {
                 continue;
             }
             let dir = self.layout.results(trial);

@@ -33,7 +33,7 @@ type Moved = bool;
 impl<'a> Step<'a> {
     /// The jobs whose next change calls for another step: none if one is due at once, `None` if the search is at rest.
     pub async fn take(service: &'a Arc<Service>, fence: &'a Fence, id: JobId) -> Result<Option<Vec<JobId>>> {
-        let mut session = service.store.read().await?;
+        let mut session = service.store.read();
         let is_searching = |job: &Job| !job.status.state.is_at_rest() && !job.status.is_delivering();
         let Some(job) = session.job(id).await?.filter(is_searching) else { return Ok(None) };
         let Some(report) = SearchReport::read(&mut session, &job).await? else { return Ok(None) };
@@ -52,7 +52,7 @@ impl<'a> Step<'a> {
     /// Starts the search, or takes it up again along with the trials that were stopped with it.
     async fn begin(&mut self) -> Result<Moved> {
         if let Some(parent) = self.job.parent
-            && self.service.store.read().await?.job(parent).await?.is_some_and(|job| !job.status.state.has_ended())
+            && self.service.store.read().job(parent).await?.is_some_and(|job| !job.status.state.has_ended())
         {
             return Ok(false);
         }
@@ -251,11 +251,10 @@ impl<'a> Step<'a> {
 
     async fn write_within_queue_limit(&self) -> Result<Option<Session>> {
         let mut session = self.service.store.write_fenced(self.fence).await?;
-        match self.service.check_queue_limit(&mut session, self.job.owner).await {
-            Err(Error::OverLimit(_)) => Ok(None),
-            Err(error) => Err(error),
-            Ok(()) => self.lock(session).await,
+        if self.service.room_in_queue(&mut session, self.job.owner).await?.check().is_err() {
+            return Ok(None);
         }
+        self.lock(session).await
     }
 
     async fn apply(&mut self, session: &mut Session, input: Input) -> Result<()> {

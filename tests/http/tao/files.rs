@@ -81,3 +81,18 @@ async fn every_ended_job_has_a_log_with_the_marker_that_its_dialect_waits_for() 
     let archive = v2.get(&format!("jobs/{}:download", id(&never_started))).await;
     assert_eq!(names_in(&archive.body), [format!("{}/logs_from_toolkit.txt", id(&never_started))]);
 }
+
+#[tokio::test]
+async fn the_best_model_that_is_downloaded_is_the_one_that_a_later_job_gets() {
+    let server = Server::start().await;
+    let archive = tar_gz(&[("images/1.png", "1"), ("annotations.json", "{}")]);
+    let data = server.dataset(json!({"type": "object_detection", "format": "coco"}), archive).await["id"].clone();
+    // This release numbers its checkpoints from 0, and its epochs from 1.
+    let fields = json!({"network": "dino", "release": "5.5", "train_datasets": [data], "eval_dataset": data});
+    let model = server.post("models", with(fields, json!({"metric": "val_loss"}))).await.json()["id"].clone();
+    let job = server.run(json!({"model": model, "action": "train", "spec": {"train": {"num_epochs": 3}}})).await;
+    let child = server.run(json!({"model": model, "action": "evaluate", "after": job["id"]})).await;
+    let path = format!("experiments/{}/jobs/{}:download_selective_files?best_model=True", id(&model), id(&job));
+    let best = names_in(&Tao::orgs(&server).get(&path).await.body).remove(0);
+    assert!(best.ends_with("_002.pth") && server.log(&child).await.contains(&best), "{best}");
+}

@@ -1,0 +1,166 @@
+//! Stores jobs that have passed their checks.
+//!
+//! Jobs that take the same locks would wait for each other anyway, so those that arrive while one is being written
+//! share the next transaction, and its one flush. Nobody is answered before that flush.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use tokio::sync::oneshot;
+
+use super::{Error, Result, Service, submit::Draft};
+use crate::{
+    domain::{
+        ids::{DatasetId, JobId, ModelId, UserId},
+        job::Job,
+    },
+    store::{Receipt, Session},
+};
+
+/// Keeps a transaction short.
+const MOST_AT_ONCE: usize = 64;
+
+/// What a job refers to, and so what must not be deleted while it is stored.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct References {
+    owner: UserId,
+    model: Option<ModelId>,
+    parent: Option<JobId>,
+    datasets: Vec<DatasetId>,
+}
+
+impl References {
+    fn of(Draft { job, work }: &Draft) -> Self {
+        Self { owner: job.owner, model: job.model(), parent: job.parent, datasets: work.task.datasets() }
+    }
+
+    async fn lock(&self, session: &mut Session) -> Result<()> {
+        if let Some(id) = self.model {
+            session.lock_model(id).await?.ok_or_else(|| Error::missing("model", id))?;
+        }
+        if let Some(id) = self.parent {
+            session.lock_job(id).await?.ok_or_else(|| Error::missing("job", id))?;
+        }
+        for &id in &self.datasets {
+            session.lock_dataset(id).await?.ok_or_else(|| Error::missing("dataset", id))?;
+        }
+        Ok(())
+    }
+}
+
+struct Arrival {
+    draft: Draft,
+    receipt: Option<Receipt>,
+    answer: oneshot::Sender<Result<bool>>,
+}
+
+/// A line exists for as long as a task is storing it.
+#[derive(Default)]
+pub(super) struct Intake(Mutex<HashMap<References, Vec<Arrival>>>);
+
+impl Intake {
+    fn lines(&self) -> MutexGuard<'_, HashMap<References, Vec<Arrival>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn next_batch(&self, references: &References) -> Option<Vec<Arrival>> {
+        let mut lines = self.lines();
+        let line = lines.get_mut(references)?;
+        if line.is_empty() {
+            lines.remove(references);
+            return None;
+        }
+        Some(line.drain(..line.len().min(MOST_AT_ONCE)).collect())
+    }
+}
+
+/// How many more jobs a user may queue.
+pub(super) struct Room(Option<(u32, u32)>);
+
+impl Room {
+    pub fn check(&self) -> Result<()> {
+        match self.0 {
+            Some((queued, limit)) if queued >= limit => Err(Error::OverLimit(format!(
+                "you may have {limit} jobs queued at once (`max_queued`); wait for one to start, or cancel one"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn take_one(&mut self) {
+        self.0 = self.0.map(|(queued, limit)| (queued + 1, limit));
+    }
+}
+
+impl Service {
+    /// False if the receipt's key has been used before.
+    pub(super) async fn enqueue(self: &Arc<Self>, draft: Draft, receipt: Option<Receipt>) -> Result<bool> {
+        let (answer, answered) = oneshot::channel();
+        let (references, arrival) = (References::of(&draft), Arrival { draft, receipt, answer });
+        match self.intake.lines().entry(references) {
+            Entry::Occupied(mut line) => line.get_mut().push(arrival),
+            Entry::Vacant(place) => {
+                tokio::spawn(self.clone().store_line(place.key().clone()));
+                place.insert(vec![arrival]);
+            }
+        }
+        answered.await.map_err(anyhow::Error::from)?
+    }
+
+    async fn store_line(self: Arc<Self>, references: References) {
+        while let Some(batch) = self.intake.next_batch(&references) {
+            let outcomes = self.store_batch(&references, &batch).await;
+            let outcomes = outcomes.unwrap_or_else(|error| vec![Err(error); batch.len()]);
+            for (arrival, outcome) in batch.into_iter().zip(outcomes) {
+                // An error means that the client has gone.
+                let _ = arrival.answer.send(outcome);
+            }
+        }
+    }
+
+    async fn store_batch(&self, references: &References, batch: &[Arrival]) -> Result<Vec<Result<bool>>> {
+        let mut session = self.store.write().await?;
+        let mut room = self.room_in_queue(&mut session, references.owner).await?;
+        references.lock(&mut session).await?;
+        let mut outcomes = Vec::new();
+        for Arrival { draft, receipt, .. } in batch {
+            if let Err(full) = room.check() {
+                outcomes.push(Err(full));
+                continue;
+            }
+            let inserted = session.insert_job(&draft.job, &draft.work, receipt.as_ref()).await?;
+            if inserted {
+                room.take_one();
+            }
+            outcomes.push(Ok(inserted));
+        }
+        session.commit().await?;
+        Ok(outcomes)
+    }
+
+    /// Queues all of them or none.
+    pub async fn submit_drafts(self: &Arc<Self>, mut drafts: Vec<Draft>) -> Result<Vec<Job>> {
+        let jobs = drafts.iter().map(|draft| draft.job.clone()).collect();
+        if drafts.len() == 1 {
+            return self.enqueue(drafts.remove(0), None).await.map(|_| jobs);
+        }
+        let mut session = self.store.write().await?;
+        for draft in &drafts {
+            self.room_in_queue(&mut session, draft.job.owner).await?.check()?;
+            References::of(draft).lock(&mut session).await?;
+            session.insert_job(&draft.job, &draft.work, None).await?;
+        }
+        session.commit().await?;
+        Ok(jobs)
+    }
+
+    /// Locks the user if there is a limit.
+    pub(super) async fn room_in_queue(&self, session: &mut Session, owner: UserId) -> Result<Room> {
+        let limit = session.user(owner).await?.and_then(|user| user.max_queued);
+        let Some(limit) = limit.or(self.config.limits.max_queued_per_user) else { return Ok(Room(None)) };
+        session.lock_user(owner).await?;
+        Ok(Room(Some((session.count_queued(owner).await?, limit))))
+    }
+}
