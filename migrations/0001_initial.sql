@@ -174,8 +174,7 @@ CREATE TABLE attempts (
     cleaned BIGINT NOT NULL,
     UNIQUE (job_id, number)
 );
--- Not partial, which would have SQLite plan its queries anew for each pool that is bound.
-CREATE INDEX attempts_open ON attempts (cleaned, pool);
+CREATE INDEX attempts_open ON attempts (pool) WHERE cleaned = 0;
 CREATE INDEX attempts_with_gpus ON attempts (ended_at) WHERE total_gpus > 0;
 
 -- Keyed by host rather than pool, so that two pools that list one GPU cannot both give it out.

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
@@ -19,6 +20,7 @@ use super::{
     starts::{Started, Starts},
 };
 use crate::{
+    config::Backend,
     domain::{
         ids::AttemptId,
         job::{Attempt, Job},
@@ -36,6 +38,8 @@ const LONGEST_BACK_OFF: Duration = Duration::from_secs(15);
 const RETRY_AFTER_ERROR: Duration = Duration::from_secs(1);
 /// After a pass that found nothing to do, so that a flood of submissions is not slowed by a pass for each.
 const LONGEST_REST: Duration = Duration::from_millis(50);
+/// After a start. A job that ends sooner is recorded once instead of twice.
+const FIRST_LOOK: Duration = Duration::from_millis(20);
 /// A log that takes longer to read is left to it, and holds up no other job.
 const JUDGING_PATIENCE: Duration = Duration::from_millis(500);
 /// While jobs are being started, which matters more.
@@ -53,8 +57,8 @@ pub struct Reconciler<'a> {
     failed_looks: u32,
     told_to_stop: HashSet<AttemptId>,
     judging: HashMap<AttemptId, AbortOnDropHandle<Result<Judgement>>>,
-    /// Whether the latest pass started or recorded anything.
-    acted: bool,
+    /// The changes that the latest pass made and took into account itself.
+    own_changes: usize,
     next_cleaning: Instant,
 }
 
@@ -70,7 +74,7 @@ impl<'a> Reconciler<'a> {
             failed_looks: 0,
             told_to_stop: HashSet::new(),
             judging: HashMap::new(),
-            acted: false,
+            own_changes: 0,
             next_cleaning: Instant::now(),
         }
     }
@@ -79,13 +83,9 @@ impl<'a> Reconciler<'a> {
         let mut changes = self.service.store.changes().count();
         let (mut last_error, mut started) = (None, Ok(None));
         loop {
-            changes.mark_unchanged();
-            let began = Instant::now();
-            let wake_at = match self.pass(std::mem::replace(&mut started, Ok(None))).await {
-                Ok(busy) => {
-                    last_error = None;
-                    if busy { self.next_look } else { Instant::now() + IDLE_TICK }
-                }
+            let (began, seen) = (Instant::now(), *changes.borrow());
+            let busy = match self.pass(std::mem::replace(&mut started, Ok(None))).await {
+                Ok(busy) => busy,
                 Err(error) => {
                     let error = format!("{error:#}");
                     if last_error.as_ref() != Some(&error) {
@@ -96,25 +96,42 @@ impl<'a> Reconciler<'a> {
                     continue;
                 }
             };
-            let rested = (!self.acted).then(|| Instant::now() + LONGEST_REST.min(began.elapsed() * 8));
+            last_error = None;
+            let seen = seen + self.own_changes as u64;
+            let rested = (self.own_changes == 0).then(|| Instant::now() + LONGEST_REST.min(began.elapsed() * 8));
             let changed = async {
-                let _ = changes.changed().await;
+                let _ = changes.wait_for(|count| *count > seen).await;
                 if let Some(rested) = rested.filter(|rested| *rested > Instant::now()) {
                     sleep_until(rested).await;
                 }
             };
+            started = self.wait(if busy { self.next_look } else { Instant::now() + IDLE_TICK }, changed).await;
+        }
+    }
+
+    /// Until the next pass is due.
+    async fn wait(&mut self, mut until: Instant, changed: impl Future<Output = ()>) -> Started {
+        let mut changed = pin!(changed);
+        loop {
             tokio::select! {
-                () = self.pool.wake.notified() => self.next_look = Instant::now(),
-                () = changed => {}
-                over = self.starts.next() => started = over,
-                () = sleep_until(wake_at) => {}
+                () = self.pool.wake.notified() => {
+                    self.next_look = Instant::now();
+                    break;
+                }
+                () = &mut changed => break,
+                () = sleep_until(until) => break,
+                started = self.starts.next() => match started {
+                    Ok(None) => until = until.min(Instant::now() + FIRST_LOOK),
+                    trouble => return trouble,
+                },
             }
         }
+        Ok(None)
     }
 
     /// Whether anything is left to watch. `started` is how a start has ended since the last pass.
     async fn pass(&mut self, mut started: Started) -> Result<bool> {
-        self.acted = false;
+        self.own_changes = 0;
         loop {
             if let Some(unreachable) = started? {
                 // Trying again at once would spin.
@@ -130,7 +147,8 @@ impl<'a> Reconciler<'a> {
         let stopping: HashSet<_> =
             open.iter().filter(|open| open.job.status.desired != Desired::Run).map(|open| open.attempt.id).collect();
         // Looking at this machine costs nothing.
-        let on_host = self.is_on_host();
+        let on_host =
+            matches!(self.report, Some(PoolReport { capacity: Some(Capacity::Host { .. }), problem: None, .. }));
         let look = on_host || Instant::now() >= self.next_look || !stopping.is_subset(&self.told_to_stop);
         if look {
             self.told_to_stop = stopping;
@@ -138,8 +156,8 @@ impl<'a> Reconciler<'a> {
             self.report(seen).await?;
         }
         busy |= self.dispatch().await?;
-        // What it did has called for another pass.
-        if on_host && self.acted && Instant::now() < self.next_cleaning {
+        if on_host && self.own_changes > 0 && Instant::now() < self.next_cleaning {
+            self.next_look = self.next_look.min(self.next_cleaning);
             return Ok(true);
         }
         if look && self.failed_looks == 0 {
@@ -186,8 +204,7 @@ impl<'a> Reconciler<'a> {
                 Observation::Ended(ending) => self.judge(job, attempt, ending).await?,
             });
         }
-        self.acted |= !news.is_empty();
-        self.recorder.saw(news).await?;
+        self.own_changes += self.recorder.saw(news).await?;
         Ok(match self.start(unstarted).await? {
             Some(unreachable) => Err(unreachable),
             // The queue waits, since every job that was started now would fail.
@@ -249,22 +266,18 @@ impl<'a> Reconciler<'a> {
         }
         let placed = matches!(self.report, Some(PoolReport { capacity: Some(Capacity::Host { .. }), .. }));
         let dispatched = self.recorder.dispatched(starts, placed).await?;
-        self.acted |= !dispatched.is_empty();
+        self.own_changes += dispatched.len();
         if let Some(unreachable) = self.start(dispatched).await? {
             self.report(Err(unreachable)).await?;
         }
         Ok(any_queued)
     }
 
-    fn is_on_host(&self) -> bool {
-        matches!(self.report, Some(PoolReport { capacity: Some(Capacity::Host { .. }), problem: None, .. }))
-    }
-
     /// Gives up once the backend cannot be reached; a later look finds the rest not started.
     async fn start(&mut self, attempts: Vec<(Job, Attempt)>) -> Started {
         match self.starts.begin(&self.recorder, attempts).await? {
             // A cluster is given more work only once it has taken this.
-            None if !self.is_on_host() => self.starts.dwindle_to(0).await,
+            None if !matches!(self.pool.config.backend, Backend::Local(_)) => self.starts.dwindle_to(0).await,
             begun => Ok(begun),
         }
     }

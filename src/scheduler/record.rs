@@ -131,18 +131,19 @@ impl Recorder {
         Ok(session.commit().await?)
     }
 
-    /// In one transaction.
-    pub async fn saw(&self, news: Vec<News>) -> Result<()> {
+    /// In one transaction. Gives how many jobs it changed.
+    pub async fn saw(&self, news: Vec<News>) -> Result<usize> {
         if news.is_empty() {
-            return Ok(());
+            return Ok(0);
         }
         let mut session = self.write().await?;
-        let mut ended = Vec::new();
+        let (mut changed, mut ended) = (0, Vec::new());
         for news in &news {
             let News { job, attempt, sighting, .. } = news;
             let Some(after) = apply(&mut session, job.id, Input::Seen(attempt.id, sighting.clone())).await? else {
                 continue;
             };
+            changed += 1;
             match sighting {
                 Sighting::Pending(_) | Sighting::Preparing(_) => {}
                 Sighting::Running(since) => self.started(&mut session, job, attempt, *since).await?,
@@ -155,7 +156,7 @@ impl Recorder {
         for (attempt, outcome) in ended {
             tracing::info!(job = %attempt.job, attempt = attempt.number, outcome, "attempt ended");
         }
-        Ok(())
+        Ok(changed)
     }
 
     async fn started(&self, session: &mut Session, job: &Job, attempt: &Attempt, at: Timestamp) -> Result<()> {

@@ -81,5 +81,5 @@ async fn start(recorder: Recorder, job: Job, attempt: Attempt) -> Started {
     };
     let ending = Ending { exit_code: None, finding: Some(finding), started_at: None, ended_at: Timestamp::now() };
     let judgement = service.judge(&job, &attempt, ending.clone()).await?;
-    recorder.saw(vec![News::of_end(job, attempt, &ending, judgement)]).await.map(|()| None)
+    recorder.saw(vec![News::of_end(job, attempt, &ending, judgement)]).await.map(|_| None)
 }

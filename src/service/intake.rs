@@ -16,11 +16,11 @@ use crate::{
         ids::{DatasetId, JobId, ModelId, UserId},
         job::Job,
     },
-    store::{Receipt, Session},
+    store::{NewJob, Receipt, Session},
 };
 
 /// Keeps a transaction short.
-const MOST_AT_ONCE: usize = 64;
+const MOST_AT_ONCE: usize = 32;
 
 /// What a job refers to, and so what must not be deleted while it is stored.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -77,20 +77,25 @@ impl Intake {
 }
 
 /// How many more jobs a user may queue.
-pub(super) struct Room(Option<(u32, u32)>);
+pub(super) struct Room {
+    queued: u32,
+    limit: u32,
+}
 
 impl Room {
     pub fn check(&self) -> Result<()> {
-        match self.0 {
-            Some((queued, limit)) if queued >= limit => Err(Error::OverLimit(format!(
-                "you may have {limit} jobs queued at once (`max_queued`); wait for one to start, or cancel one"
-            ))),
-            _ => Ok(()),
-        }
+        if self.queued < self.limit { Ok(()) } else { Err(self.refusal()) }
     }
 
-    fn take_one(&mut self) {
-        self.0 = self.0.map(|(queued, limit)| (queued + 1, limit));
+    fn for_some_of(&self, jobs: usize) -> usize {
+        jobs.min(self.limit.saturating_sub(self.queued) as usize)
+    }
+
+    fn refusal(&self) -> Error {
+        let limit = self.limit;
+        Error::OverLimit(format!(
+            "you may have {limit} jobs queued at once (`max_queued`); wait for one to start, or cancel one"
+        ))
     }
 }
 
@@ -122,22 +127,18 @@ impl Service {
 
     async fn store_batch(&self, references: &References, batch: &[Arrival]) -> Result<Vec<Result<bool>>> {
         let mut session = self.store.write().await?;
-        let mut room = self.room_in_queue(&mut session, references.owner).await?;
+        let room = self.room_in_queue(&mut session, references.owner).await?;
         references.lock(&mut session).await?;
-        let mut outcomes = Vec::new();
-        for Arrival { draft, receipt, .. } in batch {
-            if let Err(full) = room.check() {
-                outcomes.push(Err(full));
-                continue;
-            }
-            let inserted = session.insert_job(&draft.job, &draft.work, receipt.as_ref()).await?;
-            if inserted {
-                room.take_one();
-            }
-            outcomes.push(Ok(inserted));
-        }
+        let (admitted, refused) = batch.split_at(room.for_some_of(batch.len()));
+        let new = admitted.iter().map(|Arrival { draft, receipt, .. }| NewJob {
+            job: &draft.job,
+            work: &draft.work,
+            receipt: receipt.as_ref(),
+        });
+        let inserted = session.insert_jobs(new.collect()).await?;
         session.commit().await?;
-        Ok(outcomes)
+        let outcomes = admitted.iter().map(|arrival| Ok(inserted.contains(&arrival.draft.job.id)));
+        Ok(outcomes.chain(refused.iter().map(|_| Err(room.refusal()))).collect())
     }
 
     /// Queues all of them or none.
@@ -150,7 +151,7 @@ impl Service {
         for draft in &drafts {
             self.room_in_queue(&mut session, draft.job.owner).await?.check()?;
             References::of(draft).lock(&mut session).await?;
-            session.insert_job(&draft.job, &draft.work, None).await?;
+            session.insert_job(&draft.job, &draft.work).await?;
         }
         session.commit().await?;
         Ok(jobs)
@@ -159,8 +160,10 @@ impl Service {
     /// Locks the user if there is a limit.
     pub(super) async fn room_in_queue(&self, session: &mut Session, owner: UserId) -> Result<Room> {
         let limit = session.user(owner).await?.and_then(|user| user.max_queued);
-        let Some(limit) = limit.or(self.config.limits.max_queued_per_user) else { return Ok(Room(None)) };
+        let Some(limit) = limit.or(self.config.limits.max_queued_per_user) else {
+            return Ok(Room { queued: 0, limit: u32::MAX });
+        };
         session.lock_user(owner).await?;
-        Ok(Room(Some((session.count_queued(owner).await?, limit))))
+        Ok(Room { queued: session.count_queued(owner).await?, limit })
     }
 }

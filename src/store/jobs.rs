@@ -17,6 +17,8 @@ use crate::domain::{
 
 pub(super) const UNENDED: &str = "state IN ('queued', 'starting', 'running', 'stopping', 'paused')";
 
+const DATASETS_AT_ONCE: usize = 32;
+
 /// Every condition that is set must hold.
 #[derive(Clone, Debug, Default)]
 pub struct JobFilter {
@@ -93,14 +95,20 @@ pub(super) fn state(name: String) -> Result<State> {
     serde_json::from_value(name.into()).map_err(|why| super::Error::Unreadable(why.to_string()))
 }
 
+pub struct NewJob<'a> {
+    pub job: &'a Job,
+    pub work: &'a Work,
+    pub receipt: Option<&'a Receipt>,
+}
+
 impl Session {
-    /// False if the receipt's key has been used before.
-    pub async fn insert_job(&mut self, job: &Job, work: &Work, receipt: Option<&Receipt>) -> Result<bool> {
-        let inserted = self.any(
-            "INSERT INTO jobs (id, owner_id, name, description, model_id, dataset_id, action, parent_id, pool, priority,
-                resources, retries, status_files, idempotency_key, request_hash, created_at, status, state, revision)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, 0)
-             ON CONFLICT DO NOTHING RETURNING id",
+    pub async fn insert_job(&mut self, job: &Job, work: &Work) -> Result<()> {
+        self.insert_jobs(vec![NewJob { job, work, receipt: None }]).await.map(drop)
+    }
+
+    /// Gives those that were inserted: all but any whose receipt's key has been used before.
+    pub async fn insert_jobs(&mut self, mut jobs: Vec<NewJob<'_>>) -> Result<Vec<JobId>> {
+        let row = |&NewJob { job, receipt, .. }: &NewJob| {
             args![
                 job.id,
                 job.owner,
@@ -115,26 +123,39 @@ impl Session {
                 Json(&job.resources),
                 job.retries,
                 Json(&job.status_files),
+                job.search.as_ref().map(Json),
                 receipt.map(|receipt| &receipt.key),
                 receipt.map(|receipt| &receipt.request_hash),
                 job.created_at,
                 Json(&job.status),
                 job.status.state.name(),
-            ],
-        );
-        if !inserted.await? {
-            return Ok(false);
+                0,
+            ]
+        };
+        let sql = "INSERT INTO jobs (id, owner_id, name, description, model_id, dataset_id, action, parent_id, pool,
+                priority, resources, retries, status_files, search, idempotency_key, request_hash, created_at, status,
+                state, revision)
+            VALUES {} ON CONFLICT DO NOTHING RETURNING id";
+        let inserted = self.insert_rows(sql, jobs.iter().map(row).collect()).await?;
+        let inserted = inserted.iter().map(|row| row.get("id")).collect::<Result<Vec<JobId>>>()?;
+        jobs.retain(|new| inserted.contains(&new.job.id));
+
+        let (mut works, mut events) = (Vec::new(), Vec::new());
+        let mut datasets = Vec::new();
+        for NewJob { job, work, .. } in jobs {
+            works.push(args![job.id, Json(work)]);
+            events.push(args![job.id, 0, job.status.updated_at, job.status.state.name(), "submitted"]);
+            datasets.extend(work.task.datasets().into_iter().map(|dataset| args![job.id, dataset]));
+            self.want_weights(job.id, work.task.pretrained()).await?;
+            self.changed.push(Some(job.id));
         }
-        self.run("INSERT INTO job_work VALUES ($1, $2)", args![job.id, Json(work)]).await?;
-        if let Some(search) = &job.search {
-            self.save_search(job.id, search).await?;
+        self.insert_rows("INSERT INTO job_work VALUES {}", works).await?;
+        self.insert_rows("INSERT INTO events VALUES {}", events).await?;
+        // A command may name any number of datasets, and a statement takes only so many values.
+        for some in datasets.chunks(DATASETS_AT_ONCE) {
+            self.insert_rows("INSERT INTO job_datasets VALUES {}", some.to_vec()).await?;
         }
-        for dataset in work.task.datasets() {
-            self.run("INSERT INTO job_datasets VALUES ($1, $2)", args![job.id, dataset]).await?;
-        }
-        self.want_weights(job.id, work.task.pretrained()).await?;
-        self.insert_event(job, "submitted").await?;
-        Ok(true)
+        Ok(inserted)
     }
 
     pub async fn replace_work(&mut self, id: JobId, work: &Work) -> Result<()> {
@@ -158,14 +179,10 @@ impl Session {
             args![job.id, Json(&job.status), job.status.state.name(), job.status.attempt, results_since],
         )
         .await?;
-        self.insert_event(job, &change.message).await
-    }
-
-    async fn insert_event(&mut self, job: &Job, message: &str) -> Result<()> {
         self.changed.push(Some(job.id));
         self.run(
             "INSERT INTO events SELECT id, revision, $2, state, $3 FROM jobs WHERE id = $1",
-            args![job.id, job.status.updated_at, message],
+            args![job.id, job.status.updated_at, change.message],
         )
         .await
     }

@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 pub use attempts::OpenAttempt;
 pub use changes::Changes;
-pub use jobs::{Cursor, JobFilter, Receipt};
+pub use jobs::{Cursor, JobFilter, NewJob, Receipt};
 pub use leases::{Fence, LeaseRow};
 use memo::{Memo, Reach};
 pub use pools::{Drain, PoolReport};
@@ -168,6 +168,17 @@ impl Session {
 
     async fn run(&mut self, sql: &str, args: Vec<Arg>) -> Result<()> {
         self.rows(sql, args).await.map(drop)
+    }
+
+    /// One statement for all the rows, which go in the place of `{}`.
+    async fn insert_rows(&mut self, sql: &str, rows: Vec<Vec<Arg>>) -> Result<Vec<Row>> {
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut numbers = (1..).map(|number| format!("${number}"));
+        let row = |row: &Vec<Arg>| format!("({})", numbers.by_ref().take(row.len()).collect::<Vec<_>>().join(", "));
+        let values: Vec<_> = rows.iter().map(row).collect();
+        self.rows(&sql.replace("{}", &values.join(", ")), rows.into_iter().flatten().collect()).await
     }
 
     /// Whether the statement gave a row; a write needs `RETURNING`.

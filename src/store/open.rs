@@ -12,6 +12,8 @@ use sqlx::{
 use super::{Changes, Pools, Store};
 
 static MIGRATOR: Migrator = sqlx::migrate!();
+/// For each connection that writes. An insert of several rows is another statement for each number of them.
+const STATEMENTS: usize = 256;
 
 impl Store {
     /// The caller makes sure that no other server has the file.
@@ -23,6 +25,7 @@ impl Store {
         };
         let writing = options
             .clone()
+            .statement_cache_capacity(STATEMENTS)
             .create_if_missing(true)
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Full);
@@ -37,6 +40,7 @@ impl Store {
     pub async fn open_postgres(url: &str, stall_limit: Duration) -> anyhow::Result<Self> {
         let options = PgConnectOptions::from_str(url)
             .context("--database is not a valid Postgres URL")?
+            .statement_cache_capacity(STATEMENTS)
             .options([("idle_in_transaction_session_timeout", stall_limit.as_millis().to_string())]);
         let place = format!("{}:{}", options.get_host(), options.get_port());
         let mut first = <sqlx::PgConnection as sqlx::Connection>::connect_with(&options)

@@ -28,7 +28,9 @@ impl Log {
     }
 
     pub fn sync(&self) {
-        let _ = self.0.sync_data();
+        if !self.0.metadata().is_ok_and(|log| log.len() == 0) {
+            let _ = self.0.sync_data();
+        }
     }
 
     /// Not only at the very end, since a runtime may add lines of its own.

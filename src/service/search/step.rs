@@ -160,7 +160,7 @@ impl<'a> Step<'a> {
         };
         let work = self.work_for(&self.service.stored_work(self.job.id).await?, &record);
         let Some(mut session) = self.write_within_queue_limit().await? else { return Ok(false) };
-        session.insert_job(&job, &work, None).await?;
+        session.insert_job(&job, &work).await?;
         session.save_trial(job.id, &record).await?;
         self.commit(session, story::started(&record, job.id)).await
     }
