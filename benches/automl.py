@@ -42,7 +42,7 @@ class Server:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, {"Authorization": f"Bearer {self.key}"})
         with urllib.request.urlopen(request) as response:
-            return json.load(response)
+            return dict(json.load(response))
 
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
         job = self.call("/jobs", request)
@@ -62,7 +62,7 @@ def serve(taod: Path) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "taod.toml")
         config.write_text('[pools.local]\nexecutor = "local"\nruntime = "process"\ngpus = ["0", "1", "2", "3"]\n')
-        command = [taod, "serve", "--listen", address, "--data-dir", f"{folder}/data", "--config", config]
+        command = [str(taod), "serve", "--listen", address, "--data-dir", f"{folder}/data", "--config", str(config)]
         env = {"PATH": os.environ["PATH"], "TAOD_ADMIN_KEY": server.key, "TAOD_LOG": "warn"}
         with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
             try:
@@ -78,10 +78,10 @@ def serve(taod: Path) -> Iterator[Server]:
 
 def with_taod(server: Server, algorithm: str, function: Function, seed: int) -> float:
     space = {f"x{axis}": {"min": low, "max": high} for axis, (low, high) in enumerate(function.bounds)}
-    search = {"algorithm": algorithm, "metric": "value", "goal": "min", "space": space}
+    search: dict[str, object] = {"algorithm": algorithm, "metric": "value", "goal": "min", "space": space}
     search |= {"max_trials": TRIALS, "parallel": 1, "seed": seed}
     job = server.run({"command": [sys.executable, "-S", automl_functions.__file__, function.name], "search": search})
-    return job["search"]["best"]["value"]
+    return float(job["search"]["best"]["value"])
 
 
 def with_optuna(function: Function, seed: int) -> float:
@@ -93,7 +93,7 @@ def with_optuna(function: Function, seed: int) -> float:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
     study.optimize(objective, n_trials=TRIALS)
-    return study.best_value
+    return float(study.best_value)
 
 
 def with_sklearn(function: Function, seed: int) -> float:
