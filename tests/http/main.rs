@@ -22,6 +22,7 @@ mod search;
 mod server;
 mod sources;
 mod tao;
+mod upgrades;
 mod users;
 mod weights;
 mod workspaces;

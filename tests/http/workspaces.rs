@@ -1,84 +1,8 @@
-//! Workspaces and deliveries, against a stand-in for S3 that can be made to stall or refuse. It checks no
-//! signature; the `object_storage` suite uses real servers.
+//! Workspaces and deliveries. The `object_storage` suite does the same with real servers.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    sync::{Arc, Mutex},
-};
+use std::fs;
 
-use axum::{
-    Router,
-    body::Bytes,
-    extract::State,
-    http::{Method, StatusCode, Uri},
-    response::{IntoResponse, Response},
-};
-use tokio::sync::watch;
-
-use crate::support::*;
-
-const SECRET: &str = "the-secret-of-the-bucket";
-
-#[derive(Clone, Copy, PartialEq)]
-enum Writes {
-    Stall,
-    AreRefused,
-    Succeed,
-}
-
-#[derive(Clone)]
-struct Storage {
-    endpoint: String,
-    writes: watch::Sender<Writes>,
-    objects: Arc<Mutex<BTreeMap<String, Bytes>>>,
-}
-
-impl Storage {
-    async fn start() -> (Self, Server) {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address = listener.local_addr().unwrap();
-        let (writes, objects) = (watch::Sender::new(Writes::Succeed), Arc::default());
-        let storage = Self { endpoint: format!("http://{address}"), writes, objects };
-        tokio::spawn(axum::serve(listener, Router::new().fallback(answer).with_state(storage.clone())).into_future());
-        (storage, Server::with_config(&format!("allow_hosts = ['{address}']")).await)
-    }
-
-    fn fields(&self, more: Value) -> Value {
-        let bucket =
-            json!({"provider": "s3", "name": "b", "endpoint": self.endpoint, "key_id": SECRET, "secret": SECRET});
-        json!({"bucket": with(bucket, more)})
-    }
-
-    /// A request to train a model that has a workspace here, after whose creation writes fare so.
-    async fn training(&self, server: &Server, writes: Writes) -> Value {
-        let workspace = server.post("workspaces", self.fields(json!({}))).await.json();
-        self.writes.send_replace(writes);
-        let model = server.classification_model(json!({"workspace": workspace["id"]})).await;
-        json!({"model": model["id"], "action": "train", "gpus": 2})
-    }
-
-    fn result(&self, job: &Value, name: &str) -> Option<String> {
-        let objects = self.objects.lock().unwrap();
-        objects.get(&format!("/b/results/{}/{name}", id(job))).map(|bytes| String::from_utf8_lossy(bytes).into_owned())
-    }
-}
-
-async fn answer(State(storage): State<Storage>, method: Method, uri: Uri, body: Bytes) -> Response {
-    if uri.path() == "/verbose" {
-        return vec![b' '; 40 << 20].into_response();
-    }
-    if method == Method::GET {
-        return "<ListBucketResult></ListBucketResult>".into_response();
-    }
-    let writes = *storage.writes.subscribe().wait_for(|writes| *writes != Writes::Stall).await.unwrap();
-    if writes == Writes::AreRefused {
-        let error = "<Error><Code>AccessDenied</Code><Message>Access Denied.</Message></Error>";
-        return (StatusCode::FORBIDDEN, error).into_response();
-    }
-    storage.objects.lock().unwrap().insert(uri.path().to_owned(), body);
-    [("etag", "\"1\"")].into_response()
-}
+use crate::support::{bucket::*, *};
 
 async fn sending(server: &Server, request: Value) -> Value {
     let job = server.submit(request).await;

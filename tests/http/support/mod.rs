@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub mod bucket;
 mod client;
 mod server;
 

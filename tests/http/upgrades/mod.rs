@@ -1,0 +1,132 @@
+//! What a release has stored must open whole in every later one.
+//!
+//! `formats/N.tar.gz` is an installation as the release with format version N left it: `data/`, `state/`, and
+//! `record.json`, which holds what that release answered. Never change or remove one; [`write`] adds the next.
+
+mod postgres;
+mod write;
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    path::{Path, PathBuf},
+};
+
+use reqwest::Method;
+use serde::{Deserialize, Serialize};
+
+use crate::support::*;
+
+const IDEMPOTENT_REQUEST: &str = r#"{"command": ["echo", "once"]}"#;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    /// Ids, keys and tokens, by the part that each plays.
+    names: BTreeMap<String, Value>,
+    /// By path: JSON as it is, and anything else as a string. The admin asked, but in TAO's dialects the user.
+    replies: BTreeMap<String, Value>,
+}
+
+fn archive(format: i64) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/http/upgrades/formats/{format}.tar.gz"))
+}
+
+fn formats() -> Vec<i64> {
+    sqlx::migrate!().iter().map(|migration| migration.version).collect()
+}
+
+async fn reply(client: &Client, path: &str) -> Value {
+    let reply = client.get(path).await;
+    assert_eq!(reply.status, 200, "{path}: {}", reply.text());
+    serde_json::from_slice(&reply.body).unwrap_or_else(|_| reply.text().into())
+}
+
+async fn submit_once(client: &Client) -> Value {
+    Reply::to(client.request(Method::POST, "jobs").header("Idempotency-Key", "k").body(IDEMPOTENT_REQUEST)).await.json()
+}
+
+/// A later release may add fields and items, but change none.
+fn holds(new: &Value, old: &Value) -> bool {
+    match (new, old) {
+        (Value::Object(new), Value::Object(old)) => {
+            old.iter().all(|(name, old)| new.get(name).is_some_and(|new| holds(new, old)))
+        }
+        (Value::Array(new), Value::Array(old)) => {
+            let mut rest = new.iter();
+            old.iter().all(|old| rest.any(|new| holds(new, old)))
+        }
+        _ => new == old,
+    }
+}
+
+async fn open(format: i64) -> (Server, Record) {
+    let site = Site::new("").await;
+    let archive = File::open(archive(format)).expect("each format version needs its archive; see `write`");
+    tar::Archive::new(flate2::read::GzDecoder::new(archive)).unpack(site.path("")).unwrap();
+    if let Some(url) = &site.database {
+        postgres::load(&site.path("state/taod.db"), url, format).await;
+    }
+    let record = serde_json::from_slice(&fs::read(site.path("record.json")).unwrap()).unwrap();
+    (site.start().await, record)
+}
+
+#[tokio::test]
+async fn every_format_gives_the_replies_that_its_release_gave() {
+    for format in formats() {
+        let (server, Record { replies, names }) = open(format).await;
+        assert!(replies.len() > 100);
+        for (path, old) in &replies {
+            let key = if path.starts_with("/api/") { id(&names["key"]) } else { ADMIN_KEY };
+            let new = reply(&server.with_key(key), path).await;
+            assert!(holds(&new, old), "format {format}, {path}: was {old:#}\nand is now {new:#}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn every_formats_keys_and_credentials_are_worth_what_they_were() {
+    for format in formats() {
+        let (server, Record { names, .. }) = open(format).await;
+        let holder_of = |name: &str| server.with_key(id(&names[name]));
+        for name in ["key", "token"] {
+            assert_eq!(holder_of(name).get("me").await.json()["id"], names["user"]);
+        }
+        for name in ["revoked key", "disabled user's key"] {
+            holder_of(name).get("me").await.refused(401, &[]);
+        }
+        assert_eq!(submit_once(&holder_of("key")).await["id"], names["idempotent job"]);
+
+        // The address is checked after the credentials are decrypted, and before anything is sent.
+        let dataset = server.post("datasets", json!({"source": "s3://b/data", "workspace": names["workspace"]})).await;
+        let job = server.submit(with(script("true"), json!({"datasets": {"d": dataset.json()["id"]}}))).await;
+        let failure = server.reaches(&job, "failed").await["failure"].to_string();
+        assert!(failure.contains("allow_hosts"), "{failure}");
+    }
+}
+
+#[tokio::test]
+async fn every_formats_unfinished_work_goes_on() {
+    for format in formats() {
+        let (server, Record { names, .. }) = open(format).await;
+        let unseen = server.reaches(&names["job that ended unseen"], "failed").await;
+        assert_eq!((&unseen["exit_code"], server.log(&unseen).await.as_str()), (&json!(7), "began\nended\n"));
+
+        server.post("pools/local/undrain", json!({})).await.json();
+        server.reaches(&names["queued job"], "succeeded").await;
+        assert!(server.log(&names["queued job"]).await.contains("loaded "));
+        for name in ["paused job", "paused search"] {
+            server.steer(&names[name], "resume").await.json();
+            server.reaches(&names[name], "succeeded").await;
+        }
+        assert_eq!(server.log(&names["paused job"]).await, "attempt 1\nattempt 2\n");
+        server.run(json!({"model": names["model"], "action": "export", "after": names["search"]})).await;
+        server.run(json!({"model": names["model with weights"], "action": "train"})).await;
+
+        let cut_off = format!("datasets/{}", id(&names["dataset whose upload was cut off"]));
+        let deleted = server.site.path("data/jobs").join(id(&names["deleted job"]));
+        eventually("the chores", async || {
+            (server.get(&cut_off).await.json()["state"] != "arriving" && !deleted.exists()).then_some(())
+        })
+        .await;
+    }
+}
