@@ -7,13 +7,21 @@ source "$(dirname "$0")/../lib.sh"
 
 use_trainer
 cargo=${CARGO:-cargo}
-install=("$cargo" install --debug --locked --target-dir "${CARGO_TARGET_DIR:-$REPO/target}")
+target=${CARGO_TARGET_DIR:-$REPO/target}
+
+# In one target folder, cargo would take one source's build of the crate for another's.
+forget_build() { rm -rf "$target"/debug/.fingerprint/taod-*; }
+on_exit forget_build
+install_taod() {
+  forget_build
+  "$cargo" install --debug --locked --target-dir "$target" "$@"
+}
 
 git clone --quiet "$REPO" "$WORK/clone"
 (cd "$WORK/clone" && "$cargo" package --locked --no-verify --target-dir "$WORK/packaged")
 tar -xzf "$WORK"/packaged/package/taod-*.crate -C "$WORK"
-"${install[@]}" --root "$WORK/from-package" --path "$WORK"/taod-*/
-"${install[@]}" --root "$WORK/from-git" --git "file://$WORK/clone" taod
+install_taod --root "$WORK/from-package" --path "$WORK"/taod-*/
+install_taod --root "$WORK/from-git" --git "file://$WORK/clone" taod
 # Whatever the binaries need must now be inside them.
 rm -rf "$WORK/clone" "$WORK"/taod-*/
 
