@@ -275,11 +275,17 @@ impl<'a> Reconciler<'a> {
 
     /// Gives up once the backend cannot be reached; a later look finds the rest not started.
     async fn start(&mut self, attempts: Vec<(Job, Attempt)>) -> Started {
-        match self.starts.begin(&self.recorder, attempts).await? {
-            // A cluster is given more work only once it has taken this.
-            None if !matches!(self.pool.config.backend, Backend::Local(_)) => self.starts.dwindle_to(0).await,
-            begun => Ok(begun),
+        if matches!(self.pool.config.backend, Backend::Local(_)) {
+            return self.starts.begin(&self.recorder, attempts).await;
         }
+        // One at a time, since a cluster queues them in the order of their arrival.
+        for attempt in attempts {
+            let begun = self.starts.begin(&self.recorder, vec![attempt]).await?;
+            if let Some(unreachable) = begun.or(self.starts.dwindle_to(0).await?) {
+                return Ok(Some(unreachable));
+            }
+        }
+        Ok(None)
     }
 
     /// Whether any is left for later.
