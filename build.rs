@@ -1,7 +1,6 @@
 //! Embedded folders are not seen by the compiler's own change tracking.
 
 fn main() {
-    println!("cargo:rerun-if-changed=migrations");
     println!("cargo:rerun-if-changed=catalog");
     println!("cargo:rerun-if-changed=src/dashboard/static");
 }

@@ -1,12 +1,12 @@
-//! The OpenAPI documents, and Swagger UI from the binary's own copy.
+//! The OpenAPI documents.
 
 use std::sync::{Arc, LazyLock};
 
 use axum::{Router, http::header, routing::get};
 use bytes::Bytes;
 use utoipa::openapi::OpenApi;
-use utoipa_swagger_ui::{Config, SwaggerUi};
 
+use super::swagger;
 use crate::service::Service;
 
 /// Each API's, and then all of them together. Made on first use: an idle server would keep the memory that it takes.
@@ -27,6 +27,5 @@ pub fn router(names: &[&str]) -> Router<Arc<Service>> {
         let document = async move || ([(header::CONTENT_TYPE, "application/json")], DOCUMENTS[index].clone());
         router = router.route(url, get(document));
     }
-    // Without `none`, the page would send the document to a validator on the internet.
-    router.merge(SwaggerUi::new("/swagger").config(Config::new(urls).validator_url("none")))
+    router.merge(swagger::router(&urls))
 }

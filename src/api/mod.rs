@@ -10,6 +10,7 @@ mod native;
 mod operations;
 mod problem;
 mod routes;
+mod swagger;
 mod tao;
 mod trace;
 mod transfer;

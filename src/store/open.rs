@@ -1,17 +1,19 @@
 //! Opens a database and brings its schema up to date.
 
-use std::{path::Path, str::FromStr, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use sqlx::{
-    migrate::{MigrateError, Migrator},
+    SqlSafeStr,
+    migrate::{MigrateError, Migration, MigrationType, Migrator},
     postgres::{PgConnectOptions, PgPoolOptions},
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
 };
 
 use super::{Changes, Pools, Store};
 
-static MIGRATOR: Migrator = sqlx::migrate!();
+/// Each version's file, as a name and its text. Listed here because `sqlx::migrate!` would build the drivers twice.
+const MIGRATIONS: [(&str, &str); 1] = [("initial", include_str!("../../migrations/0001_initial.sql"))];
 /// For each connection that writes. An insert of several rows is another statement for each number of them.
 const STATEMENTS: usize = 256;
 
@@ -30,7 +32,7 @@ impl Store {
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Full);
         let writer = pool(1).connect_with(writing).await.with_context(|| format!("cannot open {}", file.display()))?;
-        explain(MIGRATOR.run(&writer).await)?;
+        explain(migrator().run(&writer).await)?;
         let readers = pool(4).connect_lazy_with(options.read_only(true));
         Ok(Self { pools: Pools::Sqlite { writer, readers }, changes: Arc::new(Changes::new()), memo: Arc::default() })
     }
@@ -46,7 +48,7 @@ impl Store {
         let mut first = <sqlx::PgConnection as sqlx::Connection>::connect_with(&options)
             .await
             .with_context(|| format!("cannot connect to Postgres at {place}"))?;
-        explain(MIGRATOR.run(&mut first).await)?;
+        explain(migrator().run(&mut first).await)?;
         let pool =
             PgPoolOptions::new().max_connections(12).acquire_timeout(Duration::from_secs(5)).connect_lazy_with(options);
         let changes = Arc::new(Changes::new());
@@ -74,6 +76,13 @@ impl Store {
     }
 }
 
+fn migrator() -> Migrator {
+    let migration = |(version, (name, sql)): (i64, (&'static str, &'static str))| {
+        Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
+    };
+    Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect())
+}
+
 fn explain(migrated: Result<(), MigrateError>) -> anyhow::Result<()> {
     match migrated {
         Err(MigrateError::VersionMissing(version)) => bail!(
@@ -81,5 +90,15 @@ fn explain(migrated: Result<(), MigrateError>) -> anyhow::Result<()> {
              run that version or a later one"
         ),
         other => other.context("cannot bring the database's schema up to date"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    /// A database refuses a binary whose checksum differs from the one that it was made with.
+    #[test]
+    fn released_migrations_keep_their_checksums() {
+        let checksums: Vec<_> = super::migrator().iter().map(|it| hex::encode(&it.checksum[..8])).collect();
+        assert_eq!(checksums, ["f36c7beab1c53638"]);
     }
 }

@@ -27,12 +27,14 @@ struct Record {
     replies: BTreeMap<String, Value>,
 }
 
+const MIGRATIONS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/migrations");
+
 fn archive(format: i64) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/http/upgrades/formats/{format}.tar.gz"))
 }
 
 fn formats() -> Vec<i64> {
-    sqlx::migrate!().iter().map(|migration| migration.version).collect()
+    (1..).take(std::fs::read_dir(MIGRATIONS).unwrap().count()).collect()
 }
 
 async fn reply(client: &Client, path: &str) -> Value {

@@ -17,7 +17,8 @@ pub async fn tables(sqlite: &mut SqliteConnection) -> Vec<String> {
 /// Gives an empty Postgres database the schema of `format`, and the rows of `file`.
 pub async fn load(file: &Path, url: &str, format: i64) {
     let (mut sqlite, mut postgres) = (open_sqlite(file).await, PgConnection::connect(url).await.unwrap());
-    sqlx::migrate!().run_to(format, &mut postgres).await.unwrap();
+    let migrator = sqlx::migrate::Migrator::new(Path::new(super::MIGRATIONS)).await.unwrap();
+    migrator.run_to(format, &mut postgres).await.unwrap();
     for table in tables(&mut sqlite).await {
         let sql = "SELECT group_concat(quote(name) || ', ' || name) FROM pragma_table_info($1)";
         let pairs: String = sqlx::query_scalar(sql).bind(&table).fetch_one(&mut sqlite).await.unwrap();
