@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::{domain::secret::Secret, executor, remote::AllowHosts, storage, tls};
+use crate::{domain::secret::Secret, executor, remote::AllowHosts, sys::text};
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -38,7 +38,7 @@ pub struct Config {
     pub limits: Limits,
     pub retention: Retention,
     pub tao: Tao,
-    pub tls: Option<tls::Settings>,
+    pub tls: Option<Tls>,
 }
 
 impl Default for Config {
@@ -178,7 +178,7 @@ impl Config {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
         let Some(file) = file else { return Self::parse("") };
         let read = || {
-            let text = storage::text::decode(&std::fs::read(file)?).map_err(anyhow::Error::msg)?;
+            let text = text::decode(&std::fs::read(file)?).map_err(anyhow::Error::msg)?;
             let mut config = Self::parse(&text)?;
             let tls_files = config.tls.iter_mut().flat_map(|tls| [&mut tls.certificate, &mut tls.key]);
             for path in [&mut config.catalog_dir, &mut config.diagnosis_rules].into_iter().flatten().chain(tls_files) {
@@ -261,6 +261,15 @@ fn take<T: DeserializeOwned>(table: &mut toml::Table, key: &str) -> anyhow::Resu
 fn matches(pattern: &str, text: &str) -> bool {
     let literals: Vec<_> = pattern.split('*').map(regex::escape).collect();
     regex::Regex::new(&format!("^{}$", literals.join(".*"))).is_ok_and(|pattern| pattern.is_match(text))
+}
+
+/// Both files are PEM. They are read again when either changes.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    /// The server's certificate, then any intermediate ones.
+    pub certificate: PathBuf,
+    pub key: PathBuf,
 }
 
 #[cfg(test)]

@@ -2,28 +2,25 @@
 
 mod api;
 mod automl;
-mod backup;
 mod catalog;
 mod cli;
 mod config;
-mod connections;
-mod dashboard;
 mod diagnosis;
 mod domain;
 mod executor;
-mod installation;
 mod logs;
 mod metrics;
 mod progress;
+mod queue;
 mod remote;
+mod runtime;
 mod scheduler;
 mod server;
 mod service;
 mod storage;
 mod store;
 mod supervisor;
-mod tls;
-mod vault;
+mod sys;
 
 fn main() -> std::process::ExitCode {
     cli::run()

@@ -17,8 +17,7 @@ use prometheus_client::{
 };
 
 use crate::{
-    domain::lifecycle::State,
-    executor::Capacity,
+    domain::{lifecycle::State, resources::Capacity},
     store::{self, Session},
 };
 

@@ -20,7 +20,7 @@ use super::cookie;
 use crate::{
     domain::user::Caller,
     service::{Error, Result, Service},
-    storage,
+    sys::text,
 };
 
 const MAX_JSON_BYTES: usize = 16 << 20;
@@ -116,7 +116,7 @@ pub async fn read_text(body: Body) -> Result<String> {
     });
     let stalled = |_| Error::Invalid(format!("the body did not arrive within {} seconds", JSON_PATIENCE.as_secs()));
     let (bytes, _permits) = tokio::time::timeout(JSON_PATIENCE, read).await.map_err(stalled)??;
-    storage::text::decode(&bytes).map_err(|why| Error::Invalid(format!("the body: {why}")))
+    text::decode(&bytes).map_err(|why| Error::Invalid(format!("the body: {why}")))
 }
 
 pub fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {

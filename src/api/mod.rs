@@ -3,6 +3,7 @@
 //! A handler parses, calls the service, and renders.
 
 mod cookie;
+mod dashboard;
 mod documents;
 mod extract;
 mod fields;
@@ -44,7 +45,7 @@ pub fn app(service: Arc<Service>) -> Router {
         names.push(document.name);
     }
     let router = router
-        .merge(crate::dashboard::router())
+        .merge(dashboard::router())
         .merge(operations::router())
         .merge(documents::router(&names))
         .fallback(no_such_route)

@@ -5,9 +5,8 @@ use rand::{RngExt, seq::SliceRandom};
 use super::{
     Rng,
     gaussian::{Process, log_expected_improvement},
-    searcher::{Searcher, Trial, TrialState},
-    space::Space,
 };
+use crate::domain::search::{Searcher, Space, Trial, TrialState};
 
 /// A fit takes time cubic in this.
 const MAX_OBSERVATIONS: usize = 120;

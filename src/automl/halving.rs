@@ -2,18 +2,7 @@
 //!
 //! Hyperband is from Li et al., 2018, and its asynchronous form from Li et al., 2020.
 
-use serde::{Deserialize, Serialize};
-
-use super::searcher::{Searcher, Trial, TrialState};
-
-/// The rungs that trials climb, each `reduction_factor` times as many epochs as the one below.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ladder {
-    /// The top rung, in units of `epoch_multiplier` epochs.
-    pub max_epochs: u32,
-    pub reduction_factor: u32,
-    pub epoch_multiplier: u32,
-}
+use crate::domain::search::{Ladder, Searcher, Trial, TrialState};
 
 /// Hyperband's trials that start together on one rung and compete only with each other.
 struct Bracket {

@@ -6,20 +6,18 @@
 mod bayesian;
 mod gaussian;
 mod halving;
+pub mod log_lines;
 mod ranges;
-mod record;
 mod request;
+mod search;
 mod searcher;
 mod space;
-pub mod story;
 #[cfg(test)]
 mod tests;
 
 pub use ranges::Spec;
-pub use record::{Search, Story, TrialRecord};
-pub use request::{Automl, DEFAULT_LADDER, DEFAULT_TRIALS, PARAMS_FILE, SearchRange, SearchRequest};
-pub use searcher::{Algorithm, Next, Trial, TrialState};
-pub use space::{Domain, Params};
+pub use request::{DEFAULT_LADDER, DEFAULT_TRIALS, PARAMS_FILE, SearchRequest};
+pub use searcher::Next;
 
 /// Named, because the standard generator may change between releases and a seed should keep its meaning.
 type Rng = rand::rngs::Xoshiro256PlusPlus;

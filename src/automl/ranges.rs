@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::{request::SearchRange, space::Domain};
 use crate::{
-    catalog::{Action, Kind, Network, Parameter, path},
-    progress::Goal,
+    catalog::{Action, Kind, Network, Parameter},
+    domain::{
+        search::{Domain, Goal, SearchRange},
+        spec_path,
+    },
 };
 
 /// A range whose ends differ by this factor is searched on a log scale.
@@ -51,13 +53,13 @@ impl Spec<'_> {
     }
 
     pub(super) fn epochs(&self) -> Option<u32> {
-        path::get(self.values, self.network.keys.epochs.as_ref()?)?.as_u64()?.try_into().ok()
+        spec_path::get(self.values, self.network.keys.epochs.as_ref()?)?.as_u64()?.try_into().ok()
     }
 
     /// Leaves out a parameter whose section the spec lacks, such as that of an optimiser which is not in use.
     pub(super) fn default_space(&self) -> BTreeMap<String, SearchRange> {
         let applies = |parameter: &&Parameter| {
-            let section = parameter.path.rsplit_once('.').map(|(section, _)| path::get(self.values, section));
+            let section = parameter.path.rsplit_once('.').map(|(section, _)| spec_path::get(self.values, section));
             let is_epochs = self.network.keys.epochs.as_ref() == Some(&parameter.path);
             parameter.search == Some(true) && parameter.kind != Kind::Hidden && section != Some(None) && !is_epochs
         };
@@ -104,7 +106,7 @@ impl Spec<'_> {
     }
 
     fn value(&self, name: &str) -> Option<&Value> {
-        path::get(self.values, name).filter(|value| !value.is_null())
+        spec_path::get(self.values, name).filter(|value| !value.is_null())
     }
 
     fn number(&self, name: &str) -> Option<f64> {

@@ -2,17 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::Deserialize;
 
-use super::{
-    halving::Ladder,
-    ranges::Spec,
-    record::{Search, Story},
-    searcher::{Algorithm, Searcher},
-    space::{Dimension, Domain, Space},
+use super::ranges::Spec;
+use crate::domain::{
+    resources::Resources,
+    search::{Algorithm, Automl, Dimension, Domain, Goal, Ladder, LogTail, Search, SearchRange, Searcher, Space},
 };
-use crate::{domain::resources::Resources, progress::Goal};
 
 pub const DEFAULT_TRIALS: u32 = 20;
 pub const DEFAULT_LADDER: Ladder = Ladder { max_epochs: 27, reduction_factor: 3, epoch_multiplier: 1 };
@@ -50,29 +46,6 @@ pub struct SearchRequest {
     pub epoch_multiplier: Option<u32>,
     /// Whether trials that lost keep their checkpoints. By default a command's do and a network's do not.
     pub keep_checkpoints: Option<bool>,
-}
-
-/// Either `min` and `max`, or `options`. For a network's parameter, the catalogue supplies what is left out.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct SearchRange {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub min: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub max: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub log: Option<bool>,
-    /// Only whole multiples of this; 1 gives integers.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub step: Option<u32>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub options: Option<Vec<Value>>,
-    /// Each option's relative chance in a random draw.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub weights: Option<Vec<f64>>,
-    /// Another parameter of the space that this one stays below.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub below: Option<String>,
 }
 
 impl SearchRange {
@@ -177,7 +150,7 @@ impl SearchRequest {
             keys: spec.map(|spec| spec.network.keys.clone()).unwrap_or_default(),
             epochs: spec.and_then(Spec::epochs),
             resources,
-            story: Story::default(),
+            log_tail: LogTail::default(),
         })
     }
 
@@ -239,31 +212,6 @@ fn within(field: &str, value: Option<u32>, least: u32, most: u32) -> Result<Opti
         }
         _ => Ok(value),
     }
-}
-
-/// A model's standing order to search whenever it is trained, which is how TAO's clients ask for AutoML.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Automl {
-    pub enabled: bool,
-    pub algorithm: Option<Algorithm>,
-    /// The number of trials for `bayesian` and `random`.
-    pub max_recommendations: Option<u32>,
-    /// The number of trials for any algorithm.
-    pub max_trials: Option<u32>,
-    pub parallel: Option<u32>,
-    pub max_epochs: Option<u32>,
-    pub reduction_factor: Option<u32>,
-    pub epoch_multiplier: Option<u32>,
-    pub keep_checkpoints: bool,
-    /// Searched in place of the network's default parameters.
-    pub parameters: Vec<String>,
-    pub add: Vec<String>,
-    pub remove: Vec<String>,
-    /// Lets `parameters` and `add` name those that the catalogue marks as not to be searched.
-    pub allow_disabled: bool,
-    /// In place of the catalogue's ranges.
-    pub ranges: BTreeMap<String, SearchRange>,
 }
 
 impl Automl {

@@ -1,87 +1,9 @@
 //! What to try next: a pure function of the settings and the trials so far.
 
-use std::str::FromStr;
-
 use rand::SeedableRng;
-use serde::{Deserialize, Serialize};
 
-use super::{
-    Rng, bayesian,
-    halving::{self, Ladder},
-    space::{Params, Space},
-};
-use crate::progress::Goal;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Algorithm {
-    Bayesian,
-    Hyperband,
-    Asha,
-    Random,
-}
-
-impl Algorithm {
-    const ALL: [Self; 4] = [Self::Bayesian, Self::Hyperband, Self::Asha, Self::Random];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Bayesian => "bayesian",
-            Self::Hyperband => "hyperband",
-            Self::Asha => "asha",
-            Self::Random => "random",
-        }
-    }
-
-    /// Whether the search sets each trial's number of epochs.
-    pub fn promotes(self) -> bool {
-        matches!(self, Self::Hyperband | Self::Asha)
-    }
-}
-
-impl FromStr for Algorithm {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let known = Self::ALL.into_iter().find(|algorithm| algorithm.name().eq_ignore_ascii_case(name));
-        known.ok_or_else(|| format!("unknown search algorithm `{name}`; use {}", Self::ALL.map(Self::name).join(", ")))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Searcher {
-    pub algorithm: Algorithm,
-    pub goal: Goal,
-    pub max_trials: usize,
-    pub seed: u64,
-    pub ladder: Ladder,
-    pub space: Space,
-}
-
-/// All that a searcher knows of a trial.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Trial {
-    pub params: Params,
-    pub state: TrialState,
-    /// The metric after each run: the first, and one more for each promotion.
-    pub results: Vec<f64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum TrialState {
-    /// Its result is still to come; its job may be queued or paused.
-    Running,
-    Finished,
-    Failed,
-}
-
-impl Trial {
-    /// The latest result, unless the trial has failed.
-    pub fn value(&self) -> Option<f64> {
-        self.results.last().copied().filter(|_| self.state != TrialState::Failed)
-    }
-}
+use super::{Rng, bayesian, halving};
+use crate::domain::search::{Algorithm, Params, Searcher, Trial, TrialState};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Next {

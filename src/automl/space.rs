@@ -1,38 +1,13 @@
 //! The values that a search may try, and their places in the unit cube where the searchers work.
 
 use rand::RngExt;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::Rng;
-
-/// One trial's values, by parameter name.
-pub type Params = Map<String, Value>;
+use crate::domain::search::{Dimension, Domain, Params, Space};
 
 /// Integers beyond this do not survive a trip through a float.
 const LARGEST_INTEGER: f64 = 9e15;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Space {
-    pub dimensions: Vec<Dimension>,
-    /// Pairs of parameters of which the first must stay below the second.
-    pub orderings: Vec<(String, String)>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Dimension {
-    pub name: String,
-    pub domain: Domain,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Domain {
-    /// Both ends are included. With a `step`, only whole multiples of it.
-    Range { min: f64, max: f64, log: bool, step: Option<u32> },
-    /// A weight is an option's relative chance in a random draw.
-    Options { options: Vec<Value>, weights: Vec<f64> },
-}
 
 impl Domain {
     pub fn range(min: f64, max: f64, log: bool, step: Option<u32>) -> Result<Self, String> {

@@ -4,9 +4,15 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    catalog::{Catalog, Submission, path},
-    domain::{failure::Failure, ids::JobId, resources::Resources},
-    progress::{Goal, Progress},
+    catalog::{Catalog, Submission},
+    domain::{
+        failure::Failure,
+        ids::JobId,
+        resources::Resources,
+        search::{Goal, *},
+        spec_path,
+    },
+    progress::Progress,
 };
 
 fn resolve(request: Value, spec: Option<&Spec>) -> Result<Search, String> {
@@ -46,7 +52,7 @@ fn every_networks_default_space_gives_specs_that_it_accepts() {
                 [0.0, 0.5, 1.0].into_iter().try_for_each(|position| {
                     let mut values = spec.values.clone();
                     for dimension in &search.searcher.space.dimensions {
-                        path::set(&mut values, &dimension.name, dimension.domain.value(position));
+                        spec_path::set(&mut values, &dimension.name, dimension.domain.value(position));
                     }
                     let submission = Submission {
                         spec: &values,
@@ -81,7 +87,7 @@ fn the_catalogues_conditions_hold_whether_the_other_parameter_is_searched_or_fix
         let is_schedule = |(low, high): &&(String, String)| low.ends_with("soft_start") && high.ends_with("annealing");
         let (low, high) = both.searcher.space.orderings.iter().find(is_schedule).unwrap();
         let one = resolve(json!({"space": {low: {}}}), Some(spec)).unwrap();
-        assert!(domain(&one, low).value(1.0).as_f64() < path::get(spec.values, high).unwrap().as_f64());
+        assert!(domain(&one, low).value(1.0).as_f64() < spec_path::get(spec.values, high).unwrap().as_f64());
     });
 }
 
@@ -149,7 +155,7 @@ fn a_search_is_hopeless_when_its_first_trials_fail_alike_or_all_fail() {
         let record = |(number, outcome): (usize, char)| {
             let trial = Trial { params: Params::new(), state: TrialState::Running, results: Vec::new() };
             let search = JobId::random();
-            let mut record = TrialRecord { search, number, trial, epochs: None, best_epoch: None, failure: None };
+            let mut record = StoredTrial { search, number, trial, epochs: None, best_epoch: None, failure: None };
             match outcome {
                 '.' => {}
                 '+' => record.finish(1.0, None),

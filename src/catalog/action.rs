@@ -9,8 +9,9 @@ use super::{
     definition::{Definition, Family, Scale, SpecFormat},
     fill,
     network::Whole,
-    parameter, path,
+    parameter,
 };
+use crate::domain::spec_path;
 
 #[derive(Debug)]
 pub struct Action {
@@ -140,7 +141,7 @@ impl Action {
         let has_parent = parent_action.is_some_and(|parent| self.follows().contains(&parent));
         let names_them = |text: &str| text.contains("{pretrained") || text.contains("{initial");
         let reads_them = |text: &str| names_them(text) && !(has_parent && text.contains("{checkpoint}"));
-        spec_text.is_some_and(names_them) || self.templates().any(|template| path::any_text(template, &reads_them))
+        spec_text.is_some_and(names_them) || self.templates().any(|template| spec_path::any_text(template, &reads_them))
     }
 
     pub(super) fn reads(&self, format: &str) -> bool {
@@ -170,8 +171,8 @@ impl Action {
     }
 
     pub(super) fn mentions(&self, source: &str) -> bool {
-        let names_it = |text: &str| fill::sources(text).any(|name| path::is_within(name, source));
-        self.templates().any(|template| path::any_text(template, &names_it))
+        let names_it = |text: &str| fill::sources(text).any(|name| spec_path::is_within(name, source));
+        self.templates().any(|template| spec_path::any_text(template, &names_it))
     }
 
     fn templates(&self) -> impl Iterator<Item = &Value> {

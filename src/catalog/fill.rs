@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::{
     Action, Ancestor, Context, DatasetInput, Role, artefacts,
     definition::{Family, Table, Variant},
-    path,
 };
+use crate::domain::spec_path;
 
 const SOURCES: [&str; 22] = [
     "results",
@@ -45,11 +45,11 @@ pub(super) fn sources(template: &str) -> impl Iterator<Item = &str> {
 }
 
 fn is_source(name: &str) -> bool {
-    SOURCES.iter().any(|source| path::is_within(name, source))
+    SOURCES.iter().any(|source| spec_path::is_within(name, source))
 }
 
 pub(super) fn check(template: &Value) -> Result<(), String> {
-    if path::any_text(template, &|text| !sources(text).all(is_source)) {
+    if spec_path::any_text(template, &|text| !sources(text).all(is_source)) {
         return Err(format!("{template} names an unknown source; the sources are {}", SOURCES.join(", ")));
     }
     Ok(())
@@ -57,7 +57,7 @@ pub(super) fn check(template: &Value) -> Result<(), String> {
 
 /// Whether the value is the server's to give, rather than a mere default.
 pub(super) fn is_input(template: &Value) -> bool {
-    path::any_text(template, &|text| sources(text).any(|name| !name.starts_with("spec.")))
+    spec_path::any_text(template, &|text| sources(text).any(|name| !name.starts_with("spec.")))
 }
 
 /// A value that the user has not really set.
@@ -108,18 +108,19 @@ impl<'a> Filler<'a> {
         let defaults = self.action.default_spec(&[]);
         let mut spec = self.spec.clone();
         for (key, template) in self.with_variants(&definition.fill, |variant| &variant.fill) {
-            let own = path::get(&self.spec, &key);
-            if !is_unset(own, path::get(&defaults, &key)) && own.is_some_and(|own| self.keeps(own, &template)) {
+            let own = spec_path::get(&self.spec, &key);
+            if !is_unset(own, spec_path::get(&defaults, &key)) && own.is_some_and(|own| self.keeps(own, &template)) {
                 continue;
             }
             if let Some(value) = self.resolve(&template, Target { key: &key, nth: 0 })? {
-                path::set(&mut spec, &key, value);
+                spec_path::set(&mut spec, &key, value);
             }
         }
-        let moved = definition.flags.iter().filter(|(_, template)| path::any_text(template, &|t| t.contains("{user}")));
+        let moved =
+            definition.flags.iter().filter(|(_, template)| spec_path::any_text(template, &|t| t.contains("{user}")));
         let removed = definition.remove.iter().chain(self.variants.iter().flat_map(|variant| &variant.remove));
         for key in removed.chain(moved.map(|(key, _)| key)) {
-            path::remove(&mut spec, key);
+            spec_path::remove(&mut spec, key);
         }
         drop_missing(&mut spec);
         Ok(spec)
@@ -173,14 +174,14 @@ impl<'a> Filler<'a> {
         let defaults = self.action.default_spec(&[]);
         for parameter in self.action.parameters() {
             let key = &parameter.path;
-            let trained = path::get(&training.spec, key);
-            if self.action.definition.inherits.iter().any(|section| path::is_within(key, section))
-                && path::get(&self.spec, key) == path::get(&defaults, key)
-                && trained != path::get(&self.action.whole.train_defaults, key)
+            let trained = spec_path::get(&training.spec, key);
+            if self.action.definition.inherits.iter().any(|section| spec_path::is_within(key, section))
+                && spec_path::get(&self.spec, key) == spec_path::get(&defaults, key)
+                && trained != spec_path::get(&self.action.whole.train_defaults, key)
                 // A path is the training's own input, which this job may not be able to see.
                 && let Some(value) = trained.filter(|value| !has_path(value))
             {
-                path::set(&mut self.spec, key, value.clone());
+                spec_path::set(&mut self.spec, key, value.clone());
             }
         }
     }
@@ -190,7 +191,7 @@ impl<'a> Filler<'a> {
         let actual = match key {
             "format" => Role::ALL.into_iter().find_map(|role| self.datasets(role).next()).map(|d| d.format.clone()),
             "after" => self.lineage.first().map(|parent| parent.action.clone()),
-            _ => path::get(&self.spec, key).map(as_text),
+            _ => spec_path::get(&self.spec, key).map(as_text),
         };
         actual.is_some_and(|actual| actual == wanted)
     }
@@ -223,7 +224,7 @@ impl<'a> Filler<'a> {
     /// A user's own value beats a default, and their own path an input. Where results go, and what a second
     /// attempt resumes from, stay the server's.
     fn keeps(&self, own: &Value, template: &Value) -> bool {
-        let resumes = self.resume().is_some() && path::any_text(template, &|text| text.contains("{resume}"));
+        let resumes = self.resume().is_some() && spec_path::any_text(template, &|text| text.contains("{resume}"));
         !is_input(template) || (has_path(own) && template != "{results}" && !resumes)
     }
 
@@ -281,7 +282,7 @@ impl<'a> Filler<'a> {
     fn source(&self, name: &str, target: Target) -> Result<Option<Value>, String> {
         let context = self.context;
         let (source, detail) = name.split_once('.').unwrap_or((name, ""));
-        let own = |key| path::get(&self.spec, key).filter(|value| !value.is_null()).cloned();
+        let own = |key| spec_path::get(&self.spec, key).filter(|value| !value.is_null()).cloned();
         let text = match source {
             "user" => return Ok(own(target.key)),
             "spec" if !detail.is_empty() => return Ok(own(detail)),
@@ -403,12 +404,12 @@ fn dataset_detail(dataset: &DatasetInput, detail: &str) -> Option<String> {
 
 /// A list that is about the training data alone gets an element for each training dataset.
 fn repeats(template: &Value) -> bool {
-    let is_about_training = |text: &str| sources(text).next().is_some_and(|name| path::is_within(name, "train"));
-    template.is_array() && path::any_text(template, &is_about_training)
+    let is_about_training = |text: &str| sources(text).next().is_some_and(|name| spec_path::is_within(name, "train"));
+    template.is_array() && spec_path::any_text(template, &is_about_training)
 }
 
 fn has_path(value: &Value) -> bool {
-    path::any_text(value, &|text| text.starts_with('/'))
+    spec_path::any_text(value, &|text| text.starts_with('/'))
 }
 
 /// The trainer's own default for such a key is the same mark.

@@ -5,7 +5,8 @@
 
 use serde_json::Value;
 
-use super::{Action, Kind, path};
+use super::{Action, Kind};
+use crate::domain::spec_path;
 
 const COUNTS: [&str; 3] = ["gpus", "num_gpus", "num_gpu"];
 const ID_LISTS: [&str; 2] = ["gpu_ids", "gpu_id"];
@@ -28,7 +29,7 @@ impl Action {
     pub(super) fn take_counts(&self, spec: &mut Value) -> Result<(Option<u32>, Option<u32>), String> {
         let mut id_lists = self.keys_named(&ID_LISTS);
         // As a number, `gpu_id` picks a device and counts nothing.
-        id_lists.retain(|key| !key.ends_with("gpu_id") || path::get(spec, key).is_some_and(Value::is_array));
+        id_lists.retain(|key| !key.ends_with("gpu_id") || spec_path::get(spec, key).is_some_and(Value::is_array));
         let gpus = take_largest(spec, &self.keys_named(&COUNTS), Value::as_f64, "a whole number of GPUs")?;
         let length = |list: &Value| list.as_array().map(|ids| ids.len() as f64);
         let listed = take_largest(spec, &id_lists, length, "a list of GPUs")?;
@@ -63,7 +64,7 @@ fn take_largest(
 ) -> Result<Option<u32>, String> {
     let mut largest = None;
     for key in keys {
-        let Some(value) = path::remove(spec, key).filter(|value| !value.is_null()) else { continue };
+        let Some(value) = spec_path::remove(spec, key).filter(|value| !value.is_null()) else { continue };
         let count = count(&value).filter(|count| *count >= 1.0 && count.fract() == 0.0);
         let count = count.ok_or_else(|| format!("spec key `{key}` must be {wanted}, at least 1, not {value}"))?;
         largest = largest.max(Some(count as u32));
@@ -71,7 +72,7 @@ fn take_largest(
         if let Some((section, _)) = key.split_once('.')
             && spec[section].as_object().is_some_and(serde_json::Map::is_empty)
         {
-            path::remove(spec, section);
+            spec_path::remove(spec, section);
         }
     }
     Ok(largest)

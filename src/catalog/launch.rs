@@ -12,9 +12,12 @@ use super::{
     Action, Context,
     definition::{Entrypoint, Family, SpecFormat},
     fill::Filler,
-    path, render,
+    render,
 };
-use crate::domain::program::{GpuView, Program, Tasks};
+use crate::domain::{
+    program::{GpuView, Program, Tasks},
+    spec_path,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Invocation {
@@ -331,16 +334,16 @@ impl Launch<'_> {
         self.settings.extend(self.action.count_settings(ids, self.nodes));
         // A negative id asks for the CPU.
         let is_on_gpu =
-            |key: &String| path::get(self.context.spec, key).and_then(Value::as_i64).is_none_or(|id| id >= 0);
+            |key: &String| spec_path::get(self.context.spec, key).and_then(Value::as_i64).is_none_or(|id| id >= 0);
         self.settings.extend(self.action.id_keys().into_iter().filter(is_on_gpu).map(|key| (key, ids[0].into())));
     }
 
     fn write_settings(&self, spec: &mut Value) -> Result<(), String> {
         for (key, value) in &self.settings {
-            path::set(spec, key, value.clone());
+            spec_path::set(spec, key, value.clone());
         }
         // In a spec, TAO's API uses this key for what is really a flag.
-        path::remove(spec, "gpus");
+        spec_path::remove(spec, "gpus");
         if self.action.mentions("key") && self.context.encryption_key.contains("${") {
             return Err("the model's `encryption_key` holds `${`, which the trainer would expand".to_owned());
         }

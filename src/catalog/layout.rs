@@ -12,7 +12,7 @@ use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use serde::Deserialize;
 
 use super::{Role, tree};
-use crate::storage::text;
+use crate::sys::text;
 
 const CLASSES_FILE: &str = "classes.txt";
 const LARGEST_TEXT: u64 = 16 << 20;

@@ -16,7 +16,6 @@ pub mod layout;
 mod network;
 mod outcome;
 mod parameter;
-pub mod path;
 mod prepare;
 mod pretrained;
 mod render;
@@ -35,13 +34,14 @@ use std::{
 use anyhow::Context as _;
 
 use self::tree::Tree;
+
 pub use self::{
     action::{Action, Need},
     artefacts::is_checkpoint,
     context::{Ancestor, Context, DatasetInput, Files, Role, Weights},
     images::{Images, Release},
     launch::Invocation,
-    network::{Keys, Network},
+    network::Network,
     parameter::{Kind, Parameter},
     prepare::Submission,
     pretrained::Pretrained,
@@ -66,7 +66,7 @@ impl Catalog {
         let tree = Tree::new(site_dir)?;
         let images = Images::load(&tree, registry)?;
         let mut releases = tree.folders();
-        releases.retain(|name| ![BUNDLED, pretrained::FOLDER, trainer::FOLDER].contains(&name.as_str()));
+        releases.retain(|name| ![BUNDLED, pretrained::FOLDER].contains(&name.as_str()));
         releases.sort_by_key(|release| release_order(release));
         let catalog = Self { tree, images, releases, parsed: Mutex::default() };
         for name in catalog.tree.site_names() {

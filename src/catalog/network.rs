@@ -11,6 +11,7 @@ use super::{
     parameter,
     tree::Tree,
 };
+use crate::domain::search::Keys;
 
 #[derive(Clone, Debug)]
 pub struct Network {
@@ -33,17 +34,6 @@ pub struct Metric {
     pub name: String,
     #[serde(default)]
     pub minimise: bool,
-}
-
-/// Where a train spec keeps the settings that every network has under its own name.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Keys {
-    pub epochs: Option<String>,
-    pub batch_size: Option<String>,
-    pub learning_rate: Option<String>,
-    /// Epochs between checkpoints or validations; a short trial must lower them to get any.
-    pub intervals: Vec<String>,
 }
 
 /// What an action needs to know of its network.

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::path;
+use crate::domain::spec_path;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -142,23 +142,23 @@ pub(super) fn default_spec(parameters: &[Parameter], classes: &[String]) -> Valu
         let has_default_below = || {
             parameters[index + 1..]
                 .iter()
-                .any(|below| below.default.is_some() && path::is_within(&below.path, &parameter.path))
+                .any(|below| below.default.is_some() && spec_path::is_within(&below.path, &parameter.path))
         };
         match &parameter.default {
             // A list with a default of its own has already given its elements their values.
-            Some(_) if path::get(&spec, &parameter.path) == parameter.default.as_ref() => {}
-            Some(default) => path::set(&mut spec, &parameter.path, default.clone()),
+            Some(_) if spec_path::get(&spec, &parameter.path) == parameter.default.as_ref() => {}
+            Some(default) => spec_path::set(&mut spec, &parameter.path, default.clone()),
             None if parameter.kind == Kind::Array && has_default_below() => {
-                path::set(&mut spec, &parameter.path, json!([]));
+                spec_path::set(&mut spec, &parameter.path, json!([]));
             }
             None => {}
         }
     }
     for parameter in parameters.iter().filter(|_| !classes.is_empty()) {
         let Some(template) = &parameter.per_class else { continue };
-        let first = path::get(&spec, &parameter.path).and_then(|list| list.get(0)).cloned().unwrap_or_default();
+        let first = spec_path::get(&spec, &parameter.path).and_then(|list| list.get(0)).cloned().unwrap_or_default();
         let elements = classes.iter().map(|class| element_for(class, template, first.clone()));
-        path::set(&mut spec, &parameter.path, elements.collect());
+        spec_path::set(&mut spec, &parameter.path, elements.collect());
     }
     spec
 }
@@ -167,7 +167,7 @@ fn element_for(class: &str, template: &Value, mut element: Value) -> Value {
     let Value::Object(members) = template else { return class.into() };
     for (key, template) in members {
         let member = element_for(class, template, element.get(key).cloned().unwrap_or_default());
-        path::set(&mut element, key, member);
+        spec_path::set(&mut element, key, member);
     }
     element
 }

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 use super::{
     Action, Role,
     definition::{Entrypoint, Family, SpecFormat},
-    fill, path, validate,
+    fill, validate,
 };
+use crate::domain::spec_path;
 
 static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{\{[^{}\n]*\}\}").expect("a fixed pattern"));
 
@@ -56,7 +57,7 @@ impl Action {
         let (gpus, nodes) = self.settle_counts(submission, spec_gpus, spec_nodes, &spec)?;
         let ids: Vec<u32> = (0..gpus.max(1)).collect();
         for (key, value) in self.count_settings(&ids, nodes) {
-            path::set(&mut spec, &key, value);
+            spec_path::set(&mut spec, &key, value);
         }
         Ok(Prepared { spec, gpus, nodes })
     }
@@ -104,7 +105,8 @@ impl Action {
         // A trusted user may name the model file instead.
         let mut model_keys = self.fills().filter(|(_, from)| *from == "{checkpoint}" || *from == "{exported}");
         if model_keys.any(|(key, _)| {
-            submission.spec_text.is_some() || !fill::is_unset(path::get(changes, key), path::get(defaults, key))
+            submission.spec_text.is_some()
+                || !fill::is_unset(spec_path::get(changes, key), spec_path::get(defaults, key))
         }) {
             return Ok(());
         }
@@ -164,7 +166,7 @@ impl Action {
                     members.retain(|name, _| changes.contains_key(name));
                 }
                 for (name, change) in changes {
-                    self.merge(&path::join(at, &name), members.entry(name).or_insert(Value::Null), change);
+                    self.merge(&spec_path::join(at, &name), members.entry(name).or_insert(Value::Null), change);
                 }
             }
             (spec, changes) => *spec = changes,

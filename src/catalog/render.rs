@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{definition::Table, fill::as_text, path};
+use super::{definition::Table, fill::as_text};
+use crate::domain::spec_path;
 
 pub(super) fn yaml(spec: &Value) -> Result<String, String> {
     // A long path stays on its key's line, where a reader looks for it.
@@ -65,8 +66,8 @@ fn is_identifier(name: &str) -> bool {
 
 /// TAO's API gathers detectnet_v2's settings by class; the trainer wants each kind of setting in its own section.
 fn spread_classwise_config(spec: &mut Value) {
-    let Some(Value::Array(classes)) = path::remove(spec, "classwise_config") else { return };
-    let setting = |class: &Value, from: &str| path::get(class, from).cloned().unwrap_or_default();
+    let Some(Value::Array(classes)) = spec_path::remove(spec, "classwise_config") else { return };
+    let setting = |class: &Value, from: &str| spec_path::get(class, from).cloned().unwrap_or_default();
     for (from, to) in [
         ("value.bbox_rasterizer_config", "bbox_rasterizer_config.target_class_config"),
         ("postprocessing_config", "postprocessing_config.target_class_config"),
@@ -77,14 +78,14 @@ fn spread_classwise_config(spec: &mut Value) {
         ("value.evaluation_config.evaluation_box_config", "evaluation_config.evaluation_box_config"),
     ] {
         let entries = classes.iter().map(|class| json!({ "key": class["key"], "value": setting(class, from) }));
-        path::set(spec, to, entries.collect());
+        spec_path::set(spec, to, entries.collect());
     }
     let costs = classes.iter().map(|class| {
         let mut cost = setting(class, "value.cost_function_config");
-        path::set(&mut cost, "name", class["key"].clone());
+        spec_path::set(&mut cost, "name", class["key"].clone());
         cost
     });
-    path::set(spec, "cost_function_config.target_classes", costs.collect());
+    spec_path::set(spec, "cost_function_config.target_classes", costs.collect());
 }
 
 /// `--name=value`, a bare `--name` for true, and nothing for false. A one-letter name is written `-n value`.

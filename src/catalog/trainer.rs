@@ -8,26 +8,20 @@ use std::{
     sync::LazyLock,
 };
 
-use include_dir::Dir;
+use include_dir::{Dir, include_dir};
 use sha2::{Digest, Sha256};
 
-use super::tree::BUILT_IN;
-
-pub(super) const FOLDER: &str = "trainer";
+static SOURCE: Dir = include_dir!("$CARGO_MANIFEST_DIR/python/trainer");
 
 /// The folder is named after its contents, so an upgrade never changes the code under a running job.
 static NAME: LazyLock<String> = LazyLock::new(|| {
     let mut digest = Sha256::new();
-    for file in files() {
+    for file in SOURCE.files() {
         digest.update(file.path().as_os_str().as_encoded_bytes());
         digest.update(file.contents());
     }
-    format!("{FOLDER}-{}", hex::encode(&digest.finalize()[..8]))
+    format!("trainer-{}", hex::encode(&digest.finalize()[..8]))
 });
-
-fn files() -> impl Iterator<Item = &'static include_dir::File<'static>> {
-    BUILT_IN.get_dir(FOLDER).into_iter().flat_map(Dir::files)
-}
 
 pub fn install(cache_dir: &Path) -> io::Result<PathBuf> {
     let dir = cache_dir.join(&*NAME);
@@ -36,7 +30,7 @@ pub fn install(cache_dir: &Path) -> io::Result<PathBuf> {
     }
     fs::create_dir_all(cache_dir)?;
     let staging = tempfile::tempdir_in(cache_dir)?;
-    for file in files() {
+    for file in SOURCE.files() {
         let mut copy = File::create(staging.path().join(file.path().file_name().unwrap_or_default()))?;
         copy.write_all(file.contents())?;
         copy.sync_all()?;

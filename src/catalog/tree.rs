@@ -6,7 +6,7 @@ use anyhow::Context as _;
 use include_dir::{Dir, include_dir};
 use serde::de::DeserializeOwned;
 
-use crate::storage::text;
+use crate::sys::text;
 
 pub(super) static BUILT_IN: Dir = include_dir!("$CARGO_MANIFEST_DIR/catalog");
 

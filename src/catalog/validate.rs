@@ -6,15 +6,16 @@ use serde_json::Value;
 use super::{
     Action, Kind, Parameter,
     definition::{Entrypoint, Family, SpecFormat},
-    fill, path,
+    fill,
 };
+use crate::domain::spec_path;
 
 /// Checks `spec`, and writes whole numbers that came as `10.0` as integers.
 pub(super) fn check(action: &Action, spec: &mut Value, defaults: &Value, trusted: bool) -> Result<(), String> {
     let checker = Checker { action, trusted };
     if !trusted {
         for (key, _) in action.fills().filter(|(_, template)| fill::is_input(template)) {
-            if !fill::is_unset(path::get(spec, key), path::get(defaults, key)) {
+            if !fill::is_unset(spec_path::get(spec, key), spec_path::get(defaults, key)) {
                 return Err(set_by_server(key));
             }
         }
@@ -37,7 +38,7 @@ impl Checker<'_> {
             return Err(format!("spec key `{at}` must be an object, not {}", brief(value)));
         };
         for (name, member) in members {
-            let key = path::join(at, name);
+            let key = spec_path::join(at, name);
             if name.contains('.') {
                 return Err(format!("spec key `{key}` has a dot in its name; write it as nested objects"));
             }
@@ -54,8 +55,8 @@ impl Checker<'_> {
         let is_section = default.is_some_and(Value::is_object);
         let fits = |known: &&Parameter| !is_section || matches!(known.kind, Kind::Object | Kind::Any | Kind::Hidden);
         let parameter = self.action.known_parameter(key).filter(fits);
-        let is_filled = self.action.fills().any(|(filled, _)| path::is_within(key, filled));
-        let has_members = !is_filled && self.keys().any(|known| known != key && path::is_within(known, key));
+        let is_filled = self.action.fills().any(|(filled, _)| spec_path::is_within(key, filled));
+        let has_members = !is_filled && self.keys().any(|known| known != key && spec_path::is_within(known, key));
         match parameter {
             Some(parameter) if parameter.default.as_ref() == Some(value) => return Ok(()),
             Some(parameter)
@@ -121,11 +122,11 @@ impl Checker<'_> {
     }
 
     fn misspelt_sibling(&self, section: &str, name: &str) -> Option<String> {
-        let prefix = path::join(section, "");
+        let prefix = spec_path::join(section, "");
         let siblings = self.keys().filter_map(|known| known.strip_prefix(&prefix)?.split('.').next());
         let (distance, sibling) =
             siblings.map(|sibling| (strsim::damerau_levenshtein(sibling, name), sibling)).min()?;
-        (distance <= if name.len() > 5 { 2 } else { 1 }).then(|| path::join(section, sibling))
+        (distance <= if name.len() > 5 { 2 } else { 1 }).then(|| spec_path::join(section, sibling))
     }
 
     fn nearest(&self, key: &str, name: &str) -> Option<String> {
@@ -143,10 +144,10 @@ impl Checker<'_> {
                 "spec key `{key}` holds `${{`, which the trainer would expand; write the value itself"
             ));
         }
-        if path::any_text(value, &|text| text.chars().any(|c| c.is_control() && !matches!(c, '\n' | '\t'))) {
+        if spec_path::any_text(value, &|text| text.chars().any(|c| c.is_control() && !matches!(c, '\n' | '\t'))) {
             return Err(format!("spec key `{key}` holds a control character"));
         }
-        if !self.trusted && path::any_text(value, &leads_outside) {
+        if !self.trusted && spec_path::any_text(value, &leads_outside) {
             return Err(format!(
                 "spec key `{key}` names a place outside the job's inputs; only trusted users may give paths and URLs"
             ));

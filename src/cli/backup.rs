@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let copied = crate::backup::backup(&args.site.locations(), &args.target).await?;
+    let copied = crate::server::backup::backup(&args.site.locations(), &args.target).await?;
     if args.json {
         println!("{}", serde_json::to_string(&copied)?);
     } else {

@@ -4,7 +4,10 @@ use std::{io::IsTerminal, path::PathBuf};
 
 use tracing_subscriber::EnvFilter;
 
-use crate::{config::Config, installation::Locations, server};
+use crate::{
+    config::Config,
+    server::{self, installation::Locations},
+};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -11,10 +11,10 @@ use super::{
     lifecycle::{State, Status},
     model::{CheckpointChoice, ModelDatasets},
     resources::{Device, Resources},
+    search::Search,
     secret::Secret,
     time::Timestamp,
 };
-use crate::automl::Search;
 
 #[derive(Clone, Debug)]
 pub struct Job {

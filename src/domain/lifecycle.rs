@@ -91,7 +91,7 @@ pub enum Delivery {
 }
 
 #[derive(Clone, Debug)]
-pub enum DeliveryNews {
+pub enum DeliveryUpdate {
     Progress(TransferProgress),
     Done(String),
     Failed(Failure),
@@ -114,14 +114,14 @@ pub enum Input {
     Halt(AttemptId, Failure),
     /// The results of a job that ended before this time are removed.
     Expire(Timestamp),
-    Seen(AttemptId, Sighting),
-    Delivery(DeliveryNews),
+    Seen(AttemptId, AttemptState),
+    Delivery(DeliveryUpdate),
     /// A user resumes a job that only its delivery made fail.
     Redeliver,
 }
 
 #[derive(Clone, Debug)]
-pub enum Sighting {
+pub enum AttemptState {
     Pending(String),
     Preparing(String),
     Running(Timestamp),
@@ -183,7 +183,7 @@ impl Status {
         matches!(self.delivery, Some(Delivery::UnderWay(_)))
     }
 
-    /// `Ok(None)` if the input changes nothing: it is a repeat, or the scheduler's news is out of date.
+    /// `Ok(None)` if the input changes nothing: it is a repeat, or the scheduler's input is out of date.
     /// `Err` refuses a user's request, with the reason.
     pub fn apply(&self, input: Input, now: Timestamp) -> Result<Option<Change>, String> {
         let mut next = self.clone();
@@ -201,8 +201,8 @@ impl Status {
                 next.expired = true;
                 "results removed, as `retention.results_days` asks".to_owned()
             }
-            Input::Seen(attempt, sighting) if self.attempt == Some(attempt) => next.see(sighting, now),
-            Input::Delivery(news) if self.is_delivering() => next.hear_of_delivery(news, now),
+            Input::Seen(attempt, seen) if self.attempt == Some(attempt) => next.see(seen, now),
+            Input::Delivery(update) if self.is_delivering() => next.update_delivery(update, now),
             Input::Redeliver if self.delivery == Some(Delivery::Failed) => {
                 next.failure = None;
                 next.begin_delivery()
@@ -298,36 +298,39 @@ impl Status {
         self.note.insert(SENDING.to_owned()).clone()
     }
 
-    fn hear_of_delivery(&mut self, news: DeliveryNews, now: Timestamp) -> String {
+    fn update_delivery(&mut self, update: DeliveryUpdate, now: Timestamp) -> String {
         self.note = None;
         let own_failure = if let Some(Delivery::UnderWay(failure)) = self.delivery.take() { failure } else { None };
-        match (news, own_failure) {
-            (DeliveryNews::Progress(progress), failure) => {
+        match (update, own_failure) {
+            (DeliveryUpdate::Progress(progress), failure) => {
                 self.delivery = Some(Delivery::UnderWay(failure));
                 self.note.insert(format!("{SENDING}: {progress}")).clone()
             }
-            (DeliveryNews::Failed(failure), None) => {
+            (DeliveryUpdate::Failed(failure), None) => {
                 self.delivery = Some(Delivery::Failed);
                 self.fail(failure, now)
             }
-            (DeliveryNews::Done(news) | DeliveryNews::Failed(Failure { evidence: news, .. }), Some(failure)) => {
-                format!("{}; {news}", self.fail(failure, now))
+            (
+                DeliveryUpdate::Done(update) | DeliveryUpdate::Failed(Failure { evidence: update, .. }),
+                Some(failure),
+            ) => {
+                format!("{}; {update}", self.fail(failure, now))
             }
-            (DeliveryNews::Done(news), None) => {
+            (DeliveryUpdate::Done(update), None) => {
                 self.state = State::Succeeded;
                 self.ended_at = Some(now);
-                format!("succeeded; {news}")
+                format!("succeeded; {update}")
             }
         }
     }
 
-    fn see(&mut self, sighting: Sighting, now: Timestamp) -> String {
-        let (state, note) = match sighting {
-            Sighting::Ended(outcome) => return self.end(outcome, now),
+    fn see(&mut self, seen: AttemptState, now: Timestamp) -> String {
+        let (state, note) = match seen {
+            AttemptState::Ended(outcome) => return self.end(outcome, now),
             _ if self.state == State::Stopping => return String::new(),
-            Sighting::Pending(reason) => (State::Queued, Some(reason)),
-            Sighting::Preparing(step) => (State::Starting, Some(step)),
-            Sighting::Running(since) => {
+            AttemptState::Pending(reason) => (State::Queued, Some(reason)),
+            AttemptState::Preparing(step) => (State::Starting, Some(step)),
+            AttemptState::Running(since) => {
                 self.started_at.get_or_insert(since);
                 (State::Running, None)
             }
@@ -376,8 +379,8 @@ mod tests {
         Failure { cause: "lost".into(), evidence: String::new(), remedy: String::new() }
     }
 
-    fn ended(failure: Option<Failure>, retry: bool) -> Sighting {
-        Sighting::Ended(Outcome { exit_code: Some(0), failure, retry, started_at: Some(NOW), ended_at: NOW })
+    fn ended(failure: Option<Failure>, retry: bool) -> AttemptState {
+        AttemptState::Ended(Outcome { exit_code: Some(0), failure, retry, started_at: Some(NOW), ended_at: NOW })
     }
 
     fn after(status: &Status, input: Input) -> Status {
@@ -417,12 +420,12 @@ mod tests {
                     2 => Input::Resume,
                     3 => Input::Dispatch { attempt: AttemptId::random(), devices: vec![], placed: true },
                     4 => Input::Abandon(failure()),
-                    5 => Input::Seen(attempt, Sighting::Pending("busy".into())),
-                    6 => Input::Seen(attempt, Sighting::Running(NOW)),
+                    5 => Input::Seen(attempt, AttemptState::Pending("busy".into())),
+                    6 => Input::Seen(attempt, AttemptState::Running(NOW)),
                     7 => Input::Seen(attempt, ended(None, false)),
-                    11 => Input::Delivery(DeliveryNews::Progress(TransferProgress::default())),
-                    12 => Input::Delivery(DeliveryNews::Done("sent".into())),
-                    13 => Input::Delivery(DeliveryNews::Failed(failure())),
+                    11 => Input::Delivery(DeliveryUpdate::Progress(TransferProgress::default())),
+                    12 => Input::Delivery(DeliveryUpdate::Done("sent".into())),
+                    13 => Input::Delivery(DeliveryUpdate::Failed(failure())),
                     14 => Input::Redeliver,
                     10 => Input::Seen(attempt, ended(None, false)),
                     _ => Input::Seen(attempt, ended(Some(failure()), step == 8)),

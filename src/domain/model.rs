@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     about::About,
     ids::{DatasetId, JobId, ModelId, UserId, WorkspaceId},
+    search::Automl,
     secret::Secret,
     time::Timestamp,
 };
-use crate::automl::Automl;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Model {

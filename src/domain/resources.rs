@@ -1,6 +1,6 @@
 //! What a job asks for, and the devices that a pool can give.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -49,4 +49,22 @@ impl Device {
         let words = |text: &str| format!(" {} ", text.to_lowercase().replace(['-', '_'], " "));
         words(kind).contains(&words(wanted))
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Capacity {
+    /// The scheduler hands out these devices itself.
+    Host {
+        devices: Vec<Device>,
+        /// Ids of devices that a process outside this service is using.
+        used_outside: Vec<String>,
+        max_cpu_jobs: u32,
+    },
+    /// The backend places the work; the scheduler decides the order in which it is handed over.
+    Cluster {
+        /// How many attempts the backend may hold pending at once: without GPUs, and again for each `gpu_type`.
+        max_pending: u32,
+        /// GPUs by type, as far as they are known; the name of an untyped GPU is `gpu`.
+        gpus: BTreeMap<String, u32>,
+    },
 }

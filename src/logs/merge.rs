@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{CHUNK, read_from};
-use crate::executor::AttemptRef;
+use crate::domain::launch::AttemptRef;
 
 const STEP_BYTES: usize = 1024 * 1024;
 /// A job that prints without pause must not hold up its caller.

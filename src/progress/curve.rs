@@ -1,8 +1,8 @@
 //! One metric's values over a run.
 
-use std::cmp::Ordering;
+use serde::Serialize;
 
-use serde::{Deserialize, Serialize};
+use crate::domain::search::Goal;
 
 pub(super) const MAX_POINTS: usize = 2000;
 
@@ -35,35 +35,6 @@ pub struct Point {
     pub value: f64,
 }
 
-/// Which way a metric is better.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Goal {
-    Min,
-    Max,
-}
-
-impl Goal {
-    /// What a metric's name suggests: losses, costs and errors should fall, and all else should rise.
-    pub fn of(metric: &str) -> Self {
-        let name = metric.to_lowercase();
-        if ["loss", "cost", "error", "fid50k"].iter().any(|word| name.contains(word)) { Self::Min } else { Self::Max }
-    }
-
-    /// The value as something to minimise.
-    pub fn loss(self, value: f64) -> f64 {
-        match self {
-            Self::Min => value,
-            Self::Max => -value,
-        }
-    }
-
-    /// Sorts the better value first.
-    pub fn rank(self, a: f64, b: f64) -> Ordering {
-        self.loss(a).total_cmp(&self.loss(b))
-    }
-}
-
 impl Curve {
     /// The earliest of the best points, since trainers repeat a value until they next validate.
     pub fn best(&self, goal: Goal) -> Option<Point> {
@@ -80,7 +51,7 @@ impl Curve {
     }
 
     /// `is_stated` says that the line itself gave `x`, rather than an earlier one.
-    pub(super) fn record(&mut self, axis: Axis, mut point: Point, is_stated: bool) {
+    pub(super) fn add(&mut self, axis: Axis, mut point: Point, is_stated: bool) {
         self.latest = Some(point.value).filter(|value| value.is_finite());
         if self.latest.is_none() {
             return;

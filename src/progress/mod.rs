@@ -13,8 +13,10 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use crate::domain::search::Goal;
+
 pub use cache::Cache;
-pub use curve::{Axis, Curve, Goal, Point};
+pub use curve::{Axis, Curve, Point};
 
 const MAX_METRICS: usize = 256;
 const MAX_CATEGORY_VALUES: usize = 20_000;
@@ -99,7 +101,7 @@ impl Progress {
                 if let Some(value) = number(value)
                     && (curves.len() < MAX_METRICS || curves.contains_key(metric))
                 {
-                    curves.entry(metric.clone()).or_default().record(axis, Point { x, value }, is_stated);
+                    curves.entry(metric.clone()).or_default().add(axis, Point { x, value }, is_stated);
                 }
             }
         }

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{FIRST_PAUSE, Fault, FaultKind, LONGEST_PAUSE, Meter, Result};
-use crate::storage::if_present;
+use crate::sys::files::if_present;
 
 const CHUNKS_PER_WRITE: usize = 16;
 

@@ -5,17 +5,19 @@
 mod address;
 mod bucket;
 mod download;
+pub mod vault;
 mod web;
 
 use std::{error::Error, io, panic::AssertUnwindSafe, sync::Mutex, time::Duration};
 
-pub use address::AllowHosts;
-pub use bucket::{BucketClient, BucketSettings, Object};
 use futures_util::FutureExt;
 use reqwest::StatusCode;
-pub use web::download_url;
 
 use crate::domain::source::TransferProgress;
+
+pub use address::AllowHosts;
+pub use bucket::{BucketClient, BucketSettings, Object};
+pub use web::download_url;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);

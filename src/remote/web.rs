@@ -13,7 +13,7 @@ use super::{
     AllowHosts, Fault, Meter, Result,
     download::{Body, Download, too_large},
 };
-use crate::storage::if_present;
+use crate::sys::files::if_present;
 
 const MAX_REDIRECTS: usize = 10;
 

@@ -1,9 +1,6 @@
 //! Decides what runs when, and keeps the record true to what is running.
 
 pub mod lease;
-mod plan;
-pub mod queue;
-pub mod reading;
 mod reconcile;
 mod record;
 mod starts;

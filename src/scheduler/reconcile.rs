@@ -15,8 +15,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    queue::Lot,
-    record::{News, Recorder},
+    record::{Recorder, Update},
     starts::{Started, Starts},
 };
 use crate::{
@@ -24,12 +23,15 @@ use crate::{
     domain::{
         ids::AttemptId,
         job::{Attempt, Job},
-        lifecycle::{Desired, Sighting},
+        launch::Ending,
+        lifecycle::{AttemptState, Desired},
+        resources::Capacity,
     },
-    executor::{Capacity, Ending, Observation, Unreachable},
+    executor::{Observation, Unreachable},
+    queue::NextStep,
     service::{Judgement, Pool, Result, Service},
-    storage::shortage,
     store::{Fence, OpenAttempt, PoolReport},
+    sys::shortage,
 };
 
 /// With nothing queued or running, only the pool's health can change.
@@ -192,14 +194,14 @@ impl<'a> Reconciler<'a> {
                     unstarted.extend((job.status.desired == Desired::Run).then_some((job, attempt)));
                     None
                 }
-                Observation::Pending(reason) => News::of_life(job, attempt, Sighting::Pending(reason)),
-                Observation::Preparing(step) => News::of_life(job, attempt, Sighting::Preparing(step)),
+                Observation::Pending(reason) => Update::of_life(job, attempt, AttemptState::Pending(reason)),
+                Observation::Preparing(step) => Update::of_life(job, attempt, AttemptState::Preparing(step)),
                 Observation::Running { since } => {
                     // Not before its start is on record, which a job that is stopping would not get.
                     if let Some(failure) = started_at.and_then(|_| self.service.log_overrun(&attempt)) {
                         self.recorder.halted(&attempt, failure).await?;
                     }
-                    News::of_life(job, attempt, Sighting::Running(since))
+                    Update::of_life(job, attempt, AttemptState::Running(since))
                 }
                 Observation::Ended(ending) => self.judge(job, attempt, ending).await?,
             });
@@ -216,7 +218,7 @@ impl<'a> Reconciler<'a> {
     }
 
     /// `None` while its log is still being read; a later look asks again.
-    async fn judge(&mut self, job: Job, attempt: Attempt, ending: Ending) -> Result<Option<News>> {
+    async fn judge(&mut self, job: Job, attempt: Attempt, ending: Ending) -> Result<Option<Update>> {
         let patience = if self.judging.contains_key(&attempt.id) { Duration::ZERO } else { JUDGING_PATIENCE };
         let task = self.judging.entry(attempt.id).or_insert_with(|| {
             let (service, job, attempt, ending) = (self.service.clone(), job.clone(), attempt.clone(), ending.clone());
@@ -224,7 +226,7 @@ impl<'a> Reconciler<'a> {
         });
         let Ok(judged) = timeout(patience, task).await else { return Ok(None) };
         self.judging.remove(&attempt.id);
-        Ok(Some(News::of_end(job, attempt, &ending, judged.map_err(anyhow::Error::from)??)))
+        Ok(Some(Update::of_end(job, attempt, &ending, judged.map_err(anyhow::Error::from)??)))
     }
 
     async fn report(&mut self, seen: std::result::Result<Capacity, Unreachable>) -> Result<()> {
@@ -254,14 +256,14 @@ impl<'a> Reconciler<'a> {
 
     /// Whether anything was queued.
     async fn dispatch(&mut self) -> Result<bool> {
-        let reading = self.service.read_queue(self.pool).await?;
-        let any_queued = !reading.lots.is_empty();
+        let snapshot = self.service.read_queue(self.pool).await?;
+        let any_queued = !snapshot.steps.is_empty();
         let mut starts = Vec::new();
-        for (job, lot) in &reading.lots {
-            match lot {
-                Lot::Start(devices) => starts.push((*job, devices.clone())),
-                Lot::Abandon(finding) => self.recorder.abandoned(*job, finding.clone()).await?,
-                Lot::Wait { .. } => {}
+        for (job, step) in &snapshot.steps {
+            match step {
+                NextStep::Start(devices) => starts.push((*job, devices.clone())),
+                NextStep::Abandon(finding) => self.recorder.abandoned(*job, finding.clone()).await?,
+                NextStep::Wait { .. } => {}
             }
         }
         let placed = matches!(self.report, Some(PoolReport { capacity: Some(Capacity::Host { .. }), .. }));

@@ -7,11 +7,11 @@ use crate::{
         failure::{Failure, Finding},
         ids::{AttemptId, JobId},
         job::{Attempt, Job},
-        lifecycle::{Input, Outcome, Sighting, State},
+        launch::Ending,
+        lifecycle::{AttemptState, Input, Outcome, State},
         resources::Device,
         time::Timestamp,
     },
-    executor::Ending,
     service::{Judgement, Pool, Result, Service, deliver_first},
     store::{Drain, Fence, PoolReport, Session},
 };
@@ -24,26 +24,25 @@ pub struct Recorder {
 }
 
 /// What was seen of an attempt.
-pub struct News {
+pub struct Update {
     job: Job,
     attempt: Attempt,
-    sighting: Sighting,
+    seen: AttemptState,
     gpus_are_faulty: bool,
 }
 
-impl News {
+impl Update {
     /// `None` if the record says so already.
-    pub fn of_life(job: Job, attempt: Attempt, sighting: Sighting) -> Option<Self> {
-        let is_new =
-            matches!(job.status.apply(Input::Seen(attempt.id, sighting.clone()), Timestamp::now()), Ok(Some(_)));
-        is_new.then_some(Self { job, attempt, sighting, gpus_are_faulty: false })
+    pub fn of_life(job: Job, attempt: Attempt, seen: AttemptState) -> Option<Self> {
+        let is_new = matches!(job.status.apply(Input::Seen(attempt.id, seen.clone()), Timestamp::now()), Ok(Some(_)));
+        is_new.then_some(Self { job, attempt, seen, gpus_are_faulty: false })
     }
 
     pub fn of_end(job: Job, attempt: Attempt, ending: &Ending, judgement: Judgement) -> Self {
         let (&Ending { exit_code, started_at, ended_at, .. }, Judgement { failure, retry, gpus_are_faulty }) =
             (ending, judgement);
-        let sighting = Sighting::Ended(Outcome { exit_code, failure, retry, started_at, ended_at });
-        Self { job, attempt, sighting, gpus_are_faulty }
+        let seen = AttemptState::Ended(Outcome { exit_code, failure, retry, started_at, ended_at });
+        Self { job, attempt, seen, gpus_are_faulty }
     }
 }
 
@@ -132,22 +131,22 @@ impl Recorder {
     }
 
     /// In one transaction. Gives how many jobs it changed.
-    pub async fn saw(&self, news: Vec<News>) -> Result<usize> {
+    pub async fn saw(&self, news: Vec<Update>) -> Result<usize> {
         if news.is_empty() {
             return Ok(0);
         }
         let mut session = self.write().await?;
         let (mut changed, mut ended) = (0, Vec::new());
         for news in &news {
-            let News { job, attempt, sighting, .. } = news;
-            let Some(after) = apply(&mut session, job.id, Input::Seen(attempt.id, sighting.clone())).await? else {
+            let Update { job, attempt, seen, .. } = news;
+            let Some(after) = apply(&mut session, job.id, Input::Seen(attempt.id, seen.clone())).await? else {
                 continue;
             };
             changed += 1;
-            match sighting {
-                Sighting::Pending(_) | Sighting::Preparing(_) => {}
-                Sighting::Running(since) => self.started(&mut session, job, attempt, *since).await?,
-                Sighting::Ended(outcome) => {
+            match seen {
+                AttemptState::Pending(_) | AttemptState::Preparing(_) => {}
+                AttemptState::Running(since) => self.started(&mut session, job, attempt, *since).await?,
+                AttemptState::Ended(outcome) => {
                     ended.push((attempt, self.ended(&mut session, news, outcome, &after).await?))
                 }
             }
@@ -167,8 +166,8 @@ impl Recorder {
     }
 
     /// Gives the cause of its failure, or the state that its job took.
-    async fn ended(&self, session: &mut Session, news: &News, outcome: &Outcome, after: &Job) -> Result<String> {
-        let (News { job, attempt, .. }, Outcome { failure, started_at, ended_at, .. }) = (news, outcome);
+    async fn ended(&self, session: &mut Session, news: &Update, outcome: &Outcome, after: &Job) -> Result<String> {
+        let (Update { job, attempt, .. }, Outcome { failure, started_at, ended_at, .. }) = (news, outcome);
         if let Some(at) = started_at {
             self.started(session, job, attempt, *at).await?;
         }

@@ -4,15 +4,16 @@ use std::collections::HashMap;
 
 use tokio::task::{self, JoinSet};
 
-use super::record::{News, Recorder};
+use super::record::{Recorder, Update};
 use crate::{
     domain::{
         failure::Finding,
         ids::AttemptId,
         job::{Attempt, Job},
+        launch::Ending,
         time::Timestamp,
     },
-    executor::{Ending, StartError, Unreachable},
+    executor::{StartError, Unreachable},
     service::{Error, Result},
 };
 
@@ -81,5 +82,5 @@ async fn start(recorder: Recorder, job: Job, attempt: Attempt) -> Started {
     };
     let ending = Ending { exit_code: None, finding: Some(finding), started_at: None, ended_at: Timestamp::now() };
     let judgement = service.judge(&job, &attempt, ending.clone()).await?;
-    recorder.saw(vec![News::of_end(job, attempt, &ending, judgement)]).await.map(|_| None)
+    recorder.saw(vec![Update::of_end(job, attempt, &ending, judgement)]).await.map(|_| None)
 }

@@ -2,21 +2,12 @@
 //!
 //! Every replica does this, with no lease, since doing either twice is harmless.
 
-use std::{
-    io,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use super::{Result, Service};
-use crate::{storage::if_present, store::Session};
+use crate::{store::Session, sys::files::remove_tree};
 
 const INTERVAL: Duration = Duration::from_secs(30);
-
-pub(super) fn remove_tree(path: &Path) -> io::Result<()> {
-    if_present(std::fs::remove_dir_all(path)).map(drop)
-}
 
 impl Service {
     pub async fn do_chores(self: Arc<Self>) {

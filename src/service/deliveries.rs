@@ -18,14 +18,15 @@ use crate::{
     domain::{
         failure::Finding,
         job::Job,
-        lifecycle::{Change, DeliveryNews, Input},
+        lifecycle::{Change, DeliveryUpdate, Input},
         source::{TransferProgress, TransferStep},
         time::Timestamp,
         workspace::Workspace,
     },
     remote::{self, BucketClient, Fault, Meter},
-    storage::{Folder, if_present},
+    storage::Folder,
     store::{Fence, Session},
+    sys::files::if_present,
 };
 
 /// TAO's names.
@@ -64,7 +65,7 @@ impl Service {
         let Some((workspace, bucket)) = workspace.as_ref().and_then(|found| Some((found, found.bucket.as_ref()?)))
         else {
             return self
-                .record_delivery(&fence, &job, DeliveryNews::Done("the model has no bucket any more".to_owned()))
+                .record_delivery(&fence, &job, DeliveryUpdate::Done("the model has no bucket any more".to_owned()))
                 .await;
         };
         let (folder, meter) = (format!("{RESULTS_FOLDER}/{}", job.id), Meter::default());
@@ -73,22 +74,22 @@ impl Service {
             sent = remote::guarded(self.send_results(&job, workspace, &folder, &meter)) => sent,
             never = self.report_delivery(&fence, &job, &meter) => match never {},
         };
-        let news = match sent {
-            Ok(()) => DeliveryNews::Done(format!("results sent to {uri}")),
+        let update = match sent {
+            Ok(()) => DeliveryUpdate::Done(format!("results sent to {uri}")),
             Err(fault) => {
                 let finding = Finding::new("results-upload", format!("cannot send the results to {uri}: {fault}"));
                 tracing::info!(job = %job.id, why = finding.evidence, "a delivery failed");
-                DeliveryNews::Failed(self.explain_finding(finding))
+                DeliveryUpdate::Failed(self.explain_finding(finding))
             }
         };
-        self.record_delivery(&fence, &job, news).await
+        self.record_delivery(&fence, &job, update).await
     }
 
-    async fn record_delivery(&self, fence: &Fence, job: &Job, news: DeliveryNews) -> Result<()> {
+    async fn record_delivery(&self, fence: &Fence, job: &Job, update: DeliveryUpdate) -> Result<()> {
         let mut session = self.store.write_fenced(fence).await?;
         let stored = session.lock_job(job.id).await?.filter(|stored| stored.status.attempts == job.status.attempts);
         if let Some(mut job) = stored
-            && let Ok(Some(change)) = job.status.apply(Input::Delivery(news), Timestamp::now())
+            && let Ok(Some(change)) = job.status.apply(Input::Delivery(update), Timestamp::now())
         {
             session.change_job(&mut job, change).await?;
         }
@@ -101,7 +102,7 @@ impl Service {
             tokio::time::sleep(pause).await;
             pause = SLOWEST_REPORT.min(pause * 2);
             // If this cannot be recorded, neither can the outcome, which says so.
-            let _ = self.record_delivery(fence, job, DeliveryNews::Progress(meter.read())).await;
+            let _ = self.record_delivery(fence, job, DeliveryUpdate::Progress(meter.read())).await;
         }
     }
 
@@ -150,7 +151,7 @@ impl Service {
                 parcels.push(Parcel { name: entry.path, size: entry.size, modified: entry.modified, from });
             }
         }
-        let (records, log) = (self.layout.records(job.id), self.layout.log(job.id));
+        let (records, log) = (self.layout.job_folder(job.id), self.layout.log(job.id));
         fs::create_dir_all(&records)?;
         if let Some(found) = if_present(fs::metadata(&log))? {
             let from = (Folder::open(&records)?, log.file_name().unwrap_or_default().to_string_lossy().into_owned());

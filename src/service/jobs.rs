@@ -7,15 +7,16 @@ use tokio::sync::broadcast::error::RecvError;
 
 use super::{Error, JobRequest, Result, Service, TaskRequest, launch::without_secrets, scope, search};
 use crate::{
-    catalog,
     domain::{
+        filter::JobFilter,
         ids::JobId,
         job::{Event, Job, Subject, Task, TrialPlace, Work},
         lifecycle::{Delivery, Input},
+        spec_path,
         time::Timestamp,
         user::Caller,
     },
-    store::{JobFilter, Session},
+    store::Session,
 };
 
 /// Covers a notification that was lost between replicas.
@@ -114,7 +115,7 @@ impl Service {
                 Some(parent) => self.store.read().job(parent).await?,
                 None => None,
             };
-            catalog::path::merge(&mut task.spec, &spec);
+            spec_path::merge(&mut task.spec, &spec);
             // A checkpoint belongs to the shape that wrote it.
             let (gpus, nodes) = (Some(job.resources.gpus), Some(job.resources.nodes));
             self.prepare(caller, pool, task, gpus, nodes, parent.as_ref()).await?;
@@ -242,6 +243,6 @@ impl Service {
             return Err(Error::Conflict(format!("job {child} needs the results of job {}; cancel it first", job.id)));
         }
         session.delete_job(job.id).await?;
-        Ok(vec![self.layout.results(job), self.layout.records(job.id)])
+        Ok(vec![self.layout.results(job), self.layout.job_folder(job.id)])
     }
 }

@@ -20,15 +20,16 @@ use crate::{
         failure::Finding,
         ids::{AttemptId, DatasetId},
         job::{ActionTask, Attempt, CommandTask, Job, Task, Work},
+        launch::{Description, Launch, Mount, MountKind},
         model::CheckpointMethod,
         program::Program,
-        resources::{Device, Resources},
+        resources::{Capacity, Device, Resources},
+        search::Goal,
         secret::HIDDEN,
         source::dataset_unavailable,
     },
-    executor::{Capacity, Description, Launch, Mount, MountKind},
-    progress::Goal,
-    storage::{Folder, if_present, is_gone},
+    storage::Folder,
+    sys::files::{if_present, is_gone},
 };
 
 /// A job sees the results of this many generations before it.

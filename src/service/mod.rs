@@ -16,7 +16,6 @@ mod pools;
 mod publishing;
 mod pulls;
 mod request_checks;
-mod restore;
 mod resumable_uploads;
 mod retention;
 mod search;
@@ -33,25 +32,8 @@ mod workspaces;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-pub use dataset_summary::DatasetSummary;
-pub use datasets::NewDataset;
-pub use deliveries::deliver_first;
-pub use error::{Error, Result};
-pub use launch::Plan;
-pub use models::NewModel;
-pub use outcome::Judgement;
-pub use outputs::{Log, LogRequest};
-pub use pools::{GpuUsage, Pool, PoolStatus};
-pub use restore::lose_live_attempts;
-pub use resumable_uploads::UploadProgress;
-pub use search::SearchReport;
-pub use sources::SourceRequest;
-pub use submit::{JobRequest, TaskRequest};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
-pub use users::{UserChanges, install_admin, nullable};
-pub use waiting::JobReport;
-pub use workspaces::NewBucket;
 
 use crate::{
     catalog::Catalog,
@@ -65,10 +47,27 @@ use crate::{
     logs,
     metrics::Metrics,
     progress,
+    remote::vault::Vault,
     storage::Layout,
     store::Store,
-    vault::Vault,
 };
+
+pub use dataset_summary::DatasetSummary;
+pub use datasets::NewDataset;
+pub use deliveries::deliver_first;
+pub use error::{Error, Result};
+pub use launch::Plan;
+pub use models::NewModel;
+pub use outcome::Judgement;
+pub use outputs::{Log, LogRequest};
+pub use pools::{GpuUsage, Pool, PoolStatus};
+pub use resumable_uploads::UploadProgress;
+pub use search::SearchReport;
+pub use sources::SourceRequest;
+pub use submit::{JobRequest, TaskRequest};
+pub use users::{UserChanges, install_admin, nullable};
+pub use waiting::JobReport;
+pub use workspaces::NewBucket;
 
 pub struct Service {
     pub config: Config,

@@ -10,16 +10,16 @@ use serde_json::Value;
 
 use super::{Error, Result, Service};
 use crate::{
-    catalog::path,
     diagnosis::{self, Hints},
     domain::{
         failure::{Failure, Finding},
         ids::JobId,
         job::{ActionTask, Attempt, Job, Task, Work},
+        launch::Ending,
         lifecycle::Desired,
+        spec_path,
     },
-    executor::Ending,
-    storage::{is_gone, shortage},
+    sys::{files::is_gone, shortage},
 };
 
 #[derive(Debug, Default)]
@@ -108,8 +108,8 @@ impl Service {
         let network = self.network_of_task(task).ok()?;
         let mut spec = task.spec.clone();
         for key in [&network.keys.batch_size, &network.keys.learning_rate].into_iter().flatten() {
-            if network.action(&task.action).ok()?.parameter(key).is_some() && path::get(&spec, key).is_none() {
-                path::set(&mut spec, key, Value::Null);
+            if network.action(&task.action).ok()?.parameter(key).is_some() && spec_path::get(&spec, key).is_none() {
+                spec_path::set(&mut spec, key, Value::Null);
             }
         }
         Some(spec)
@@ -144,7 +144,7 @@ impl Service {
     /// A job whose program never ran would otherwise fail with an empty log. Doing this twice writes once.
     fn log_failure_if_silent(&self, job: JobId, offset: u64, failure: &Failure, ran: bool) {
         let write = || {
-            fs::create_dir_all(self.layout.records(job))?;
+            fs::create_dir_all(self.layout.job_folder(job))?;
             let mut log = OpenOptions::new().create(true).append(true).open(self.layout.log(job))?;
             if log.metadata()?.len() == offset {
                 log.write_all(format!("[taod] {}: {}\n", failure.cause, failure.evidence).as_bytes())?;

@@ -23,7 +23,8 @@ use crate::{
     },
     logs,
     progress::Progress,
-    storage::{self, Entry, FileChunks, Folder, if_present},
+    storage::{self, Entry, FileChunks, Folder},
+    sys::{files::if_present, names::check_relative_name},
 };
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -131,7 +132,7 @@ impl Service {
 
     /// A link that leads out of the folder is as good as missing.
     pub async fn file_in(self: &Arc<Self>, folder: Option<Folder>, path: String) -> Result<File> {
-        storage::check_relative_name(&path).map_err(Error::Invalid)?;
+        check_relative_name(&path).map_err(Error::Invalid)?;
         let missing = Error::missing("file", format_args!("{path:?}"));
         self.blocking(move |_| {
             match folder.ok_or(ErrorKind::NotFound.into()).and_then(|folder| folder.open_file(&path)) {

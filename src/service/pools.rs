@@ -11,11 +11,12 @@ use crate::{
     domain::{
         ids::{InstallationId, JobId, UserId},
         lifecycle::State,
+        resources::Capacity,
         time::Timestamp,
         user::Caller,
     },
-    executor::{Capacity, Executor, Site, local::Local, slurm::Slurm},
-    scheduler::reading::{QueueReader, Reading},
+    executor::{Executor, Site, local::Local, slurm::Slurm},
+    queue::{QueueReader, QueueSnapshot},
     storage::Layout,
     store::{Drain, PoolReport},
 };
@@ -114,7 +115,7 @@ impl Service {
             .ok_or_else(|| Error::Invalid(format!("`pool`: there is no pool {name:?}; use one of: {pools}")))
     }
 
-    pub async fn read_queue(&self, pool: &Pool) -> Result<Arc<Reading>> {
+    pub async fn read_queue(&self, pool: &Pool) -> Result<Arc<QueueSnapshot>> {
         Ok(pool.queue.read(&self.store, &pool.name, &self.config.limits).await?)
     }
 

@@ -44,7 +44,7 @@ impl Service {
             let copy = scratch.path().join("copy");
             io::copy(&mut checkpoint, &mut File::create(&copy)?)?;
             let dir = service.layout.uploaded_weights(model.id);
-            crate::storage::if_present(std::fs::remove_dir_all(&dir))?;
+            crate::sys::files::if_present(std::fs::remove_dir_all(&dir))?;
             service.place_weights(&copy, path.rsplit('/').next().unwrap_or(&path), &dir)?;
             Ok(model)
         })

@@ -16,7 +16,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use sha2::{Digest, Sha256};
 use url::Url;
 
-use super::{Error, Result, Service, chores::remove_tree};
+use super::{Error, Result, Service};
 use crate::{
     catalog::{Role, layout},
     domain::{
@@ -26,11 +26,9 @@ use crate::{
         time::Timestamp,
     },
     remote::{self, BucketClient, Fault, Meter, Object},
-    storage::{
-        archive::{self, Piece},
-        if_present,
-    },
+    storage::archive::{self, Piece},
     store::{Fence, Session},
+    sys::files::{if_present, remove_tree},
 };
 
 const DOWNLOADS_AT_ONCE: usize = 16;

@@ -9,7 +9,7 @@ use crate::{
         job::{CommandTask, Task, Work},
         user::{Caller, User},
     },
-    storage,
+    sys::names::check_relative_name,
 };
 
 const MAX_STOP_GRACE: Duration = Duration::from_secs(3600);
@@ -49,7 +49,7 @@ pub(super) fn check_command(command: &CommandTask) -> std::result::Result<(), St
         return Err(format!("`image` {image:?} is not an image name or path"));
     }
     for name in command.files.keys() {
-        storage::check_relative_name(name).map_err(|why| format!("`files`: {why}"))?;
+        check_relative_name(name).map_err(|why| format!("`files`: {why}"))?;
         let mut folders = name.match_indices('/').map(|(end, _)| &name[..end]);
         if let Some(folder) = folders.find(|folder| command.files.contains_key(*folder)) {
             return Err(format!("`files`: {folder:?} is both a file and the folder of {name:?}"));

@@ -20,7 +20,8 @@ use sha2::{Digest, Sha256};
 use super::{Error, Result, Service, require_owner};
 use crate::{
     domain::{dataset::Dataset, ids::DatasetId, user::Caller},
-    storage::{FileChunks, if_present},
+    storage::FileChunks,
+    sys::files::if_present,
 };
 
 const KEPT_FOR: Duration = Duration::from_secs(24 * 3600);

@@ -5,7 +5,7 @@ use std::{fs, sync::Arc, time::Duration};
 use super::{Result, Service};
 use crate::{
     domain::{ids::JobId, lifecycle::Input, time::Timestamp},
-    storage::if_present,
+    sys::files::if_present,
 };
 
 impl Service {

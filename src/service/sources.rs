@@ -14,8 +14,9 @@ use crate::{
         user::Caller,
         workspace::{Provider, Workspace},
     },
-    storage::{Roots, check_relative_name},
+    storage::Roots,
     store::Session,
+    sys::names::check_relative_name,
 };
 
 #[derive(Clone, Debug)]

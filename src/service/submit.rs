@@ -11,7 +11,7 @@ use super::{
     specs::Loaded,
 };
 use crate::{
-    automl::{Automl, SearchRequest},
+    automl::SearchRequest,
     catalog::{Need, Role, Submission},
     domain::{
         about::Environment,
@@ -19,11 +19,11 @@ use crate::{
         job::{ActionTask, CommandTask, Job, Subject, Task, Work},
         lifecycle::Status,
         model::{CheckpointChoice, DEFAULT_ENCRYPTION_KEY, ModelDatasets},
-        resources::Resources,
+        resources::{Capacity, Resources},
+        search::Automl,
         time::Timestamp,
         user::Caller,
     },
-    executor::Capacity,
     store::Receipt,
 };
 

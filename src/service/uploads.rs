@@ -15,7 +15,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
-use super::{Error, Result, Service, chores::remove_tree, require_owner};
+use super::{Error, Result, Service, require_owner};
 use crate::{
     catalog,
     domain::{
@@ -25,6 +25,7 @@ use crate::{
         user::Caller,
     },
     storage::archive::{self, UnpackError},
+    sys::files::remove_tree,
 };
 
 /// A stalled upload would otherwise hold the dataset's jobs for ever.

@@ -12,7 +12,7 @@ use crate::{
         time::Timestamp,
     },
     progress::Progress,
-    scheduler::{queue::Lot, reading::Reading},
+    queue::{NextStep, QueueSnapshot},
 };
 
 pub struct JobReport {
@@ -78,12 +78,12 @@ impl Service {
     }
 }
 
-fn explain(job: &Job, queue: Option<&Reading>) -> Waiting {
+fn explain(job: &Job, queue: Option<&QueueSnapshot>) -> Waiting {
     let (position, code, reason) = match queue.map(|queue| queue.find(job.id)) {
         None => (1, "pool", format!("pool `{}` is no longer in the server's configuration", job.pool)),
-        Some(Some((place, Lot::Wait { code, reason }))) => (place, *code, reason.to_string()),
-        Some(Some((place, Lot::Abandon(finding)))) => (place, "parent", finding.evidence.clone()),
-        Some(Some((place, Lot::Start(_)))) => (place, "dispatching", "about to start".to_owned()),
+        Some(Some((place, NextStep::Wait { code, reason }))) => (place, *code, reason.to_string()),
+        Some(Some((place, NextStep::Abandon(finding)))) => (place, "parent", finding.evidence.clone()),
+        Some(Some((place, NextStep::Start(_)))) => (place, "dispatching", "about to start".to_owned()),
         // A search is in no pool's queue.
         Some(None) if let Some(parent) = job.parent.filter(|_| job.search.is_some()) => {
             (1, "parent", format!("waiting for job {parent}"))

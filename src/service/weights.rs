@@ -23,8 +23,9 @@ use crate::{
         time::Timestamp,
         user::Caller,
     },
-    storage::{self, archive},
+    storage::archive,
     store::Session,
+    sys::{files::holds_files, names::check_relative_name},
 };
 
 /// Told by name, since a PyTorch checkpoint is itself a zip.
@@ -44,10 +45,6 @@ fn as_model(release: &str, listed: Pretrained) -> Model {
         built_in: Some(BuiltIn { ngc_path, version, variant, is_backbone }),
         ..Model::new(UserId(Uuid::nil()), network, release.to_owned(), Timestamp(0))
     }
-}
-
-pub(super) fn holds_files(dir: &Path) -> bool {
-    fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some())
 }
 
 impl Service {
@@ -144,7 +141,7 @@ impl Service {
                 "only trusted users may upload weights, since loading them can run code".to_owned(),
             ));
         }
-        storage::check_relative_name(&name).map_err(Error::Invalid)?;
+        check_relative_name(&name).map_err(Error::Invalid)?;
         if !name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) {
             let message =
                 format!("the name {name:?} goes on a trainer's command line; use letters, digits, `_`, `.` and `-`");

@@ -17,8 +17,11 @@ use reqwest::{Client, RequestBuilder, Response};
 use serde::Deserialize;
 use tokio::task::JoinSet;
 
-use super::{Error, Result, Service, chores::remove_tree, weights::holds_files};
-use crate::domain::ids::ModelId;
+use super::{Error, Result, Service};
+use crate::{
+    domain::ids::ModelId,
+    sys::files::{holds_files, remove_tree},
+};
 
 const NGC_URL: &str = "https://api.ngc.nvidia.com";
 const NGC_TOKEN_URL: &str = "https://authn.nvidia.com/token?service=ngc";

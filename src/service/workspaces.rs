@@ -14,9 +14,8 @@ use crate::{
         user::Caller,
         workspace::{Bucket, Credentials, Provider, Workspace},
     },
-    remote::{self, BucketClient, BucketSettings, Fault},
+    remote::{self, BucketClient, BucketSettings, Fault, vault::WRONG_KEY},
     store::Session,
-    vault::WRONG_KEY,
 };
 
 const PROBE_LIMIT: Duration = Duration::from_secs(45);

@@ -18,7 +18,10 @@ use rustix::{
     io::Errno,
 };
 
-use crate::domain::time::Timestamp;
+use crate::{
+    domain::time::Timestamp,
+    sys::{files::if_present, names::check_relative_name},
+};
 
 #[derive(Clone, Debug)]
 pub struct Folder(Arc<Dir>);
@@ -102,7 +105,7 @@ impl Folder {
     }
 
     fn open_with(&self, path: &str, flags: OFlags) -> io::Result<File> {
-        super::check_relative_name(path).map_err(|_| not_found(path))?;
+        check_relative_name(path).map_err(|_| not_found(path))?;
         let flags = (flags | OFlags::NOFOLLOW).bits().cast_signed();
         match self.0.open_with(path, OpenOptions::new().read(true).custom_flags(flags)) {
             Ok(file) => Ok(file.into_std()),
@@ -142,11 +145,11 @@ impl Folder {
 
     /// A link is removed, not followed.
     pub fn remove_file(&self, path: &str) -> io::Result<()> {
-        super::if_present(self.0.remove_file(path)).map(drop)
+        if_present(self.0.remove_file(path)).map(drop)
     }
 
     fn make_parent<'a>(&self, path: &'a str) -> io::Result<(Self, &'a str)> {
-        super::check_relative_name(path).map_err(|fault| io::Error::new(ErrorKind::InvalidInput, fault))?;
+        check_relative_name(path).map_err(|fault| io::Error::new(ErrorKind::InvalidInput, fault))?;
         Ok(match path.rsplit_once('/') {
             Some((parent, name)) => (self.0.create_dir_all(parent).and_then(|()| self.subfolder(parent))?, name),
             None => (self.clone(), path),

@@ -8,13 +8,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{
-    domain::{
-        dataset::Dataset,
-        ids::{DatasetId, JobId, ModelId, UploadId, UserId},
-        job::{Attempt, Job, Subject},
-    },
-    executor::AttemptRef,
+use crate::domain::{
+    dataset::Dataset,
+    ids::{DatasetId, JobId, ModelId, UploadId, UserId},
+    job::{Attempt, Job, Subject},
+    launch::AttemptRef,
 };
 
 #[derive(Clone, Debug)]
@@ -129,24 +127,24 @@ impl Layout {
     }
 
     /// The log and the attempts.
-    pub fn records(&self, job: JobId) -> PathBuf {
+    pub fn job_folder(&self, job: JobId) -> PathBuf {
         self.root.join(format!("jobs/{job}"))
     }
 
     pub fn log(&self, job: JobId) -> PathBuf {
-        self.records(job).join("log")
+        self.job_folder(job).join("log")
     }
 
     /// The launch plan of the latest attempt.
     pub fn plan(&self, job: JobId) -> PathBuf {
-        self.records(job).join("plan.json")
+        self.job_folder(job).join("plan.json")
     }
 
     pub fn attempt_ref(&self, attempt: &Attempt) -> AttemptRef {
         AttemptRef {
             id: attempt.id,
             job: attempt.job,
-            dir: self.records(attempt.job).join(format!("attempt-{}", attempt.number)),
+            dir: self.job_folder(attempt.job).join(format!("attempt-{}", attempt.number)),
             log: self.log(attempt.job),
             log_offset: attempt.log_offset,
             nodes: attempt.nodes,
@@ -157,13 +155,5 @@ impl Layout {
     pub fn create_attempt(&self, attempt: &AttemptRef) -> io::Result<()> {
         fs::create_dir_all(&attempt.dir)?;
         OpenOptions::new().create(true).append(true).open(&attempt.log).map(drop)
-    }
-}
-
-/// Turns "there is no such file" into `None`.
-pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }

@@ -7,53 +7,10 @@ mod bundle;
 mod folder;
 mod in_place;
 mod layout;
-pub mod shortage;
 mod streaming;
-pub mod text;
 
 pub use bundle::Bundle;
 pub use folder::{Entry, FileChunks, Folder};
 pub use in_place::Roots;
-pub use layout::{Layout, if_present};
+pub use layout::Layout;
 pub use streaming::{Chunks, read_ahead};
-
-/// The longest name of one file or folder on Linux file systems, in bytes.
-const MAX_NAME_BYTES: usize = 255;
-
-/// True only if it is known not to exist.
-pub fn is_gone(path: &std::path::Path) -> bool {
-    matches!(if_present(path.symlink_metadata()), Ok(None))
-}
-
-/// Accepts `a/b.txt`; refuses anything that could name a place outside the folder it is joined to.
-pub fn check_relative_name(name: &str) -> Result<(), String> {
-    let fault = if name.is_empty() {
-        "is empty"
-    } else if name.starts_with('/') {
-        "is absolute"
-    } else if name.contains('\0') {
-        "holds a NUL character"
-    } else if name.split('/').any(|part| matches!(part, "" | "." | "..")) {
-        "has an empty, `.` or `..` part"
-    } else if name.split('/').any(|part| part.len() > MAX_NAME_BYTES) {
-        "has a part longer than 255 bytes"
-    } else {
-        return Ok(());
-    };
-    Err(format!("file name {name:?} {fault}; use a relative name such as `src/train.py`"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn relative_names_stay_inside() {
-        for name in ["a", "src/train.py", "a b/é:1", "..a/b.."] {
-            assert_eq!(check_relative_name(name), Ok(()));
-        }
-        for name in ["", "/etc/x", "../x", "a/../../x", "a//b", "./a", "a/", "a\0", &"x".repeat(256)] {
-            assert!(check_relative_name(name).is_err(), "{name:?}");
-        }
-    }
-}

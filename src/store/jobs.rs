@@ -1,6 +1,6 @@
 //! Jobs, their work and their timeline.
 
-use std::{fmt, str::FromStr, sync::Arc};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
@@ -9,6 +9,7 @@ use super::{
     sql::{Arg, Json, ToArg},
 };
 use crate::domain::{
+    filter::{Cursor, JobFilter},
     ids::{JobId, UserId},
     job::{Event, Job, Subject, Task, Work},
     lifecycle::{Change, State},
@@ -18,49 +19,6 @@ use crate::domain::{
 pub(super) const UNENDED: &str = "state IN ('queued', 'starting', 'running', 'stopping', 'paused')";
 
 const DATASETS_AT_ONCE: usize = 32;
-
-/// Every condition that is set must hold.
-#[derive(Clone, Debug, Default)]
-pub struct JobFilter {
-    pub owner: Option<UserId>,
-    pub subject: Option<Subject>,
-    pub parent: Option<JobId>,
-    /// The trials of this search.
-    pub search: Option<JobId>,
-    /// Any of these; empty means all.
-    pub states: Vec<State>,
-    pub pool: Option<String>,
-    pub action: Option<String>,
-    pub name: Option<String>,
-    pub id_prefix: Option<String>,
-    pub older_than: Option<Cursor>,
-    pub limit: Option<u32>,
-}
-
-/// A place in the newest-first order of jobs, which stays valid as jobs come and go.
-#[derive(Clone, Copy, Debug)]
-pub struct Cursor(Timestamp, JobId);
-
-impl From<&Job> for Cursor {
-    fn from(job: &Job) -> Self {
-        Self(job.created_at, job.id)
-    }
-}
-
-impl fmt::Display for Cursor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}_{}", self.0.0, self.1)
-    }
-}
-
-impl FromStr for Cursor {
-    type Err = ();
-
-    fn from_str(text: &str) -> std::result::Result<Self, ()> {
-        let (micros, id) = text.split_once('_').ok_or(())?;
-        Ok(Self(Timestamp(micros.parse().map_err(drop)?), id.parse().map_err(drop)?))
-    }
-}
 
 /// Lets a repeated request find the job that it already made.
 #[derive(Clone, Debug)]

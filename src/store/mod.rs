@@ -23,16 +23,17 @@ mod workspaces;
 
 use std::sync::Arc;
 
-pub use attempts::OpenAttempt;
-pub use changes::Changes;
-pub use jobs::{Cursor, JobFilter, NewJob, Receipt};
-pub use leases::{Fence, LeaseRow};
 use memo::{Memo, Reach};
-pub use pools::{Drain, PoolReport};
-pub use queue::QueuedJob;
 use sql::{Arg, Link, Row, args};
 
 use crate::domain::ids::JobId;
+
+pub use attempts::OpenAttempt;
+pub use changes::Changes;
+pub use jobs::{NewJob, Receipt};
+pub use leases::{Fence, LeaseRow};
+pub use pools::{Drain, PoolReport};
+pub use queue::QueuedJob;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

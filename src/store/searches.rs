@@ -1,9 +1,10 @@
 //! Searches and their trials, both of which are jobs.
 
 use super::{Result, Session, args, jobs::job, sql::Json};
-use crate::{
-    automl::{Search, TrialRecord},
-    domain::{ids::JobId, job::Job},
+use crate::domain::{
+    ids::JobId,
+    job::Job,
+    search::{Search, StoredTrial},
 };
 
 impl Session {
@@ -15,9 +16,9 @@ impl Session {
     }
 
     /// In order of their numbers.
-    pub async fn trials(&mut self, search: JobId) -> Result<Vec<(Job, TrialRecord)>> {
+    pub async fn trials(&mut self, search: JobId) -> Result<Vec<(Job, StoredTrial)>> {
         let sql = "SELECT * FROM jobs WHERE search_id = $1";
-        let mut trials: Vec<(Job, TrialRecord)> =
+        let mut trials: Vec<(Job, StoredTrial)> =
             self.all(sql, args![search], |row| Ok((job(row)?, row.json("trial")?))).await?;
         trials.sort_by_key(|(_, record)| record.number);
         Ok(trials)
@@ -28,7 +29,7 @@ impl Session {
     }
 
     /// Makes the job one of its search's trials, if it is not yet.
-    pub async fn save_trial(&mut self, id: JobId, record: &TrialRecord) -> Result<()> {
+    pub async fn save_trial(&mut self, id: JobId, record: &StoredTrial) -> Result<()> {
         self.run("UPDATE jobs SET search_id = $2, trial = $3 WHERE id = $1", args![id, record.search, Json(record)])
             .await
     }

@@ -13,15 +13,12 @@ use super::{
     rejected,
 };
 use crate::{
-    domain::failure::Finding,
-    executor::{
-        Description,
-        runtime::{
-            self,
-            apptainer::{Engine, private_folders},
-            environment::Variables,
-        },
+    domain::{failure::Finding, launch::Description},
+    runtime::{
+        self,
+        apptainer::{Engine, private_folders},
     },
+    sys::tools::Variables,
 };
 
 /// Apptainer's own failures exit with this, after a line that starts with `FATAL:`.

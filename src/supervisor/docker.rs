@@ -5,13 +5,11 @@ use std::time::{Duration, Instant};
 
 use serde::Deserialize;
 
-use super::{Outcome, Step, Supervisor, family::Interruption, records::Container, rejected, tools};
+use super::{Outcome, Step, Supervisor, family::Interruption, records::Container, rejected};
 use crate::{
-    domain::{failure::Finding, time::Timestamp},
-    executor::{
-        Description,
-        runtime::{docker::reference, environment::Variables},
-    },
+    domain::{failure::Finding, launch::Description, time::Timestamp},
+    runtime::docker::reference,
+    sys::tools::{self, Variables},
 };
 
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -18,7 +18,8 @@ use rustix::{
 };
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
-use super::{processes, records::Records};
+use super::records::Records;
+use crate::sys::processes;
 
 /// The safety net for a stop whose signal did not arrive.
 const LONGEST_NAP: Duration = Duration::from_secs(5);

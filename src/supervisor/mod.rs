@@ -12,9 +12,7 @@ pub mod docker;
 mod family;
 mod log;
 mod port;
-pub mod processes;
 pub mod records;
-pub mod tools;
 
 use std::{
     fs,
@@ -34,13 +32,15 @@ use self::{
     records::{Claim, Container, Phase, Records},
 };
 use crate::{
-    domain::{failure::Finding, time::Timestamp},
-    executor::{
-        Description, Ending, Launch,
-        runtime::{
-            self, Runtime,
-            environment::{ATTEMPT_MARK, Variables},
-        },
+    domain::{
+        failure::Finding,
+        launch::{Description, Ending, Launch},
+        time::Timestamp,
+    },
+    runtime::{self, Runtime, environment::ATTEMPT_MARK},
+    sys::{
+        processes,
+        tools::{self, Variables},
     },
 };
 

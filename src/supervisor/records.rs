@@ -18,13 +18,10 @@ use std::{
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::processes::Identity;
 use crate::{
-    domain::{ids::AttemptId, time::Timestamp},
-    executor::{
-        Ending,
-        runtime::{Runtime, docker::container_name},
-    },
+    domain::{ids::AttemptId, launch::Ending, time::Timestamp},
+    runtime::{Runtime, docker::container_name},
+    sys::processes::Identity,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

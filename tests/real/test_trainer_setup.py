@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-BOOTSTRAP = Path(os.environ["REPO"]) / "catalog/trainer/bootstrap.py"
+BOOTSTRAP = Path(os.environ["REPO"]) / "python/trainer/bootstrap.py"
 UV_FOLDER = Path(os.environ["RIG_TOOLS"]) / "uv/bin"
 
 

@@ -56,5 +56,5 @@ conda_env() { install_once "$1" install_with_micromamba "${@:2}"; }
 trainer_python() {
   local uv
   uv=$(uv_folder) &&
-    PATH=$PATH:$uv python3 "$(dirname "${BASH_SOURCE[0]}")/../../catalog/trainer/bootstrap.py" setup
+    PATH=$PATH:$uv python3 "$(dirname "${BASH_SOURCE[0]}")/../../python/trainer/bootstrap.py" setup
 }

@@ -12,13 +12,13 @@ use crate::{
         extract::{JsonBody, Path, Query},
     },
     domain::{
+        filter::{Cursor, JobFilter},
         ids::{DatasetId, JobId, ModelId, UserId},
         job::{Event, Subject},
         lifecycle,
         user::Caller,
     },
     service::{Error, JobReport, Result},
-    store::{Cursor, JobFilter},
 };
 
 const DEFAULT_PAGE: u32 = 100;

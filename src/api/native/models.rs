@@ -15,11 +15,11 @@ use crate::{
         fields::{set, variables},
         routes::Binary,
     },
-    automl::Automl,
     domain::{
         ids::{DatasetId, JobId, ModelId, UserId, WorkspaceId},
         job::Subject,
         model::{BuiltIn, CheckpointMethod, Model},
+        search::Automl,
         time::Timestamp,
         user::Caller,
     },

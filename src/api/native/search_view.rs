@@ -6,9 +6,13 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::{
-    automl::{Algorithm, Params, SearchRange, TrialRecord},
-    domain::{failure::Failure, ids::JobId, job::Job, lifecycle::State},
-    progress::Goal,
+    domain::{
+        failure::Failure,
+        ids::JobId,
+        job::Job,
+        lifecycle::State,
+        search::{Algorithm, Goal, Params, SearchRange, StoredTrial},
+    },
     service::SearchReport,
 };
 
@@ -45,8 +49,8 @@ struct TrialView {
     failure: Option<Failure>,
 }
 
-impl From<(&Job, &TrialRecord)> for TrialView {
-    fn from((job, record): (&Job, &TrialRecord)) -> Self {
+impl From<(&Job, &StoredTrial)> for TrialView {
+    fn from((job, record): (&Job, &StoredTrial)) -> Self {
         Self {
             number: record.number,
             job: job.id,

@@ -12,8 +12,11 @@ use super::{
     call::{Call, Result, invalid, ok},
 };
 use crate::{
-    automl::{Algorithm, Automl, DEFAULT_LADDER, DEFAULT_TRIALS, SearchRange, Spec},
-    domain::model::Model,
+    automl::{DEFAULT_LADDER, DEFAULT_TRIALS, Spec},
+    domain::{
+        model::Model,
+        search::{Algorithm, Automl, SearchRange},
+    },
     service::{self, Error},
 };
 

@@ -9,7 +9,7 @@ use super::{
     Dialect,
     about::store_labels,
     call::{Call, Result, say},
-    jobs, listing,
+    listing,
     model_view::ModelView,
 };
 use crate::{
@@ -47,7 +47,7 @@ pub struct Publication {
 }
 
 pub async fn publish(mut call: Call) -> Result<Response> {
-    let job = jobs::in_path(&call).await?;
+    let job = call.job().await?;
     let Publication { display_name, description } = call.json().await?;
     let (name, description) = (display_name.unwrap_or(job.name), description.unwrap_or_default());
     let mut about = About { name, description, ..About::default() };

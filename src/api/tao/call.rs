@@ -19,7 +19,11 @@ use utoipa::ToSchema;
 use super::Dialect;
 use crate::{
     api::{extract, problem::Problem},
-    domain::{ids::UserId, job::Subject, user::Caller},
+    domain::{
+        ids::{JobId, UserId},
+        job::{Job, Subject},
+        user::Caller,
+    },
     service::{Error, Service},
 };
 
@@ -90,6 +94,18 @@ impl Call {
         match self.segment("dataset").or(self.segment("model").filter(|id| *id != ANY_MODEL)) {
             Some(_) => self.subject().map(Some),
             None => Ok(None),
+        }
+    }
+
+    /// The job in the path, which must belong to the model or dataset there.
+    pub async fn job(&self) -> Result<Job> {
+        let (scope, id) = (self.scope()?, self.id::<JobId>("job")?);
+        let job = self.service.job(&self.caller, id).await?;
+        // Not in TAO's words: notebooks take those for "not yet", and ask again for ever.
+        if scope.is_none() || scope == job.subject {
+            Ok(job)
+        } else {
+            Err(Error::missing("job", format!("{id} here")).into())
         }
     }
 

@@ -13,7 +13,7 @@ use super::{
     Dialect,
     call::{Call, Result, invalid, ok},
     job_view::JobStatus,
-    jobs, progress, search_view,
+    progress, search_view,
 };
 use crate::{
     api::transfer,
@@ -49,7 +49,7 @@ fn spec_name(job: &Job) -> String {
 }
 
 pub async fn log(call: Call) -> Result<Response> {
-    let job = search_view::chosen_trial(&call, jobs::in_path(&call).await?).await?;
+    let job = search_view::chosen_trial(&call, call.job().await?).await?;
     whole_log(&call, &job).await
 }
 
@@ -66,7 +66,7 @@ async fn whole_log(call: &Call, job: &Job) -> Result<Response> {
 }
 
 pub async fn list(call: Call) -> Result<Response> {
-    let job = jobs::in_path(&call).await?;
+    let job = call.job().await?;
     let entries = call.service.entries(call.service.results(&call.caller, job.id).await?).await?;
     // Version 2 lists a bucket, which has no folders.
     let listed = entries.iter().filter(|entry| !entry.is_dir || call.dialect < Dialect::V2);
@@ -122,7 +122,7 @@ fn send(call: &Call, job: &Job, bundle: Bundle) -> Result<Response> {
 }
 
 pub async fn download(call: Call) -> Result<Response> {
-    let job = jobs::in_path(&call).await?;
+    let job = call.job().await?;
     // Clients append ranges until they have the size that they were first told, so the bytes must not change.
     if !job.status.state.is_at_rest() {
         let state = job.status.state.name();
@@ -133,7 +133,7 @@ pub async fn download(call: Call) -> Result<Response> {
 
 pub async fn download_some(call: Call) -> Result<Response> {
     let Call { service, caller, .. } = &call;
-    let job = jobs::in_path(&call).await?;
+    let job = call.job().await?;
     let (mut selection, mut paths) = (Selection::default(), HashSet::new());
     for name in call.values("file_lists") {
         if name.trim_start_matches("../") == log_name(Dialect::User, &job) {

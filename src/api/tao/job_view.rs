@@ -3,25 +3,22 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{
     Dialect,
     call::{Call, Result},
-    files,
-    model_view::ModelView,
     progress::JobResult,
 };
 use crate::{
     domain::{
+        filter::JobFilter,
         ids::{DatasetId, JobId, ModelId, UserId},
         job::{Job, Subject},
         lifecycle::{Desired, State},
-        model::Model,
     },
-    service::{JobReport, SearchReport},
-    store::JobFilter,
+    service::JobReport,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
@@ -87,30 +84,23 @@ pub struct JobView {
     status: JobStatus,
     /// In version 1.
     #[serde(skip_serializing_if = "Option::is_none")]
-    result: Option<JobResult>,
+    pub result: Option<JobResult>,
     /// From 5.5: the result, under the job's id. One search also has each trial's.
     #[serde(skip_serializing_if = "Option::is_none")]
-    job_details: Option<BTreeMap<JobId, JobResult>>,
+    pub job_details: Option<BTreeMap<JobId, JobResult>>,
     /// From 5.3, for one job; in version 2 only with `return_specs`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<Object>)]
-    specs: Option<Arc<Value>>,
+    pub specs: Option<Arc<Value>>,
     /// From 5.3 to 6.25.10, for one job that has stopped.
     #[serde(skip_serializing_if = "Option::is_none")]
-    job_tar_stats: Option<ArchiveSize>,
+    pub job_tar_stats: Option<ArchiveSize>,
 }
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = TaoArchiveSize)]
-struct ArchiveSize {
-    file_size: u64,
-}
-
-#[derive(Serialize)]
-#[serde(untagged)]
-pub enum Shown {
-    Alone(Box<JobView>),
-    WithModel(Value),
+pub struct ArchiveSize {
+    pub file_size: u64,
 }
 
 impl JobView {
@@ -142,58 +132,6 @@ impl JobView {
             job_details: None,
             specs: None,
             job_tar_stats: None,
-        }
-    }
-
-    /// Everything about one job.
-    pub async fn whole(call: &Call, job: Job) -> Result<Shown> {
-        let report = call.service.report(job).await?;
-        let (mut view, job) = (Self::new(call.dialect, &report), &report.job);
-        if let Some(search) = &report.search {
-            view.add_trials(call, job, search).await?;
-        }
-        let is_late_v1 = matches!(call.dialect, Dialect::Users | Dialect::Orgs);
-        if call.flag("return_specs").unwrap_or(is_late_v1) {
-            view.specs = Some(call.service.spec(job).await?);
-        }
-        if is_late_v1 && job.status.state.is_at_rest() {
-            view.job_tar_stats = Some(ArchiveSize { file_size: files::archive(call, job).await?.size() });
-        }
-        let model = match job.model() {
-            Some(id) if call.dialect == Dialect::V2 => Some(call.service.model(&call.caller, id).await?),
-            _ => None,
-        };
-        Ok(match model {
-            Some(model) => Shown::WithModel(view.over(call, Some(&model))),
-            None => Shown::Alone(Box::new(view)),
-        })
-    }
-
-    async fn add_trials(&mut self, call: &Call, job: &Job, search: &SearchReport) -> Result<()> {
-        let trials = call.service.reports(search.jobs.clone()).await?;
-        // A search waits when its trials do, and says why.
-        let is_moving = trials.iter().any(|trial| matches!(trial.job.status.state, State::Starting | State::Running));
-        if let Some(waiting) = trials.iter().find_map(|trial| trial.waiting.as_ref()).filter(|_| !is_moving) {
-            for own in self.result.iter_mut().chain(self.job_details.as_mut().and_then(|all| all.get_mut(&job.id))) {
-                own.detailed_status.message += &format!("\nThe next trial is queued: {}", waiting.reason);
-            }
-        }
-        if let Some(details) = &mut self.job_details {
-            for (trial, record) in trials.iter().zip(&search.records) {
-                details.entry(trial.job.id).or_insert(JobResult::new(trial)).specs = Some(record.trial.params.clone());
-            }
-        }
-        Ok(())
-    }
-
-    /// The job's fields, over those of the model that version 2 hides behind it.
-    pub fn over(self, call: &Call, model: Option<&Model>) -> Value {
-        match (model.map(|model| json!(ModelView::new(call, model))), json!(self)) {
-            (Some(Value::Object(mut fields)), Value::Object(own)) => {
-                fields.extend(own);
-                fields.into()
-            }
-            (_, own) => own,
         }
     }
 }

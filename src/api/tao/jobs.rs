@@ -18,7 +18,6 @@ use super::{
 };
 use crate::{
     domain::{
-        ids::JobId,
         job::{Job, Subject},
         lifecycle::State,
         model::Model,
@@ -30,22 +29,10 @@ use crate::{
 /// Here it is that next call that waits.
 const PATIENCE_WITH_STOPPING: Duration = Duration::from_secs(60);
 
-/// The job in the path, which must belong to the model or dataset there.
-pub async fn in_path(call: &Call) -> Result<Job> {
-    let (scope, id) = (call.scope()?, call.id::<JobId>("job")?);
-    let job = call.service.job(&call.caller, id).await?;
-    // Not in TAO's words: notebooks take those for "not yet", and ask again for ever.
-    if scope.is_none() || scope == job.subject {
-        Ok(job)
-    } else {
-        Err(Error::missing("job", format!("{id} here")).into())
-    }
-}
-
 async fn once_stopped(call: &Call) -> Result<Job> {
     let started = std::time::Instant::now();
     loop {
-        let job = in_path(call).await?;
+        let job = call.job().await?;
         if job.status.state != State::Stopping || started.elapsed() > PATIENCE_WITH_STOPPING {
             return Ok(job);
         }
@@ -75,12 +62,12 @@ pub async fn list(call: Call) -> Result<Response> {
 }
 
 pub async fn show(call: Call) -> Result<Response> {
-    ok(JobView::whole(&call, in_path(&call).await?).await?)
+    ok(JobView::whole(&call, call.job().await?).await?)
 }
 
 /// Version 2 changes the model behind the job, which later jobs with this one as their parent take after.
 pub async fn update(mut call: Call) -> Result<Response> {
-    let mut job = in_path(&call).await?;
+    let mut job = call.job().await?;
     let mut fields: ModelFields = call.json().await?;
     let (name, description) = (fields.about.name.clone(), fields.about.description.clone());
     if let Some(model) = job.model() {
@@ -129,12 +116,12 @@ fn is_made_for_a_job(model: &Model) -> bool {
 }
 
 pub async fn cancel(call: Call) -> Result<Response> {
-    let id = in_path(&call).await?.id;
+    let id = call.job().await?.id;
     steered(&call, call.service.cancel_job(&call.caller, id).await)
 }
 
 pub async fn pause(call: Call) -> Result<Response> {
-    let id = in_path(&call).await?.id;
+    let id = call.job().await?.id;
     steered(&call, call.service.pause_job(&call.caller, id).await)
 }
 

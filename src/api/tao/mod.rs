@@ -11,6 +11,7 @@ mod call;
 mod dataset_uris;
 mod datasets;
 mod files;
+mod job_detail;
 mod job_view;
 mod jobs;
 mod listing;
@@ -30,7 +31,8 @@ mod workspaces;
 pub use call::render_problem;
 pub use paths::rewrite;
 
-use crate::{api::routes::Routes, domain::time::Timestamp};
+use super::routes::Routes;
+use crate::domain::time::Timestamp;
 
 /// One set for each dialect. Requests must have passed through [`rewrite`].
 pub fn routes() -> impl Iterator<Item = Routes> {

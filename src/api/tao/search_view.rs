@@ -6,10 +6,7 @@ use axum::response::Response;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::{
-    call::{Call, Result, invalid, ok},
-    jobs,
-};
+use super::call::{Call, Result, invalid, ok};
 use crate::{
     domain::{job::Job, lifecycle::State, time::Timestamp},
     service::{Error, JobReport, SearchReport},
@@ -123,7 +120,7 @@ struct Experiment {
 }
 
 pub async fn details(call: Call) -> Result<Response> {
-    let report = search_of(&call, jobs::in_path(&call).await?).await?;
+    let report = search_of(&call, call.job().await?).await?;
     let experiments = report.trials().map(|(job, record)| {
         (record.number, Experiment { result: record.trial.value(), status: record.outcome(job.status.state) })
     });

@@ -5,10 +5,10 @@ use serde_json::{Value, json};
 
 use super::call::{Call, Refusal, Result, created, invalid, ok, parse_id};
 use crate::{
-    catalog,
     domain::{
         ids::{DatasetId, JobId},
         job::Subject,
+        spec_path,
     },
     service::Error,
 };
@@ -76,7 +76,7 @@ pub async fn update(mut call: Call) -> Result<Response> {
     let (subject, sent): (_, Value) = (call.subject()?, call.json().await?);
     let saved = call.service.saved_spec(&call.caller, subject, action(&call)).await?;
     let mut spec = saved.filter(|_| matches!(subject, Subject::Dataset(_))).unwrap_or_else(|| json!({}));
-    catalog::path::merge(&mut spec, &sent);
+    spec_path::merge(&mut spec, &sent);
     call.service.save_spec(&call.caller, subject, action(&call), &spec).await?;
     ok(spec)
 }

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use super::*;
-use crate::automl::space::{Dimension, Domain};
+use crate::domain::search::{Dimension, Domain, *};
 
 fn searcher(algorithm: Algorithm, max_trials: usize, seed: u64) -> Searcher {
     let unit = |name: &str| Dimension { name: name.into(), domain: Domain::range(0.0, 1.0, false, None).unwrap() };

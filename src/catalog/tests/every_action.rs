@@ -1,4 +1,5 @@
 use super::*;
+use crate::domain::search::Keys;
 
 fn networks_and_dataset_types(release: &str) -> Vec<Arc<Network>> {
     let types =

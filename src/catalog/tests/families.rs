@@ -2,12 +2,17 @@ use std::fmt::Write;
 
 use super::*;
 use crate::{
-    domain::ids::InstallationId,
+    domain::{
+        ids::InstallationId,
+        launch::{Description, Launch},
+        spec_path,
+    },
     executor::{
-        Description, Executor, Launch, Site,
-        runtime::{Runtime, apptainer::Isolation, environment::Variables, tests as fixtures},
+        Executor, Site,
         slurm::{Settings, Slurm},
     },
+    runtime::{Runtime, apptainer::Isolation, tests as fixtures},
+    sys::tools::Variables,
 };
 
 const FAMILIES: [&str; 13] = [
@@ -90,7 +95,7 @@ fn gpu_settings(Invocation { program, spec_text, files }: &Invocation, env: &Var
     let spec: Value = spec_text.as_ref().and_then(|text| serde_saphyr::from_str(text).ok()).unwrap_or_default();
     let keys =
         ["gpus", "num_gpus", "gpu_ids", "train.num_gpus", "train.gpu_ids", "train.num_nodes", "gen_trt_engine.gpu_id"];
-    let keys = keys.iter().filter_map(|key| Some(format!("{key}={}", path::get(&spec, key)?))).collect();
+    let keys = keys.iter().filter_map(|key| Some(format!("{key}={}", spec_path::get(&spec, key)?))).collect();
     let copies = files.iter().skip(1).map(|(name, _)| name.clone()).collect();
     let parts: [(_, Vec<String>); 3] = [("env", env), ("spec", keys), ("copies", copies)];
     let lines = parts.iter().filter(|(_, items)| !items.is_empty());

@@ -1,4 +1,5 @@
 use super::*;
+use crate::domain::spec_path;
 
 fn weights(is_backbone: bool) -> Vec<Weights> {
     vec![Weights { files: files("/weights", "README.md resnet.pth"), is_backbone }]
@@ -55,7 +56,7 @@ fn later_actions_get_the_chosen_checkpoint_and_the_model_it_was_trained_as() {
     let evaluate = |release: &str| {
         job(&format!("{release} dino evaluate")).after("train", names).with(|job| {
             job.ancestors[0].epoch = Some(1);
-            path::set(&mut job.ancestors[0].spec, "model.num_queries", json!(123));
+            spec_path::set(&mut job.ancestors[0].spec, "model.num_queries", json!(123));
         })
     };
     for (release, file) in [("5.5", "000"), ("6.26.3", "001")] {

@@ -18,7 +18,7 @@ use super::{
     http::{Client, Connection, Interrupted, read},
     output::{print_json, print_line, print_table, progress_bar, remark, short_id},
 };
-use crate::{domain::time::Timestamp, storage};
+use crate::{domain::time::Timestamp, sys::names::check_relative_name};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -71,7 +71,7 @@ pub async fn run(args: Args) -> Result<()> {
     let total = files.iter().map(|file| file.size).sum();
     let bar = progress_bar("Downloading", total);
     for file in &files {
-        storage::check_relative_name(&file.path)
+        check_relative_name(&file.path)
             .map_err(|why| anyhow!("the server lists a file that is not safe to save: {why}"))?;
         let (target, done) = (folder.join(&file.path), bar.position());
         if !is_current(&target, file) {

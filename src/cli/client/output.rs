@@ -9,7 +9,7 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::Value;
 
-use crate::{domain::time::Timestamp, executor::runtime::shell_quote};
+use crate::{domain::time::Timestamp, sys::shell::shell_quote};
 
 pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")

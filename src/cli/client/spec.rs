@@ -5,7 +5,7 @@ use std::{fs, path::Path, str::FromStr};
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::{Map, Value};
 
-use crate::{catalog, storage};
+use crate::{domain::spec_path, sys::text};
 
 /// `KEY=VALUE`, where the key is a dotted path into a spec.
 #[derive(Clone)]
@@ -33,14 +33,14 @@ impl FromStr for Assignment {
 pub fn assign(spec: Map<String, Value>, assignments: &[Assignment]) -> Value {
     let mut spec = spec.into();
     for Assignment { key, value } in assignments {
-        catalog::path::set(&mut spec, key, value.clone());
+        spec_path::set(&mut spec, key, value.clone());
     }
     spec
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    storage::text::decode(&bytes).map_err(|why| anyhow!("{}: {why}", path.display()))
+    text::decode(&bytes).map_err(|why| anyhow!("{}: {why}", path.display()))
 }
 
 pub fn read_document(path: &Path) -> Result<Map<String, Value>> {

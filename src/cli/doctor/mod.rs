@@ -10,8 +10,11 @@ use self::probe::{Outcome, Probe, World};
 use super::serve::SiteArgs;
 use crate::{
     config::{Backend, PoolConfig},
-    domain::{ids::InstallationId, resources::Resources},
-    executor::{Capacity, Executor, slurm},
+    domain::{
+        ids::InstallationId,
+        resources::{Capacity, Resources},
+    },
+    executor::{Executor, slurm},
     service::Pool,
     storage::Layout,
 };

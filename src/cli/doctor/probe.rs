@@ -8,10 +8,11 @@ use tokio::time::{Instant, sleep};
 use crate::{
     domain::{
         ids::{AttemptId, JobId},
+        launch::{AttemptRef, Ending, Launch, Mount, MountKind},
         program::{Program, Tasks},
         resources::Resources,
     },
-    executor::{AttemptRef, Ending, Executor, Launch, Mount, MountKind, Observation, StartError},
+    executor::{Executor, Observation, StartError},
 };
 
 const SCRIPT: &str = include_str!("probe.sh");

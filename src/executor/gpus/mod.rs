@@ -11,8 +11,10 @@ use anyhow::{bail, ensure};
 use serde::Deserialize;
 
 use self::smi::Card;
-use super::runtime::environment::Variables;
-use crate::{domain::resources::Device, supervisor::tools};
+use crate::{
+    domain::resources::Device,
+    sys::tools::{self, Variables},
+};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 /// The list changes only when an admin divides a card anew.

@@ -13,11 +13,13 @@ use super::{
     settings::Settings,
 };
 use crate::{
-    domain::program::{Program, Tasks},
-    executor::{
-        AttemptRef, Launch, Site,
-        runtime::{docker, environment, shell_name, shell_quote, visible_folders},
+    domain::{
+        launch::{AttemptRef, Launch},
+        program::{Program, Tasks},
     },
+    executor::Site,
+    runtime::{docker, environment, shell_name, visible_folders},
+    sys::shell::shell_quote,
 };
 
 pub const CONTAINER: &str = "job";
@@ -318,9 +320,10 @@ mod tests {
     use crate::{
         domain::{
             ids::{AttemptId, InstallationId, JobId},
+            launch::{Mount, MountKind},
             resources::Resources,
         },
-        executor::{Mount, MountKind, kubernetes::nodes::Nodes},
+        executor::kubernetes::nodes::Nodes,
     };
 
     const AWKWARD: &str = "it's $(a) `secret`\n\\ \"$HOME\"";

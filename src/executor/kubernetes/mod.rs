@@ -27,7 +27,6 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-pub use self::settings::Settings;
 use self::{
     client::{Client, Kind},
     manifest::{CONTAINER, INSTALLATION_LABEL, Manifests, TIME_LIMIT_ANNOTATION},
@@ -36,19 +35,20 @@ use self::{
     records::{Claim, Halt, Records},
     verdict::{Evidence, Verdict},
 };
-use super::{
-    AttemptRef, Capacity, Description, Executor, Launch, Observation, Site, StartError, Surroundings, Unreachable,
-};
+use super::{Executor, Observation, Site, StartError, Unreachable};
 use crate::{
     domain::{
         failure::Finding,
         ids::{AttemptId, InstallationId},
+        launch::{AttemptRef, Description, Launch, Surroundings},
         program::{GpuView, Program},
-        resources::Resources,
+        resources::{Capacity, Resources},
         time::Timestamp,
     },
     logs,
 };
+
+pub use self::settings::Settings;
 
 const DEFAULT_MAX_PENDING: u32 = 8;
 /// How often the pods' output is moved into the jobs' logs.

@@ -14,9 +14,12 @@ use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    domain::{failure::Finding, time::Timestamp},
-    executor::{AttemptRef, Ending},
-    storage::if_present,
+    domain::{
+        failure::Finding,
+        launch::{AttemptRef, Ending},
+        time::Timestamp,
+    },
+    sys::files::if_present,
 };
 
 const CLAIM: &str = "claim.json";

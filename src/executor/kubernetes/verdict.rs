@@ -10,8 +10,8 @@ use super::{
     waiting,
 };
 use crate::{
-    domain::{failure::Finding, time::Timestamp},
-    executor::{Ending, Observation},
+    domain::{failure::Finding, launch::Ending, time::Timestamp},
+    executor::Observation,
 };
 
 pub struct Evidence<'a> {

@@ -8,14 +8,17 @@ use std::{
 use rustix::process::Signal;
 
 use crate::{
-    domain::{failure::Finding, time::Timestamp},
-    executor::{
-        AttemptRef, Ending, Observation,
-        runtime::{self, Runtime, environment::Variables},
+    domain::{
+        failure::Finding,
+        launch::{AttemptRef, Ending},
+        time::Timestamp,
     },
-    supervisor::{
+    executor::Observation,
+    runtime::{self, Runtime, environment::ATTEMPT_MARK},
+    supervisor::records::{Claim, Container, Records},
+    sys::{
         processes::{self, Identity},
-        records::{Claim, Container, Records},
+        tools::Variables,
     },
 };
 
@@ -53,7 +56,7 @@ pub fn observe(attempt: &AttemptRef, tool_env: &Variables) -> io::Result<(Observ
 
 /// The claim comes before any process, so processes without one mean that someone has deleted the records.
 fn observe_unclaimed(attempt: &AttemptRef, records: &Records) -> io::Result<Observation> {
-    if processes::orphans(attempt, None)?.is_empty() || records.claim()?.is_some() {
+    if find_orphans(attempt, None)?.is_empty() || records.claim()?.is_some() {
         return Ok(Observation::NotStarted);
     }
     Ok(if kill_orphans(attempt, None)? {
@@ -94,7 +97,7 @@ fn kill_orphans(attempt: &AttemptRef, supervisor: Option<&Identity>) -> io::Resu
     let mut orphans = Vec::new();
     loop {
         orphans.retain(processes::Process::is_alive);
-        orphans.extend(processes::orphans(attempt, supervisor)?);
+        orphans.extend(find_orphans(attempt, supervisor)?);
         if orphans.is_empty() {
             return Ok(true);
         }
@@ -132,4 +135,8 @@ pub fn cleanup(attempt: &AttemptRef, runtime: &Runtime, tool_env: &Variables) ->
     let _ = fs::remove_file(runtime::script_path(attempt));
     let _ = fs::remove_dir_all(runtime::scratch(attempt));
     Ok(())
+}
+
+fn find_orphans(attempt: &AttemptRef, supervisor: Option<&Identity>) -> io::Result<Vec<processes::Process>> {
+    processes::orphans(&format!("{ATTEMPT_MARK}={}", attempt.id), &attempt.log, supervisor)
 }

@@ -18,24 +18,24 @@ use async_trait::async_trait;
 use tokio::{io::AsyncReadExt, net::unix::pipe};
 use tokio_util::task::AbortOnDropHandle;
 
-pub use self::settings::Settings;
 use super::{
-    AttemptRef, Capacity, Description, Executor, Launch, Observation, Site, StartError, Surroundings, Unreachable,
+    Executor, Observation, Site, StartError, Unreachable,
     gpus::{Inventory, Snapshot},
-    runtime::{
-        self, Runtime,
-        environment::{self, Variables},
-    },
 };
 use crate::{
     domain::{
         failure::Finding,
         ids::AttemptId,
+        launch::{AttemptRef, Description, Launch, Surroundings},
         program::{Program, Tasks},
-        resources::Resources,
+        resources::{Capacity, Resources},
     },
-    supervisor::{self, Plan, records::Claim, tools},
+    runtime::{self, Runtime, environment},
+    supervisor::{self, Plan, records::Claim},
+    sys::tools::{self, Variables},
 };
+
+pub use self::settings::Settings;
 
 /// How long `start` waits for a supervisor to report; only a stalled disk takes this long.
 const START_PATIENCE: Duration = Duration::from_secs(30);

@@ -6,16 +6,13 @@ use rustix::process::{Resource, getegid, geteuid, getrlimit};
 use serde::Deserialize;
 
 use crate::{
-    executor::{
-        gpus::Listed,
-        runtime::{
-            Runtime,
-            apptainer::{self, Isolation},
-            docker,
-            environment::Variables,
-        },
+    executor::gpus::Listed,
+    runtime::{
+        Runtime,
+        apptainer::{self, Isolation},
+        docker,
     },
-    supervisor::tools,
+    sys::tools::{self, Variables},
 };
 
 const PROBE_PATIENCE: Duration = Duration::from_secs(20);

@@ -7,8 +7,10 @@ use tempfile::TempDir;
 
 use super::{settings::Choice, *};
 use crate::{
-    domain::ids::{InstallationId, JobId},
-    executor::Ending,
+    domain::{
+        ids::{InstallationId, JobId},
+        launch::Ending,
+    },
     supervisor::records::Records,
 };
 

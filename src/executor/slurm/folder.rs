@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::queue::SlurmId;
 use crate::{
     domain::{failure::Finding, time::Timestamp},
-    storage::if_present,
+    sys::files::if_present,
 };
 
 pub const SCRIPT: &str = "job.sbatch";

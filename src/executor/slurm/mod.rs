@@ -24,7 +24,6 @@ use std::{
 
 use async_trait::async_trait;
 
-pub use self::settings::{Runtime, Settings};
 use self::{
     controller::{CommandError, Controller},
     folder::{Claim, Folder, Records, Stop, Submission},
@@ -33,20 +32,22 @@ use self::{
     request::Request,
     script::Script,
 };
-use super::{
-    AttemptRef, Capacity, Description, Executor, Launch, Observation, Site, StartError, Surroundings, Unreachable,
-    runtime::{self, apptainer, environment},
-};
+use super::{Executor, Observation, Site, StartError, Unreachable};
 use crate::{
     domain::{
         failure::Finding,
         ids::AttemptId,
+        launch::{AttemptRef, Description, Launch, Surroundings},
         program::{GpuView, Program, Tasks},
-        resources::Resources,
+        resources::{Capacity, Resources},
         time::Timestamp,
     },
     logs,
+    runtime::{self, apptainer, environment},
+    sys::tools::Variables,
 };
+
+pub use self::settings::{Runtime, Settings};
 
 /// How often logs are merged, and the least time between two readings of the queue.
 const TICK: Duration = Duration::from_secs(1);
@@ -392,7 +393,7 @@ pub async fn run_beside_slurm(settings: &Settings, argv: &[&str]) -> Result<Stri
 }
 
 /// The server's proxy, certificate, package-index and cache settings. The rest of its session is another host's.
-fn download_settings() -> environment::Variables {
+fn download_settings() -> Variables {
     let server = environment::of_server();
     let session = environment::for_process(&server, false, &[]);
     let mut settings = environment::for_process(&server, true, &[]);

@@ -5,8 +5,8 @@ use super::{
     queue::{SlurmId, SlurmJob},
 };
 use crate::{
-    domain::{failure::Finding, time::Timestamp},
-    executor::{Ending, Observation},
+    domain::{failure::Finding, launch::Ending, time::Timestamp},
+    executor::Observation,
 };
 
 /// A cause, the job states that mean it, and what Slurm prints about it, which outlives its memory of the job.

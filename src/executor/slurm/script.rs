@@ -13,15 +13,16 @@ use super::{
     shell::{self, join, word},
 };
 use crate::{
-    domain::program::Tasks,
-    executor::{
-        Description, Launch, MountKind,
-        runtime::{
-            self, NOT_FOUND_PREFIX,
-            apptainer::{Engine, Isolation},
-            environment::{self, Variables},
-        },
+    domain::{
+        launch::{Description, Launch, MountKind},
+        program::Tasks,
     },
+    runtime::{
+        self, NOT_FOUND_PREFIX,
+        apptainer::{Engine, Isolation},
+        environment,
+    },
+    sys::{shell::shell_quote, tools::Variables},
 };
 
 const COMMON_PART: &str = include_str!("batch.sh");
@@ -53,7 +54,7 @@ impl Script<'_> {
             (folder::START, runtime::start_script(&env, &program.env_copies)?),
             // Always quoted, which is how `batch.sh` sees where a dataset's path ends.
             (folder::ARGUMENTS, {
-                let words: Vec<String> = program.argv.iter().map(|text| runtime::shell_quote(text)).collect();
+                let words: Vec<String> = program.argv.iter().map(|text| shell_quote(text)).collect();
                 format!("arguments=({})\n", words.join(" "))
             }),
             (folder::SCRIPT, self.batch_script()?),
@@ -297,13 +298,11 @@ mod tests {
     use uuid::Uuid;
 
     use super::*;
-    use crate::{
-        domain::{
-            ids::{AttemptId, JobId},
-            program::Program,
-            resources::Resources,
-        },
-        executor::{AttemptRef, Mount},
+    use crate::domain::{
+        ids::{AttemptId, JobId},
+        launch::{AttemptRef, Mount},
+        program::Program,
+        resources::Resources,
     };
 
     fn launch() -> Launch {

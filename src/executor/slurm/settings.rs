@@ -6,7 +6,7 @@ use anyhow::{anyhow, ensure};
 use serde::Deserialize;
 
 use super::shell;
-use crate::executor::runtime::start_script;
+use crate::runtime::start_script;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -1,6 +1,6 @@
 //! Text as words of a bash script.
 
-use crate::executor::runtime::shell_quote;
+use crate::sys::shell::shell_quote;
 
 /// One word, quoted only where it must be, so that the script stays readable.
 pub fn word(text: &str) -> String {

@@ -13,13 +13,15 @@ use serde_json::Value;
 
 use super::{Error, Result, Service};
 use crate::{
-    automl::{Automl, Domain, Next, PARAMS_FILE, Search, SearchRequest, Spec, TrialRecord},
-    catalog::{Submission, path},
+    automl::{Next, PARAMS_FILE, SearchRequest, Spec},
+    catalog::Submission,
     domain::{
         ids::JobId,
         job::{ActionTask, Job, Task, Work},
         lifecycle::{Desired, Input, State},
         resources::Resources,
+        search::{Automl, Domain, Search, StoredTrial},
+        spec_path,
         time::Timestamp,
         user::Caller,
     },
@@ -31,7 +33,7 @@ use crate::{
 pub struct SearchReport {
     pub search: Search,
     /// In order of their numbers, like `jobs`.
-    pub records: Vec<TrialRecord>,
+    pub records: Vec<StoredTrial>,
     pub jobs: Vec<Job>,
 }
 
@@ -43,11 +45,11 @@ impl SearchReport {
         Ok(Some(Self { search: Search::clone(search), records, jobs }))
     }
 
-    pub fn trials(&self) -> impl DoubleEndedIterator<Item = (&Job, &TrialRecord)> {
+    pub fn trials(&self) -> impl DoubleEndedIterator<Item = (&Job, &StoredTrial)> {
         self.jobs.iter().zip(&self.records)
     }
 
-    pub fn best(&self) -> Option<(&Job, &TrialRecord)> {
+    pub fn best(&self) -> Option<(&Job, &StoredTrial)> {
         self.search.best(&self.records).map(|record| (&self.jobs[record.number], record))
     }
 }
@@ -129,7 +131,7 @@ fn check_values(
         };
         for value in values {
             let mut changed = spec.values.clone();
-            path::set(&mut changed, name, value.clone());
+            spec_path::set(&mut changed, name, value.clone());
             let prepared = spec.action.prepare(&Submission {
                 spec: &changed,
                 spec_text: None,
@@ -142,7 +144,7 @@ fn check_values(
             });
             let prepared = prepared.map_err(|why| format!("cannot try {value} for `{name}`: {why}"))?;
             let is_same = |kept: &Value| *kept == value || (kept.is_number() && kept.as_f64() == value.as_f64());
-            if !path::get(&prepared.spec, name).is_some_and(is_same) {
+            if !spec_path::get(&prepared.spec, name).is_some_and(is_same) {
                 return Err(format!("cannot try {value} for `{name}`: the server would not pass it on as it is"));
             }
         }

@@ -12,16 +12,17 @@ use serde_json::{Value, json};
 
 use super::SearchReport;
 use crate::{
-    automl::Story,
     catalog::{self, Files},
     domain::{
         failure::Failure,
         ids::JobId,
         job::{Job, Task},
+        search::LogTail,
     },
     progress::Progress,
     service::{Result, Service},
-    storage::{self, Folder, if_present},
+    storage::Folder,
+    sys::{files::if_present, names::check_relative_name},
 };
 
 /// These two names, and the keys in the list, are those that NVIDIA's notebooks read.
@@ -30,10 +31,10 @@ const CONTROLLER: &str = "controller.json";
 
 impl Service {
     /// Whether the story is now in the log. A log that cannot be written must not keep a search from stopping.
-    pub(super) async fn tell(self: &Arc<Self>, search: JobId, story: &Story) -> bool {
-        let Story { offset, text } = story.clone();
+    pub(super) async fn tell(self: &Arc<Self>, search: JobId, log_tail: &LogTail) -> bool {
+        let LogTail { offset, text } = log_tail.clone();
         let told = self.blocking(move |service| {
-            fs::create_dir_all(service.layout.records(search))?;
+            fs::create_dir_all(service.layout.job_folder(search))?;
             let log = File::options().create(true).write(true).truncate(false).open(service.layout.log(search))?;
             if log.metadata()?.len() < offset + text.len() as u64 {
                 log.write_all_at(text.as_bytes(), offset)?;
@@ -105,7 +106,7 @@ impl Service {
             best.link_from(&source, "spec.txt", "spec.protobuf")?;
         }
         // A name that no request could give, such as one with a control character, is left behind.
-        names.retain(|name| name != CONTROLLER && storage::check_relative_name(name).is_ok());
+        names.retain(|name| name != CONTROLLER && check_relative_name(name).is_ok());
         names.iter().try_for_each(|name| best.link_from(&source, name, name))
     }
 

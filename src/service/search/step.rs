@@ -6,12 +6,13 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::{SearchReport, as_launched, steer_trial, stop_trials};
 use crate::{
-    automl::{Next, Params, Story, Trial, TrialRecord, TrialState, story},
+    automl::{Next, log_lines},
     domain::{
         failure::Failure,
         ids::{AttemptId, JobId},
         job::{Job, Work},
-        lifecycle::{Desired, Input, Outcome, Sighting, State, Status},
+        lifecycle::{AttemptState, Desired, Input, Outcome, State, Status},
+        search::{LogTail, Params, StoredTrial, Trial, TrialState},
         time::Timestamp,
     },
     service::{Error, Result, Service},
@@ -40,7 +41,7 @@ impl<'a> Step<'a> {
         drop(session);
         let live = report.trials().filter(|(_, record)| record.is_running()).map(|(trial, _)| trial.id);
         let awaited = live.chain([id]).chain(job.parent).collect();
-        let is_told = service.tell(id, &report.search.story).await;
+        let is_told = service.tell(id, &report.search.log_tail).await;
         let mut step = Step { service, fence, job, report, is_told };
         let moved = match step.job.status.attempt {
             None => step.begin().await?,
@@ -69,12 +70,12 @@ impl<'a> Step<'a> {
             }
         }
         let news = match self.report.records.is_empty() {
-            true => story::opening(&self.report.search),
+            true => log_lines::opening(&self.report.search),
             false => "the search resumes\n".to_owned(),
         };
         let attempt = AttemptId::random();
         self.apply(&mut session, Input::Dispatch { attempt, devices: Vec::new(), placed: true }).await?;
-        self.apply(&mut session, Input::Seen(attempt, Sighting::Running(Timestamp::now()))).await?;
+        self.apply(&mut session, Input::Seen(attempt, AttemptState::Running(Timestamp::now()))).await?;
         self.commit(session, news).await
     }
 
@@ -101,7 +102,7 @@ impl<'a> Step<'a> {
             } else {
                 records[number].fail(trial.status.failure);
             }
-            news += &story::ended(&search, &records[number], search.best(records));
+            news += &log_lines::ended(&search, &records[number], search.best(records));
             changed.insert(number);
         }
         let Some(mut session) = self.write().await? else {
@@ -150,7 +151,7 @@ impl<'a> Step<'a> {
     async fn start(&mut self, params: Params, epochs: Option<u32>) -> Result<Moved> {
         let (number, now) = (self.report.records.len(), Timestamp::now());
         let trial = Trial { params, state: TrialState::Running, results: Vec::new() };
-        let record = TrialRecord { search: self.job.id, number, trial, epochs, best_epoch: None, failure: None };
+        let record = StoredTrial { search: self.job.id, number, trial, epochs, best_epoch: None, failure: None };
         let job = Job {
             id: JobId::random(),
             name: format!("{} trial {number}", self.job.name.chars().take(100).collect::<String>()),
@@ -162,19 +163,19 @@ impl<'a> Step<'a> {
         let Some(mut session) = self.write_within_queue_limit().await? else { return Ok(false) };
         session.insert_job(&job, &work).await?;
         session.save_trial(job.id, &record).await?;
-        self.commit(session, story::started(&record, job.id)).await
+        self.commit(session, log_lines::started(&record, job.id)).await
     }
 
     async fn promote(&mut self, number: usize, epochs: u32) -> Result<Moved> {
-        let record = TrialRecord { epochs: Some(epochs), ..self.report.records[number].clone() };
-        let news = story::promoted(&record, epochs);
+        let record = StoredTrial { epochs: Some(epochs), ..self.report.records[number].clone() };
+        let news = log_lines::promoted(&record, epochs);
         let work = self.service.stored_work(self.job.id).await?;
         let Some(mut session) = self.write_within_queue_limit().await? else { return Ok(false) };
         self.run_again(&mut session, &work, record).await?;
         self.commit(session, news).await
     }
 
-    async fn run_again(&self, session: &mut Session, work: &Work, mut record: TrialRecord) -> Result<()> {
+    async fn run_again(&self, session: &mut Session, work: &Work, mut record: StoredTrial) -> Result<()> {
         let id = self.report.jobs[record.number].id;
         record.reopen();
         steer_trial(session, id, Input::Resume).await?;
@@ -182,7 +183,7 @@ impl<'a> Step<'a> {
         Ok(session.save_trial(id, &record).await?)
     }
 
-    fn work_for(&self, work: &Work, record: &TrialRecord) -> Work {
+    fn work_for(&self, work: &Work, record: &StoredTrial) -> Work {
         Work { task: self.report.search.task_for(&work.task, &record.trial.params, record.epochs), ..work.clone() }
     }
 
@@ -224,8 +225,8 @@ impl<'a> Step<'a> {
             self.service.remove_losers_checkpoints(&self.report, (0..self.report.records.len()).collect()).await?;
         }
         // The log is complete before the job is seen to have ended.
-        let closing = story::closing(&self.report.search, &how, self.report.best().map(|(_, best)| best));
-        if !self.report.search.story.text.ends_with(&closing)
+        let closing = log_lines::closing(&self.report.search, &how, self.report.best().map(|(_, best)| best));
+        if !self.report.search.log_tail.text.ends_with(&closing)
             && let Some(session) = self.write().await?
         {
             self.commit(session, closing).await?;
@@ -233,7 +234,7 @@ impl<'a> Step<'a> {
         if let Some(mut session) = self.write().await? {
             let exit_code = succeeded.then_some(0);
             let outcome = Outcome { exit_code, failure, retry: false, started_at: None, ended_at: Timestamp::now() };
-            self.apply(&mut session, Input::Seen(attempt, Sighting::Ended(outcome))).await?;
+            self.apply(&mut session, Input::Seen(attempt, AttemptState::Ended(outcome))).await?;
             session.commit().await?;
         }
         Ok(true)
@@ -267,14 +268,14 @@ impl<'a> Step<'a> {
 
     /// Commits the step together with its lines for the log, and then writes them.
     async fn commit(&mut self, mut session: Session, news: String) -> Result<Moved> {
-        let Story { offset, text } = &mut self.report.search.story;
+        let LogTail { offset, text } = &mut self.report.search.log_tail;
         if self.is_told {
             *offset += std::mem::take(text).len() as u64;
         }
         *text += &news;
         session.save_search(self.job.id, &self.report.search).await?;
         session.commit().await?;
-        self.is_told = self.service.tell(self.job.id, &self.report.search.story).await;
+        self.is_told = self.service.tell(self.job.id, &self.report.search.log_tail).await;
         Ok(true)
     }
 }

@@ -10,7 +10,7 @@ use super::{
     staging::{CLASS_LIST, blame, is_litter, tidy_class_list},
     unpack,
 };
-use crate::storage::check_relative_name;
+use crate::sys::names::check_relative_name;
 
 /// A downloaded file, and the name that it has in the dataset.
 pub struct Piece {

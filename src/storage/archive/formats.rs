@@ -2,7 +2,6 @@
 
 use std::{
     cell::Cell,
-    fmt::Display,
     fs::File,
     io::{self, BufRead, BufReader, Read, Seek},
 };
@@ -11,6 +10,7 @@ use tar::EntryType;
 
 use super::{
     UnpackError::{self, Invalid},
+    damaged,
     staging::{Member, Staging},
 };
 
@@ -47,12 +47,6 @@ fn is_tar(start: &[u8]) -> bool {
     let mut recomputed = header.clone();
     recomputed.set_cksum();
     block.iter().all(|&byte| byte == 0) || header.cksum().is_ok_and(|sum| recomputed.cksum().ok() == Some(sum))
-}
-
-pub fn damaged(cause: impl Display) -> UnpackError {
-    // The tar crate quotes a bad header, which can be any bytes at all.
-    let cause: String = cause.to_string().chars().filter(|c| !c.is_control()).take(200).collect();
-    Invalid(format!("the archive is cut off or corrupt ({cause}); make it again, or send it again"))
 }
 
 /// Reads every member of a gzip file. Unlike `MultiGzDecoder`, it allows the zeros that bsdtar pads one with.

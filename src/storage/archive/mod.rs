@@ -10,7 +10,7 @@ mod staging;
 #[cfg(test)]
 mod tests;
 
-use std::{fs::File, io, path::Path};
+use std::{fmt::Display, fs::File, io, path::Path};
 
 pub use assemble::{Piece, assemble, stem};
 pub use merge::{check_merge, merge};
@@ -55,4 +55,10 @@ pub fn unpack(
     let mut staging = staging::Staging::create(staging, *limits)?;
     formats::read(archive, &mut staging)?;
     staging.finish(expected_names)
+}
+
+fn damaged(cause: impl Display) -> UnpackError {
+    // The tar crate quotes a bad header, which can be any bytes at all.
+    let cause: String = cause.to_string().chars().filter(|c| !c.is_control()).take(200).collect();
+    UnpackError::Invalid(format!("the archive is cut off or corrupt ({cause}); make it again, or send it again"))
 }

@@ -15,10 +15,9 @@ use std::{
 use super::{
     Limits,
     UnpackError::{self, Invalid, TooLarge},
-    Unpacked,
-    formats::damaged,
+    Unpacked, damaged,
 };
-use crate::storage::text;
+use crate::sys::text;
 
 const MAX_DEPTH: usize = 64;
 pub const CLASS_LIST: &str = "classes.txt";

@@ -314,7 +314,7 @@ proptest::proptest! {
                 Ok(()) => site.merge(),
                 Err(error) => proptest::prop_assert!(matches!(error, UnpackError::Invalid(_)), "{error:?}"),
             }
-            crate::storage::if_present(fs::remove_dir_all(&staging)).unwrap();
+            crate::sys::files::if_present(fs::remove_dir_all(&staging)).unwrap();
         }
         proptest::prop_assert!(fs::read_dir(&root).unwrap().all(|entry| entry.unwrap().path() == dataset));
         let mut folders = vec![dataset.clone()];

@@ -1,0 +1,71 @@
+//! The lines of a search's log.
+
+use std::fmt::Write;
+
+use crate::domain::{
+    ids::JobId,
+    search::{Domain, Goal, Params, Search, StoredTrial},
+};
+
+pub fn opening(search: &Search) -> String {
+    let searcher = &search.searcher;
+    let mut text = format!(
+        "{} search for the {} {}: {} trials, seed {}\n",
+        searcher.algorithm.name(),
+        if searcher.goal == Goal::Min { "lowest" } else { "highest" },
+        search.metric(),
+        searcher.max_trials,
+        searcher.seed,
+    );
+    for dimension in &searcher.space.dimensions {
+        let range = match &dimension.domain {
+            Domain::Range { min, max, log, step } => {
+                let steps = step.map(|step| format!(" in steps of {step}")).unwrap_or_default();
+                format!("{} to {}{steps}{}", brief(*min), brief(*max), if *log { ", log scale" } else { "" })
+            }
+            Domain::Options { options, .. } => format!("one of {}", serde_json::Value::from(options.clone())),
+        };
+        let _ = writeln!(text, "  {}: {range}", dimension.name);
+    }
+    text
+}
+
+pub fn started(record: &StoredTrial, job: JobId) -> String {
+    let length = record.epochs.map(|epochs| format!(", to epoch {epochs}")).unwrap_or_default();
+    format!("trial {} is job {job}: {}{length}\n", record.number, values(&record.trial.params))
+}
+
+pub fn promoted(record: &StoredTrial, epochs: u32) -> String {
+    format!("trial {} is promoted, and resumes to epoch {epochs}\n", record.number)
+}
+
+pub fn ended(search: &Search, record: &StoredTrial, best: Option<&StoredTrial>) -> String {
+    let outcome = match &record.failure {
+        Some(failure) => format!("failed ({}): {}", failure.cause, failure.evidence),
+        None => format!("gave {}", result(search, record)),
+    };
+    let best = best.map(|best| format!("; best so far: trial {} with {}", best.number, result(search, best)));
+    format!("trial {} {outcome}{}\n", record.number, best.unwrap_or_default())
+}
+
+/// `how` is what became of the search, such as "finished".
+pub fn closing(search: &Search, how: &str, best: Option<&StoredTrial>) -> String {
+    let best = best.map(|best| {
+        format!("best: trial {} with {} at {}\n", best.number, result(search, best), values(&best.trial.params))
+    });
+    format!("the search {how}\n{}", best.unwrap_or_default())
+}
+
+fn result(search: &Search, record: &StoredTrial) -> String {
+    format!("{} {}", search.metric(), record.trial.value().map(brief).unwrap_or_default())
+}
+
+fn values(params: &Params) -> String {
+    params.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
+}
+
+/// Six significant digits.
+fn brief(value: f64) -> String {
+    let rounded: f64 = format!("{value:.5e}").parse().unwrap_or(value);
+    format!("{rounded:?}").trim_end_matches(".0").to_owned()
+}

@@ -1,0 +1,164 @@
+//! What follows from a search and its trials as they are stored.
+
+use serde_json::Value;
+
+use super::request::{EPOCHS_PARAM, PARAMS_FILE};
+use crate::{
+    domain::{
+        failure::Failure,
+        job::Task,
+        lifecycle::State,
+        search::{Algorithm, Params, Search, Searcher, StoredTrial, TrialState},
+        spec_path,
+    },
+    progress::{Axis, Progress},
+};
+
+/// When this many first trials fail alike, the fault is taken to be the job's and not its values'.
+const TELLING_FAILURES: usize = 4;
+
+impl Search {
+    pub fn metric(&self) -> &str {
+        self.metrics.first().map_or("", String::as_str)
+    }
+
+    /// The search's own task with one trial's values.
+    pub fn task_for(&self, task: &Task, params: &Params, epochs: Option<u32>) -> Task {
+        let mut task = task.clone();
+        match &mut task {
+            Task::Command(command) => {
+                let mut params = params.clone();
+                params.extend(epochs.map(|epochs| (EPOCHS_PARAM.to_owned(), epochs.into())));
+                command.files.insert(PARAMS_FILE.to_owned(), format!("{:#}\n", Value::Object(params)));
+            }
+            Task::Action(action) => {
+                for (name, value) in params {
+                    spec_path::set(&mut action.spec, name, value.clone());
+                }
+                if let Some(key) = &self.keys.epochs {
+                    self.set_epochs(&mut action.spec, key, epochs);
+                }
+            }
+        }
+        task
+    }
+
+    /// A trial must validate at least once, and one that may be promoted must save its last epoch.
+    fn set_epochs(&self, spec: &mut Value, key: &str, chosen: Option<u32>) {
+        if let Some(epochs) = chosen {
+            spec_path::set(spec, key, epochs.into());
+        }
+        let Some(epochs) = spec_path::get(spec, key).and_then(Value::as_u64) else { return };
+        for key in &self.keys.intervals {
+            let Some(interval) = spec_path::get(spec, key).and_then(Value::as_u64) else { continue };
+            let fits = |interval: &u64| chosen.is_none() || epochs.is_multiple_of(*interval);
+            if let Some(interval) = (1..=interval.min(epochs)).rev().find(fits) {
+                spec_path::set(spec, key, interval.into());
+            }
+        }
+    }
+
+    /// The best value that a trial reported and its epoch, or why that is no result.
+    pub fn score(&self, progress: &Progress) -> Result<(f64, Option<u32>), Failure> {
+        let failure =
+            |cause: &str, evidence, remedy: &str| Failure { cause: cause.into(), evidence, remedy: remedy.into() };
+        let Some((name, curve)) = self.metrics.iter().find_map(|name| Some((name, progress.curve(name)?))) else {
+            let names: std::collections::BTreeSet<_> = progress.kpi.keys().chain(progress.graphical.keys()).collect();
+            let names: Vec<_> = names.into_iter().take(20).map(|name| format!("`{name}`")).collect();
+            let (reported, remedy) = match names.is_empty() {
+                true => ("nothing".into(), r#"Append lines such as {"kpi": {"NAME": 0.5}} to status.json."#),
+                false => (names.join(", "), "Set `metric` to one of the names that were reported."),
+            };
+            let evidence = format!("the metric `{}` was never reported; the trial reported {reported}", self.metric());
+            return Err(failure("metric-missing", evidence, remedy));
+        };
+        match curve.latest.and(curve.best(self.searcher.goal)) {
+            Some(best) => Ok((best.value, best.x.try_into().ok().filter(|_| curve.axis != Axis::Line))),
+            None => Err(failure(
+                "metric-not-finite",
+                format!("the metric `{name}` ended as NaN or infinite"),
+                "The training diverged. Narrow the ranges, starting with the top of the learning rate's.",
+            )),
+        }
+    }
+
+    /// Why the search cannot succeed, once that is plain. It looks at the first trials by number, since of trials
+    /// that run side by side it is the doomed ones that end first.
+    pub fn hopeless(&self, records: &[StoredTrial]) -> Option<Failure> {
+        if records.iter().any(|record| record.trial.value().is_some()) {
+            return None;
+        }
+        let failures: Vec<&Failure> = records.iter().map_while(|record| record.failure.as_ref()).collect();
+        let alike = |failure: &Failure| failures.iter().filter(|other| other.cause == failure.cause).count();
+        let commonest = *failures.iter().rev().max_by_key(|failure| alike(failure))?;
+        let first = failures.get(..TELLING_FAILURES).unwrap_or_default();
+        let began_alike = !first.is_empty() && first.iter().all(|failure| failure.cause == commonest.cause);
+        // A user who cancels trials one by one is not reporting a fault.
+        let is_telling = began_alike && commonest.cause != CANCELED;
+        (is_telling || failures.len() >= self.searcher.max_trials).then(|| commonest.clone())
+    }
+
+    /// A job that does not count epochs is taken to have one.
+    pub fn epochs_of(&self, record: &StoredTrial) -> u32 {
+        record.epochs.or(self.epochs).unwrap_or(1).max(1)
+    }
+
+    /// Over all trials. For `asha` the plan is an estimate, since promotions depend on the order of results.
+    pub fn epochs_done_and_planned(&self, records: &[StoredTrial]) -> (u64, u64) {
+        let Searcher { algorithm, ladder, max_trials, .. } = &self.searcher;
+        let done = records.iter().map(|record| match (record.is_running(), record.trial.results.is_empty()) {
+            (false, _) => u64::from(self.epochs_of(record)),
+            (true, false) => u64::from(self.epochs_of(record) / ladder.reduction_factor),
+            (true, true) => 0,
+        });
+        let planned = match algorithm {
+            Algorithm::Hyperband => ladder.hyperband_epochs(*max_trials),
+            Algorithm::Asha => ladder.halving_epochs(*max_trials, 0),
+            Algorithm::Bayesian | Algorithm::Random => *max_trials as u64 * u64::from(self.epochs.unwrap_or(1).max(1)),
+        };
+        (done.sum(), planned)
+    }
+
+    pub fn best<'a>(&self, records: &'a [StoredTrial]) -> Option<&'a StoredTrial> {
+        self.searcher.best(records.iter().map(|record| &record.trial)).map(|index| &records[index])
+    }
+}
+
+const CANCELED: &str = "canceled";
+
+impl StoredTrial {
+    pub fn is_running(&self) -> bool {
+        self.trial.state == TrialState::Running
+    }
+
+    /// In the words of `controller.json`, given the state of its job.
+    pub fn outcome(&self, job: State) -> &'static str {
+        match (self.trial.state, job) {
+            (TrialState::Finished, _) => "success",
+            (_, State::Canceled | State::Paused) => "canceled",
+            (TrialState::Failed, _) => "failure",
+            (TrialState::Running, State::Queued) => "pending",
+            (TrialState::Running, _) => "running",
+        }
+    }
+
+    pub fn finish(&mut self, value: f64, best_epoch: Option<u32>) {
+        self.trial.state = TrialState::Finished;
+        self.trial.results.push(value);
+        self.best_epoch = best_epoch;
+    }
+
+    /// `None` for a trial that was canceled.
+    pub fn fail(&mut self, failure: Option<Failure>) {
+        self.trial.state = TrialState::Failed;
+        self.failure = failure.or_else(|| {
+            let (evidence, remedy) = ("the trial was canceled".into(), "Resume the search to run it again.".into());
+            Some(Failure { cause: CANCELED.into(), evidence, remedy })
+        });
+    }
+
+    pub fn reopen(&mut self) {
+        self.trial.state = TrialState::Running;
+        self.failure = None;
+    }
+}

@@ -1,0 +1,102 @@
+//! One attempt as an executor is given it, and how it ended.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    failure::Finding,
+    ids::{AttemptId, JobId},
+    program::{GpuView, Program},
+    resources::{Device, Resources},
+    time::Timestamp,
+};
+
+/// Enough to find an attempt again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttemptRef {
+    pub id: AttemptId,
+    pub job: JobId,
+    /// The attempt's own folder, outside the results; it exists and stays until the job is deleted.
+    pub dir: PathBuf,
+    /// The job's log, which exists; attempts append to it.
+    pub log: PathBuf,
+    /// The log's length when this attempt was created.
+    pub log_offset: u64,
+    pub nodes: u32,
+}
+
+/// One attempt, ready to run.
+///
+/// `program.env` holds everything but what the executor alone knows and adds: `CUDA_VISIBLE_DEVICES`,
+/// `TAOD_NODE_RANK`, `MASTER_ADDR`, `MASTER_PORT`, `PATH`, `HOME`, `USER` and the like.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Launch {
+    pub attempt: AttemptRef,
+    /// The user's own text.
+    pub job_name: String,
+    pub program: Program,
+    pub resources: Resources,
+    /// Empty where the backend picks the devices.
+    pub devices: Vec<Device>,
+    /// The working folder, which exists and is writable.
+    pub results_dir: PathBuf,
+    /// Whatever else the job may see. Each exists.
+    pub mounts: Vec<Mount>,
+    /// Between TERM and KILL.
+    pub stop_grace: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub path: PathBuf,
+    pub kind: MountKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MountKind {
+    /// Read-only, and may be copied to a node's scratch disk.
+    Dataset,
+    ReadOnly,
+    Writable,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ending {
+    /// 128 + N after signal N. `None` if the program never ran or its end was not seen.
+    pub exit_code: Option<i32>,
+    /// What the executor itself knows went wrong. It fails the attempt whatever the exit code.
+    pub finding: Option<Finding>,
+    pub started_at: Option<Timestamp>,
+    pub ended_at: Timestamp,
+}
+
+impl Ending {
+    /// Of an attempt that was begun, but whose folder holds no trace of that.
+    pub fn records_deleted() -> Self {
+        let finding = Finding::new("lost", "the job's records were deleted from the data folder while it ran");
+        Self { exit_code: None, finding: Some(finding), started_at: None, ended_at: Timestamp::now() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Surroundings {
+    /// The program sees only its own files and processes, so an untrusted user may choose it.
+    pub confined: bool,
+    pub gpu_view: GpuView,
+}
+
+/// The executor's part of a launch plan.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct Description {
+    /// `process`, `docker`, `apptainer` or `pod`.
+    pub runtime: String,
+    /// The whole command line, the runtime's own included.
+    pub argv: Vec<String>,
+    /// What the program sees.
+    pub env: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch_script: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub manifest: Option<serde_json::Value>,
+}

@@ -1,0 +1,167 @@
+//! Reads a pool's queue and decides each job's next step.
+//!
+//! The scheduler acts on this, and the API explains from it, so the reason that a user reads is the real one.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use super::plan::{self, Live, Placement, Queued, Share, View};
+use crate::{
+    config::Limits,
+    domain::{
+        failure::Finding,
+        ids::{JobId, UserId},
+        lifecycle::State,
+        resources::{Capacity, Device},
+        source::{Pull, dataset_unavailable},
+        time::Timestamp,
+    },
+    store::{self, PoolReport, QueuedJob, Session},
+};
+
+/// GPU time older than this no longer counts against a user's share.
+const FAIR_SHARE_WINDOW: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Debug)]
+pub enum NextStep {
+    Start(Vec<Device>),
+    Wait { code: &'static str, reason: Arc<str> },
+    Abandon(Finding),
+}
+
+fn wait(code: &'static str, reason: impl Into<Arc<str>>) -> NextStep {
+    NextStep::Wait { code, reason: reason.into() }
+}
+
+/// In order: jobs that a cluster already holds, those that are ready, those that wait for an input.
+pub(super) async fn decide(
+    session: &mut Session,
+    pool: &str,
+    limits: &Limits,
+    jobs: &[QueuedJob],
+) -> store::Result<Vec<(JobId, NextStep)>> {
+    if jobs.is_empty() {
+        return Ok(Vec::new());
+    }
+    let report = session.pool_report(pool).await?;
+    let unreachable = report.problem.as_ref().map(|problem| format!("pool `{pool}` is unreachable: {problem}"));
+    let (mut steps, mut ready, mut held) = (Vec::new(), Vec::new(), Vec::new());
+    for job in jobs {
+        if let Some(note) = &job.handed_over {
+            let pending = note.as_deref().unwrap_or("being handed to the cluster");
+            steps.push((
+                job.id,
+                unreachable.as_deref().map_or_else(|| wait("cluster", pending), |why| wait("pool", why)),
+            ));
+        } else if let Some(step) = hold(job) {
+            held.push((job.id, step));
+        } else {
+            ready.push(Queued {
+                job: job.id,
+                user: job.owner,
+                priority: job.priority.into(),
+                submitted_at: job.queued_at,
+                resources: job.resources.clone(),
+            });
+        }
+    }
+    if !ready.is_empty() {
+        steps.extend(place(session, pool, limits, report, unreachable, &ready).await?);
+    }
+    steps.extend(held);
+    Ok(steps)
+}
+
+fn hold(job: &QueuedJob) -> Option<NextStep> {
+    let parent_failed =
+        |parent, how: &str| NextStep::Abandon(Finding::new("parent-failed", format!("job {parent} {how}")));
+    match job.parent {
+        None | Some((_, Some(State::Succeeded))) => match &job.weights {
+            None => Some(wait("weights", "the server is fetching its pretrained weights")),
+            Some(Err(problem)) => Some(NextStep::Abandon(Finding::new("weights-fetch", problem.as_str()))),
+            Some(Ok(())) => hold_for_datasets(job),
+        },
+        Some((parent, Some(State::Failed))) => Some(parent_failed(parent, "had to succeed first, and it failed")),
+        Some((parent, Some(State::Canceled))) => Some(parent_failed(parent, "had to succeed first, and was canceled")),
+        Some((parent, None)) => Some(parent_failed(parent, "holds this job's input, and has been deleted")),
+        Some((parent, Some(state))) => {
+            Some(wait("parent", format!("waiting for job {parent}, which is {}", state.name())))
+        }
+    }
+}
+
+fn hold_for_datasets(job: &QueuedJob) -> Option<NextStep> {
+    match &job.pull {
+        Some(Pull { dataset, failure: Some(failure), .. }) => {
+            Some(NextStep::Abandon(dataset_unavailable(*dataset, &failure.message)))
+        }
+        Some(Pull { dataset, progress, .. }) => {
+            Some(wait("dataset", format!("dataset {dataset} is still arriving: {progress}")))
+        }
+        None => job.arriving_dataset.map(|dataset| wait("dataset", format!("dataset {dataset} is still arriving"))),
+    }
+}
+
+async fn place(
+    session: &mut Session,
+    pool: &str,
+    limits: &Limits,
+    report: PoolReport,
+    unreachable: Option<String>,
+    queued: &[Queued],
+) -> store::Result<Vec<(JobId, NextStep)>> {
+    let Some(mut capacity) = report.capacity else {
+        let reason = unreachable.unwrap_or_else(|| format!("pool `{pool}` has not reported its capacity yet"));
+        return Ok(queued.iter().map(|job| (job.job, wait("pool", reason.as_str()))).collect());
+    };
+    if let Capacity::Host { used_outside, .. } = &mut capacity {
+        used_outside.extend(session.devices_claimed_elsewhere(&report.host, pool).await?);
+    }
+    let (mut drained, mut unavailable) = (Vec::new(), unreachable);
+    for drain in session.drains(pool).await? {
+        match drain.device {
+            Some(device) => drained.push(device),
+            None => unavailable = Some(format!("pool `{pool}` is drained: {}", drain.reason)),
+        }
+    }
+    let live: Vec<_> = (session.open_attempts(pool).await?.into_iter())
+        .map(|open| Live {
+            user: open.job.owner,
+            pending: open.job.status.state == State::Queued,
+            resources: open.job.resources,
+            devices: open.job.status.devices,
+            started_at: open.started_at,
+        })
+        .collect();
+    let now = Timestamp::now();
+    let shares = shares(session, limits, now, queued).await?;
+    let view = View { now, capacity: &capacity, unavailable, drained: &drained, queued, live: &live, shares: &shares };
+    let step = |placement| match placement {
+        Placement::Start(devices) => NextStep::Start(devices),
+        Placement::Wait { code, reason } => NextStep::Wait { code, reason },
+    };
+    Ok(plan::plan(&view).into_iter().map(|decision| (decision.job, step(decision.placement))).collect())
+}
+
+async fn shares(
+    session: &mut Session,
+    limits: &Limits,
+    now: Timestamp,
+    queued: &[Queued],
+) -> store::Result<HashMap<UserId, Share>> {
+    let in_use = session.gpus_in_use().await?;
+    let mut shares: HashMap<_, _> = (session.users().await?.into_iter())
+        .map(|user| {
+            let gpus_in_use = in_use.get(&user.id).copied().unwrap_or(0);
+            let gpu_limit = user.max_gpus.or(limits.max_gpus_per_user);
+            (user.id, Share { recent_gpu_seconds: 0.0, gpus_in_use, gpu_limit })
+        })
+        .collect();
+    // Past use orders users among themselves, and is costly to add up.
+    if queued.windows(2).all(|pair| pair[0].user == pair[1].user) {
+        return Ok(shares);
+    }
+    for usage in session.usage(now - FAIR_SHARE_WINDOW, now).await? {
+        shares.entry(usage.user).and_modify(|share| share.recent_gpu_seconds += usage.gpu_time.as_secs_f64());
+    }
+    Ok(shares)
+}

@@ -1,0 +1,207 @@
+//! The folders and the database that make one installation, checked to belong together.
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail};
+
+use super::restore;
+use crate::{
+    domain::{ids::InstallationId, secret::Secret},
+    service,
+    storage::Layout,
+    store::Store,
+    sys::files::if_present,
+};
+
+const MIN_ADMIN_KEY_CHARS: usize = 16;
+
+pub struct Installation {
+    pub id: InstallationId,
+    pub store: Store,
+    pub layout: Layout,
+    pub state_dir: PathBuf,
+    /// Keeps a second server off a SQLite file for as long as it is open.
+    pub lock: Option<File>,
+}
+
+pub struct Locations {
+    pub data_dir: PathBuf,
+    pub state_dir: Option<PathBuf>,
+    pub database: Option<Secret>,
+}
+
+pub enum Database<'a> {
+    Sqlite(PathBuf),
+    Postgres(&'a str),
+}
+
+impl Locations {
+    pub fn database(&self, state_dir: &Path) -> Result<Database<'_>> {
+        let Some(url) = self.database.as_ref().map(Secret::expose) else {
+            return Ok(Database::Sqlite(state_dir.join("taod.db")));
+        };
+        match url.split_once(':') {
+            Some(("postgres" | "postgresql", _)) => Ok(Database::Postgres(url)),
+            Some(("sqlite", path)) => Ok(Database::Sqlite(std::path::absolute(path.trim_start_matches("//"))?)),
+            _ => bail!("--database must begin with postgres:// or sqlite:"),
+        }
+    }
+}
+
+impl Installation {
+    pub async fn open(locations: &Locations, lease: Duration, admin_key: Option<&Secret>) -> Result<Self> {
+        if admin_key.is_some_and(|key| key.expose().chars().count() < MIN_ADMIN_KEY_CHARS) {
+            bail!("TAOD_ADMIN_KEY must have at least {MIN_ADMIN_KEY_CHARS} characters");
+        }
+        let data_dir = make_folder(&locations.data_dir, "--data-dir")?;
+        let state_dir = make_folder(locations.state_dir.as_ref().unwrap_or(&data_dir), "--state-dir")?;
+        let (store, lock) = match locations.database(&state_dir)? {
+            Database::Sqlite(file) => open_sqlite(&file).await?,
+            Database::Postgres(url) => (Store::open_postgres(url, lease).await?, None),
+        };
+        let layout = Layout::new(data_dir);
+        let id = identify(&store, &layout).await?;
+
+        let mut session = store.write().await?;
+        let is_restored = layout.restored_marker().exists();
+        if is_restored {
+            restore::lose_live_attempts(&mut session).await?;
+        }
+        if let Some(key) = service::install_admin(&mut session, admin_key).await? {
+            // Before the commit, so that a crash cannot leave an admin whose key nobody has.
+            let file = admin_key_file(&state_dir);
+            write_private(&file, key.expose()).with_context(|| format!("cannot write {}", file.display()))?;
+        }
+        session.commit().await?;
+        if is_restored {
+            if_present(fs::remove_file(layout.restored_marker()))?;
+            File::open(layout.root())?.sync_all()?;
+        }
+        Ok(Self { id, store, layout, state_dir, lock })
+    }
+}
+
+pub fn admin_key_file(state_dir: &Path) -> PathBuf {
+    state_dir.join("admin.key")
+}
+
+fn make_folder(path: &Path, flag: &str) -> Result<PathBuf> {
+    let made = fs::create_dir_all(path).and_then(|()| path.canonicalize());
+    let folder = made.with_context(|| format!("cannot use {} as {flag}", path.display()))?;
+    if folder.to_str().is_none() {
+        bail!("{flag} {} is not valid UTF-8", folder.display());
+    }
+    Ok(folder)
+}
+
+async fn open_sqlite(file: &Path) -> Result<(Store, Option<File>)> {
+    let folder = file.parent().unwrap_or(file);
+    if let Some(kind) = network_file_system(folder) {
+        bail!(
+            "{} is on {kind}, where SQLite's locking is not safe; set --state-dir to a folder on a local disk, \
+             or use --database postgres://…",
+            folder.display()
+        );
+    }
+    // The file holds users' secrets, and SQLite would make it readable to all.
+    let private = |path: &Path| OpenOptions::new().append(true).create(true).mode(0o600).open(path);
+    let lock =
+        private(&file.with_extension("lock")).with_context(|| format!("cannot write in {}", folder.display()))?;
+    match lock.try_lock() {
+        Err(fs::TryLockError::WouldBlock) if !freed_soon(&lock).await => {
+            bail!("another taod is using {}; stop it, or use Postgres to run several servers", file.display())
+        }
+        Err(fs::TryLockError::Error(error)) => return Err(error).context("cannot lock the database"),
+        _ => {}
+    }
+    private(file)?;
+    Ok((Store::open_sqlite(file).await?, Some(lock)))
+}
+
+/// A server that was just killed may have left the lock with a child that is between fork and exec.
+async fn freed_soon(lock: &File) -> bool {
+    for _ in 0..20 {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        if lock.try_lock().is_ok() {
+            return true;
+        }
+    }
+    false
+}
+
+fn network_file_system(folder: &Path) -> Option<&'static str> {
+    network_file_system_named(rustix::fs::statfs(folder).ok()?.f_type as u32)
+}
+
+/// By the magic number that `statfs` gives.
+fn network_file_system_named(magic: u32) -> Option<&'static str> {
+    match magic {
+        0x6969 => Some("NFS"),
+        0x517b | 0xfe53_4d42 | 0xff53_4d42 => Some("SMB"),
+        0x0bd0_0bd0 => Some("Lustre"),
+        0x4750_4653 => Some("GPFS"),
+        0x00c3_6400 => Some("CephFS"),
+        0x1983_0326 => Some("BeeGFS"),
+        0x5346_414f | 0x6b41_4653 => Some("AFS"),
+        _ => None,
+    }
+}
+
+/// The data folder carries the database's id, so that a server given the wrong one of either stops here.
+async fn identify(store: &Store, layout: &Layout) -> Result<InstallationId> {
+    let (data_dir, marker) = (layout.root(), layout.marker());
+    let read_marker = || -> Result<Option<InstallationId>> {
+        let text = if_present(fs::read_to_string(&marker))?;
+        text.map(|text| text.trim().parse()).transpose().with_context(|| format!("{} is damaged", marker.display()))
+    };
+    let mut session = store.write().await?;
+    let fresh = InstallationId::random();
+    // Of replicas that start together, the others wait here until the first has committed.
+    if session.found_installation(fresh).await? {
+        if data_dir.join("users").exists() && read_marker()?.is_some() {
+            bail!(
+                "the database is new, but {} holds another installation's data; give the --database or --state-dir \
+                 that goes with it, or an empty --data-dir",
+                data_dir.display()
+            );
+        }
+        write_private(&marker, &fresh.to_string())?;
+        session.commit().await?;
+        return Ok(fresh);
+    }
+    let id = session.installation().await?.context("the database has lost its installation id")?;
+    if read_marker()? != Some(id) {
+        bail!(
+            "{} is not the data folder of this database (its `installation` file must hold {id}); set --data-dir to the \
+             folder that this database has been used with",
+            data_dir.display()
+        );
+    }
+    Ok(id)
+}
+
+fn write_private(path: &Path, line: &str) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    writeln!(file, "{line}")?;
+    file.as_file().sync_all()?;
+    file.persist(path)?;
+    File::open(folder)?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nfs_is_told_from_a_local_disk() {
+        assert_eq!(network_file_system_named(rustix::fs::NFS_SUPER_MAGIC as u32), Some("NFS"));
+        assert_eq!(network_file_system_named(0xef53), None);
+    }
+}

@@ -1,0 +1,9 @@
+//! The operating system: files, processes, and text as other programs write and read it. Knows nothing of jobs.
+
+pub mod files;
+pub mod names;
+pub mod processes;
+pub mod shell;
+pub mod shortage;
+pub mod text;
+pub mod tools;
