@@ -7,20 +7,22 @@ mod cli;
 mod config;
 mod diagnosis;
 mod domain;
+mod engine;
 mod executor;
+#[cfg(test)]
+mod layers;
 mod logs;
-mod metrics;
 mod progress;
 mod queue;
 mod remote;
 mod runtime;
-mod scheduler;
 mod server;
 mod service;
 mod storage;
 mod store;
 mod supervisor;
 mod sys;
+mod workers;
 
 fn main() -> std::process::ExitCode {
     cli::run()

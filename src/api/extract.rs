@@ -18,8 +18,7 @@ use tokio::sync::Semaphore;
 
 use super::cookie;
 use crate::{
-    domain::user::Caller,
-    service::{Error, Result, Service},
+    service::{Access, Error, Result, Service},
     sys::text,
 };
 
@@ -49,7 +48,7 @@ pub fn peer(extensions: &Extensions) -> IpAddr {
     extensions.get::<ConnectInfo<SocketAddr>>().map_or(Ipv4Addr::UNSPECIFIED.into(), |peer| peer.ip())
 }
 
-impl FromRequestParts<Arc<Service>> for Caller {
+impl FromRequestParts<Arc<Service>> for Access {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self> {

@@ -18,12 +18,11 @@ pub fn router() -> Router<Arc<Service>> {
 }
 
 async fn readiness(State(service): App) -> Result<Json<&'static str>> {
-    service.store.ping().await?;
+    service.check_ready().await?;
     Ok(Json("OK"))
 }
 
 async fn metrics(State(service): App) -> Result<impl IntoResponse> {
-    let pools = service.pools.keys().cloned().collect();
-    let text = service.metrics.render(&mut service.store.read(), pools).await?;
+    let text = service.metrics().await?;
     Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
 }

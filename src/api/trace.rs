@@ -27,7 +27,7 @@ pub async fn trace(State(service): App, route: Option<MatchedPath>, request: Req
     let began = Instant::now();
     let mut response = next.run(request).instrument(span.clone()).await;
     let (status, took) = (response.status(), began.elapsed());
-    service.metrics.request_answered(method, route, status.as_u16(), took);
+    service.request_answered(method, route, status.as_u16(), took);
     // Clients poll, so successful reads are logged only on request.
     if matches!(method, "GET" | "HEAD") && status.is_success() {
         tracing::debug!(parent: &span, status = status.as_u16(), ?took, "answered");

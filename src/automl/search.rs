@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::request::{EPOCHS_PARAM, PARAMS_FILE};
 use crate::{
     domain::{
+        cause,
         failure::Failure,
         job::Task,
         lifecycle::State,
@@ -70,12 +71,12 @@ impl Search {
                 false => (names.join(", "), "Set `metric` to one of the names that were reported."),
             };
             let evidence = format!("the metric `{}` was never reported; the trial reported {reported}", self.metric());
-            return Err(failure("metric-missing", evidence, remedy));
+            return Err(failure(cause::METRIC_MISSING, evidence, remedy));
         };
         match curve.latest.and(curve.best(self.searcher.goal)) {
             Some(best) => Ok((best.value, best.x.try_into().ok().filter(|_| curve.axis != Axis::Line))),
             None => Err(failure(
-                "metric-not-finite",
+                cause::METRIC_NOT_FINITE,
                 format!("the metric `{name}` ended as NaN or infinite"),
                 "The training diverged. Narrow the ranges, starting with the top of the learning rate's.",
             )),

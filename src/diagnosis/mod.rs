@@ -21,7 +21,10 @@ use std::{
 use anyhow::Context;
 
 use self::{rules::Rules, scan::Scan, shape::Shapes};
-use crate::domain::failure::{Failure, Finding};
+use crate::domain::{
+    cause,
+    failure::{Failure, Finding},
+};
 
 /// The cause when no rule matched.
 pub const NO_CAUSE: &str = "none";
@@ -30,9 +33,9 @@ pub const NO_CAUSE: &str = "none";
 pub fn is_retryable(cause: &str) -> bool {
     matches!(
         cause,
-        "evicted"
-            | "gpu-hardware-fault"
-            | "lost"
+        cause::EVICTED
+            | cause::GPU_HARDWARE_FAULT
+            | cause::LOST
             | "port-in-use"
             | "slurm-node-fail"
             | "slurm-preempted"

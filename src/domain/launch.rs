@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    cause,
     failure::Finding,
     ids::{AttemptId, JobId},
     program::{GpuView, Program},
@@ -74,7 +75,7 @@ pub struct Ending {
 impl Ending {
     /// Of an attempt that was begun, but whose folder holds no trace of that.
     pub fn records_deleted() -> Self {
-        let finding = Finding::new("lost", "the job's records were deleted from the data folder while it ran");
+        let finding = Finding::new(cause::LOST, "the job's records were deleted from the data folder while it ran");
         Self { exit_code: None, finding: Some(finding), started_at: None, ended_at: Timestamp::now() }
     }
 }

@@ -115,6 +115,8 @@ pub enum Input {
     /// The results of a job that ended before this time are removed.
     Expire(Timestamp),
     Seen(AttemptId, AttemptState),
+    /// The attempt was live in the backup that the server has started from.
+    LostInBackup(Failure),
     Delivery(DeliveryUpdate),
     /// A user resumes a job that only its delivery made fail.
     Redeliver,
@@ -146,9 +148,12 @@ pub struct Change {
 }
 
 impl Change {
-    /// Whether the job has run, and now succeeds or fails.
-    pub fn ends_a_run(&self) -> bool {
-        matches!(self.status.state, State::Succeeded | State::Failed) && self.status.started_at.is_some()
+    /// Whether the job has run, and `input` makes it succeed or fail. A restored copy sends nothing of a job that was
+    /// live, since the bucket may hold its later results.
+    pub fn has_results_to_send(&self, input: &Input) -> bool {
+        matches!(input, Input::Seen(..) | Input::Abandon(_))
+            && matches!(self.status.state, State::Succeeded | State::Failed)
+            && self.status.started_at.is_some()
     }
 
     /// The same end, put off until the results have been delivered.
@@ -202,6 +207,11 @@ impl Status {
                 "results removed, as `retention.results_days` asks".to_owned()
             }
             Input::Seen(attempt, seen) if self.attempt == Some(attempt) => next.see(seen, now),
+            Input::LostInBackup(failure) if self.attempt.is_some() => {
+                // Its last sign of life, so that the time since does not count as GPU use.
+                let (failure, ended_at) = (Some(failure), self.updated_at);
+                next.end(Outcome { exit_code: None, failure, retry: false, started_at: None, ended_at }, now)
+            }
             Input::Delivery(update) if self.is_delivering() => next.update_delivery(update, now),
             Input::Redeliver if self.delivery == Some(Delivery::Failed) => {
                 next.failure = None;
@@ -212,6 +222,7 @@ impl Status {
             | Input::Halt(..)
             | Input::Expire(_)
             | Input::Seen(..)
+            | Input::LostInBackup(_)
             | Input::Delivery(_)
             | Input::Redeliver => {
                 return Ok(None);
@@ -430,8 +441,8 @@ mod tests {
                     10 => Input::Seen(attempt, ended(None, false)),
                     _ => Input::Seen(attempt, ended(Some(failure()), step == 8)),
                 };
-                let Ok(Some(change)) = status.apply(input, NOW) else { continue };
-                let is_put_off = matches!(step, 9 | 10) && change.ends_a_run();
+                let Ok(Some(change)) = status.apply(input.clone(), NOW) else { continue };
+                let is_put_off = matches!(step, 9 | 10) && change.has_results_to_send(&input);
                 let Change { status: next, message } = if is_put_off { change.after_delivery() } else { change };
                 prop_assert_eq!(next.is_delivering(), next.state == State::Running && next.attempt.is_none());
                 prop_assert!(!message.is_empty());

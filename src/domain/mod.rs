@@ -1,6 +1,7 @@
 //! The things the service is about, and the rules that hold between them. No I/O.
 
 pub mod about;
+pub mod cause;
 pub mod dataset;
 pub mod failure;
 pub mod filter;

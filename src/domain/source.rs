@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::{
+    cause,
     failure::Finding,
     ids::{DatasetId, UploadId, WorkspaceId},
     secret::Secret,
@@ -51,7 +52,7 @@ fn without_secrets(url: Url) -> String {
 }
 
 pub fn dataset_unavailable(dataset: DatasetId, why: &str) -> Finding {
-    Finding::new("dataset-pull", format!("dataset {dataset}: {why}"))
+    Finding::new(cause::DATASET_PULL, format!("dataset {dataset}: {why}"))
 }
 
 /// The intent to fill a dataset from its source. It is gone once that has succeeded.

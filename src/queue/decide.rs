@@ -8,6 +8,7 @@ use super::plan::{self, Live, Placement, Queued, Share, View};
 use crate::{
     config::Limits,
     domain::{
+        cause,
         failure::Finding,
         ids::{JobId, UserId},
         lifecycle::State,
@@ -73,11 +74,11 @@ pub(super) async fn decide(
 
 fn hold(job: &QueuedJob) -> Option<NextStep> {
     let parent_failed =
-        |parent, how: &str| NextStep::Abandon(Finding::new("parent-failed", format!("job {parent} {how}")));
+        |parent, how: &str| NextStep::Abandon(Finding::new(cause::PARENT_FAILED, format!("job {parent} {how}")));
     match job.parent {
         None | Some((_, Some(State::Succeeded))) => match &job.weights {
             None => Some(wait("weights", "the server is fetching its pretrained weights")),
-            Some(Err(problem)) => Some(NextStep::Abandon(Finding::new("weights-fetch", problem.as_str()))),
+            Some(Err(problem)) => Some(NextStep::Abandon(Finding::new(cause::WEIGHTS_FETCH, problem.as_str()))),
             Some(Ok(())) => hold_for_datasets(job),
         },
         Some((parent, Some(State::Failed))) => Some(parent_failed(parent, "had to succeed first, and it failed")),

@@ -20,7 +20,7 @@ pub(super) struct Body {
     pub chunks: BoxStream<'static, Result<Bytes>>,
 }
 
-pub(super) struct Download<'a> {
+pub struct Download<'a> {
     pub file: &'a Path,
     pub max_bytes: u64,
     pub retries: u32,
@@ -29,7 +29,7 @@ pub(super) struct Download<'a> {
 
 impl<'a> Download<'a> {
     /// `open` asks for the bytes from an offset on. A try that gets further than any before it uses up no retry.
-    pub async fn run(&self, open: &(dyn Fn(u64) -> BoxFuture<'a, Result<Body>> + Sync)) -> Result<()> {
+    pub(super) async fn run(&self, open: &(dyn Fn(u64) -> BoxFuture<'a, Result<Body>> + Sync)) -> Result<()> {
         let (mut counted, mut furthest, mut retried) = (0, 0, 0);
         loop {
             let size = if_present(tokio::fs::metadata(self.file).await)?.map_or(0, |file| file.len());

@@ -17,7 +17,7 @@ use crate::domain::source::TransferProgress;
 
 pub use address::AllowHosts;
 pub use bucket::{BucketClient, BucketSettings, Object};
-pub use web::download_url;
+pub use download::Download;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -51,7 +51,7 @@ impl Fault {
         Self { message: format!("{context}: {}", self.message), ..self }
     }
 
-    fn answered(status: StatusCode, detail: &str) -> Self {
+    pub fn answered(status: StatusCode, detail: &str) -> Self {
         let kind = match status.as_u16() {
             401 | 403 => FaultKind::Denied,
             404 => FaultKind::Missing,

@@ -1,8 +1,6 @@
 //! Downloads from an HTTP or HTTPS URL.
 
-use std::path::Path;
-
-use futures_util::{FutureExt, StreamExt, TryStreamExt};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture};
 use reqwest::{
     Response, StatusCode,
     header::{CONTENT_RANGE, ETAG, HeaderMap, HeaderName, HeaderValue, IF_RANGE, LAST_MODIFIED, LOCATION, RANGE},
@@ -10,27 +8,30 @@ use reqwest::{
 use url::Url;
 
 use super::{
-    AllowHosts, Fault, Meter, Result,
+    AllowHosts, Fault, Result,
     download::{Body, Download, too_large},
 };
 use crate::sys::files::if_present;
 
 const MAX_REDIRECTS: usize = 10;
 
-/// Keeps a note beside `file` of which version it holds, so that only the rest of that version is added to it.
-pub async fn download_url(
-    allowed: &AllowHosts,
-    url: &Url,
-    file: &Path,
-    max_bytes: u64,
-    retries: u32,
-    meter: &Meter,
-) -> Result<()> {
-    let download = Download { file, max_bytes, retries, meter };
-    download.run(&|offset| open(allowed, url, &download, offset).boxed()).await
+/// Sends the same request each time, with these headers added.
+pub type Get<'a> = dyn Fn(HeaderMap) -> BoxFuture<'a, Result<Response>> + Sync + 'a;
+
+impl<'a> Download<'a> {
+    /// From a URL that a user gave.
+    pub async fn fetch_url(&self, allowed: &'a AllowHosts, url: &'a Url) -> Result<()> {
+        self.fetch(&|headers| get(allowed, url, headers).boxed()).await
+    }
+
+    /// Keeps a note beside the file of which version it holds, so that only the rest of that version is added to it.
+    pub async fn fetch(&self, get: &Get<'a>) -> Result<()> {
+        let download = Download { ..*self };
+        download.run(&|offset| open(get, self, offset).boxed()).await
+    }
 }
 
-async fn open(allowed: &AllowHosts, url: &Url, download: &Download<'_>, offset: u64) -> Result<Body> {
+async fn open(get: &Get<'_>, download: &Download<'_>, offset: u64) -> Result<Body> {
     let note = download.file.with_extension("version");
     let held = if_present(tokio::fs::read(&note).await)?.filter(|version| offset > 0 && !version.is_empty());
     let mut rest = HeaderMap::new();
@@ -38,13 +39,13 @@ async fn open(allowed: &AllowHosts, url: &Url, download: &Download<'_>, offset: 
         rest.insert(IF_RANGE, version);
         rest.insert(RANGE, format!("bytes={offset}-").parse().expect("digits are fit for a header"));
     }
-    let mut response = get(allowed, url, &rest).await?;
+    let mut response = get(rest.clone()).await?;
     // Some servers ignore `If-Range`.
     let continues = response.status() == StatusCode::PARTIAL_CONTENT
         && header(&response, CONTENT_RANGE).is_some_and(|range| range.starts_with(&format!("bytes {offset}-")))
         && rest.get(IF_RANGE).is_some_and(|held| held == version(&response));
     if !continues && matches!(response.status(), StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE) {
-        response = get(allowed, url, &HeaderMap::new()).await?;
+        response = get(HeaderMap::new()).await?;
     }
     if !continues {
         if response.status() != StatusCode::OK {
@@ -63,7 +64,7 @@ async fn open(allowed: &AllowHosts, url: &Url, download: &Download<'_>, offset: 
 }
 
 /// Follows redirects, each through the address check.
-async fn get(allowed: &AllowHosts, url: &Url, headers: &HeaderMap) -> Result<Response> {
+async fn get(allowed: &AllowHosts, url: &Url, headers: HeaderMap) -> Result<Response> {
     let mut url = url.clone();
     for redirects in 0..=MAX_REDIRECTS {
         let sent = async { Ok(allowed.client(&url)?.get(url.clone()).headers(headers.clone()).send().await?) };

@@ -26,10 +26,11 @@ use crate::{
     api,
     config::Config,
     domain::{resources::Capacity, secret::Secret},
+    engine::{Engine, Identity, Pool},
     remote::vault::{self, Vault},
-    scheduler,
-    service::{Identity, Pool, Service},
+    service::Service,
     store::Store,
+    workers,
 };
 
 /// How long requests in flight get to finish.
@@ -51,22 +52,18 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     let address = listener.local_addr()?;
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     require_pools_of_live_jobs(&store, &config, &host).await?;
-    let service =
-        Service::new(config, store, layout, vault, pools, Identity { server: format!("{host}/{address}"), host })?;
+    let engine =
+        Engine::new(config, store, layout, vault, pools, Identity { server: format!("{host}/{address}"), host })?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
     let key_file = admin_key.is_none().then(|| admin_key_file(&state_dir));
     let scheme = if certificate.is_some() { "https" } else { "http" };
-    print!("taod listening on {scheme}://{address}\n{}", greeting(&service, key_file).await?);
+    print!("taod listening on {scheme}://{address}\n{}", greeting(&engine, key_file).await?);
 
     let mut tasks = JoinSet::new();
-    scheduler::spawn(&service, &mut tasks);
-    tasks.spawn(service.clone().do_chores());
-    tasks.spawn(service.clone().do_transfers());
-    tasks.spawn(service.clone().fetch_weights());
-    tasks.spawn(service.clone().conduct_searches());
-    let gate = Gate::new(&service.config.limits, open_files);
-    let (app, shutdown) = (api::app(service.clone()), service.shutdown.clone());
+    workers::spawn(&engine, &mut tasks);
+    let gate = Gate::new(&engine.config.limits, open_files);
+    let (app, shutdown) = (api::app(Service::new(engine.clone())), engine.shutdown.clone());
     match certificate {
         Some(certificate) => {
             tasks.spawn(connections::serve(TlsListener::new(listener, certificate), gate, app, shutdown))
@@ -86,10 +83,10 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
         ended = tasks.join_next() => Err(anyhow!("a part of the server stopped: {ended:?}")),
     };
     tracing::info!("shutting down; jobs keep running");
-    service.shutdown.cancel();
+    engine.shutdown.cancel();
     let finished = async {
         while tasks.join_next().await.is_some() {}
-        service.store.close().await;
+        engine.store.close().await;
     };
     let _ = tokio::time::timeout(SHUTDOWN_GRACE, finished).await;
     outcome
@@ -108,17 +105,17 @@ async fn require_pools_of_live_jobs(store: &Store, config: &Config, host: &str) 
     Ok(())
 }
 
-async fn greeting(service: &Arc<Service>, key_file: Option<PathBuf>) -> Result<String> {
+async fn greeting(engine: &Arc<Engine>, key_file: Option<PathBuf>) -> Result<String> {
     let mut text = match key_file {
         None => "admin key: TAOD_ADMIN_KEY\n".to_owned(),
         Some(file) if file.exists() => format!("admin key: {}\n", file.display()),
         Some(_) => "admin key: as set on the first start; TAOD_ADMIN_KEY sets a new one\n".to_owned(),
     };
-    if service.has_wrong_key().await? {
+    if engine.has_wrong_key().await? {
         text += &format!("warning: {}\n", vault::WRONG_KEY);
     }
-    let several_users = service.store.read().users().await?.len() > 1;
-    for Pool { name, config, executor, .. } in service.pools.values() {
+    let several_users = engine.store.read().users().await?.len() > 1;
+    for Pool { name, config, executor, .. } in engine.pools.values() {
         // A cluster that is slow to answer must not hold up the API.
         let gpus = match tokio::time::timeout(Duration::from_secs(3), executor.capacity()).await {
             Ok(Ok(capacity)) => describe(capacity),

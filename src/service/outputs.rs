@@ -13,13 +13,12 @@ use futures_util::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Error, Plan, Result, Service};
+use super::{Error, Outputs, Plan, Result};
 use crate::{
-    catalog::Files,
+    catalog::{Files, Network},
     domain::{
         ids::JobId,
         job::{Job, Task},
-        user::Caller,
     },
     logs,
     progress::Progress,
@@ -45,11 +44,11 @@ pub struct Log {
     pub bytes: BoxStream<'static, io::Result<Bytes>>,
 }
 
-impl Service {
-    pub async fn log(self: &Arc<Self>, caller: &Caller, id: JobId, request: LogRequest) -> Result<Log> {
-        let job = self.job(caller, id).await?;
-        let opened = self.blocking(move |service| {
-            let path = service.layout.log(id);
+impl Outputs<'_> {
+    pub async fn log(&self, id: JobId, request: LogRequest) -> Result<Log> {
+        let job = self.access.jobs().get(id).await?;
+        let opened = self.engine.blocking(move |engine| {
+            let path = engine.layout.log(id);
             let Some(file) = if_present(File::open(&path))? else { return Ok(None) };
             let tail = request.tail.map(|lines| logs::tail_offset(&path, lines)).transpose()?;
             Ok(Some((file.metadata()?.len(), tail, file)))
@@ -68,91 +67,97 @@ impl Service {
         Ok(Log { offset, length: Some(size - offset), bytes })
     }
 
-    fn follow(self: &Arc<Self>, id: JobId, offset: u64) -> BoxStream<'static, io::Result<Bytes>> {
-        let (service, job_ended) = (self.clone(), CancellationToken::new());
+    fn follow(&self, id: JobId, offset: u64) -> BoxStream<'static, io::Result<Bytes>> {
+        let (engine, job_ended) = (self.engine.clone(), CancellationToken::new());
         let witness = job_ended.clone();
         let ended = async move {
-            if service.shutdown.run_until_cancelled(service.job_ends(id)).await.is_some() {
+            if engine.shutdown.run_until_cancelled(engine.job_ends(id)).await.is_some() {
                 witness.cancel();
             }
         };
         let cut_short = stream::once(async move { !job_ended.is_cancelled() })
             .filter_map(|cut| async move { cut.then(|| Err(io::Error::other("the server is shutting down"))) });
-        self.logs.follow(self.layout.log(id), offset, ended).chain(cut_short).boxed()
+        self.access.service.logs.follow(self.engine.layout.log(id), offset, ended).chain(cut_short).boxed()
     }
 
     /// `None` until the job has begun to write it.
-    pub async fn log_file(self: &Arc<Self>, caller: &Caller, id: JobId) -> Result<Option<File>> {
-        self.job(caller, id).await?;
-        self.blocking(move |service| Ok(if_present(File::open(service.layout.log(id)))?)).await
+    pub async fn log_file(&self, id: JobId) -> Result<Option<File>> {
+        self.access.jobs().get(id).await?;
+        self.engine.blocking(move |engine| Ok(if_present(File::open(engine.layout.log(id)))?)).await
     }
 
-    pub async fn progress(self: &Arc<Self>, caller: &Caller, id: JobId) -> Result<Arc<Progress>> {
-        let job = self.job(caller, id).await?;
-        self.blocking(move |service| Ok(service.read_progress(&job).unwrap_or_default())).await
-    }
-
-    /// Blocks. Whatever a job did to its status file, the worst outcome is no progress.
-    pub(super) fn read_progress(&self, job: &Job) -> Option<Arc<Progress>> {
-        self.progress.read(job.id, self.open_status_file(job)?).ok()
-    }
-
-    pub(super) fn open_status_file(&self, job: &Job) -> Option<File> {
-        let results = Folder::open(&self.layout.results(job)).ok()?;
-        job.status_files.iter().find_map(|name| results.open_file(name).ok())
+    pub async fn progress(&self, id: JobId) -> Result<Arc<Progress>> {
+        let job = self.access.jobs().get(id).await?;
+        self.engine.blocking(move |engine| Ok(engine.read_progress(&job).unwrap_or_default())).await
     }
 
     /// `None` until the job has started.
-    pub async fn results(self: &Arc<Self>, caller: &Caller, id: JobId) -> Result<Option<Folder>> {
-        let dir = self.layout.results(&self.job(caller, id).await?);
-        self.blocking(move |_| Ok(if_present(Folder::open(&dir))?)).await
+    pub async fn results(&self, id: JobId) -> Result<Option<Folder>> {
+        let dir = self.engine.layout.results(&self.access.jobs().get(id).await?);
+        self.engine.blocking(move |_| Ok(if_present(Folder::open(&dir))?)).await
     }
 
     /// The path in a job's results of its best checkpoint, or else of its latest.
-    pub async fn checkpoint(self: &Arc<Self>, caller: &Caller, id: JobId, best: bool) -> Result<String> {
-        let job = self.job(caller, id).await?;
+    pub async fn checkpoint(&self, id: JobId, best: bool) -> Result<String> {
+        let job = self.access.jobs().get(id).await?;
         let missing = Error::missing("checkpoint in the results of job", id);
-        let Task::Action(task) = self.stored_work(id).await?.task else { return Err(missing) };
-        let network = self.network_of_task(&task).map_err(Error::Invalid)?;
-        let entries = self.entries(self.results(caller, id).await?).await?;
+        let Task::Action(task) = self.engine.stored_work(id).await?.task else { return Err(missing) };
+        let network = self.engine.network_of_task(&task).map_err(Error::Invalid)?;
+        let entries = self.entries(self.results(id).await?).await?;
         let names = entries.into_iter().filter(|entry| !entry.is_dir).map(|entry| entry.path).collect();
-        self.blocking(move |service| {
-            let epoch = service.best_epoch(&job, task.metric.as_deref(), &network).filter(|_| best);
-            let (action, files) =
-                (network.action(&task.action).map_err(Error::Invalid)?, Files { names, ..Files::default() });
-            action.checkpoint(&files, epoch).map(str::to_owned).ok_or(missing)
-        })
-        .await
+        self.engine
+            .blocking(move |engine| {
+                let epoch = engine.best_epoch(&job, task.metric.as_deref(), &network).filter(|_| best);
+                let (action, files) =
+                    (network.action(&task.action).map_err(Error::Invalid)?, Files { names, ..Files::default() });
+                action.checkpoint(&files, epoch).map(str::to_owned).ok_or(missing)
+            })
+            .await
+    }
+
+    /// The epoch at which each job's metric was best.
+    pub async fn best_epochs(
+        &self,
+        jobs: Vec<Job>,
+        metric: Option<String>,
+        network: Arc<Network>,
+    ) -> Result<Vec<Option<u32>>> {
+        self.engine
+            .blocking(move |engine| {
+                Ok(jobs.iter().map(|job| engine.best_epoch(job, metric.as_deref(), &network)).collect())
+            })
+            .await
     }
 
     /// Everything in a folder, at any depth.
-    pub async fn entries(self: &Arc<Self>, folder: Option<Folder>) -> Result<Vec<Entry>> {
-        self.blocking(move |_| Ok(folder.map(|folder| folder.list()).transpose()?.unwrap_or_default())).await
+    pub async fn entries(&self, folder: Option<Folder>) -> Result<Vec<Entry>> {
+        self.engine.blocking(move |_| Ok(folder.map(|folder| folder.list()).transpose()?.unwrap_or_default())).await
     }
 
     /// A link that leads out of the folder is as good as missing.
-    pub async fn file_in(self: &Arc<Self>, folder: Option<Folder>, path: String) -> Result<File> {
+    pub async fn file_in(&self, folder: Option<Folder>, path: String) -> Result<File> {
         check_relative_name(&path).map_err(Error::Invalid)?;
         let missing = Error::missing("file", format_args!("{path:?}"));
-        self.blocking(move |_| {
-            match folder.ok_or(ErrorKind::NotFound.into()).and_then(|folder| folder.open_file(&path)) {
-                Ok(file) => Ok(file),
-                Err(error) => match Error::from(error) {
-                    passing @ Error::Unavailable(_) => Err(passing),
-                    _ => Err(missing),
-                },
-            }
-        })
-        .await
+        self.engine
+            .blocking(move |_| {
+                match folder.ok_or(ErrorKind::NotFound.into()).and_then(|folder| folder.open_file(&path)) {
+                    Ok(file) => Ok(file),
+                    Err(error) => match Error::from(error) {
+                        passing @ Error::Unavailable(_) => Err(passing),
+                        _ => Err(missing),
+                    },
+                }
+            })
+            .await
     }
 
     /// The plan of the latest attempt, or for a job that has had none, of its first.
-    pub async fn plan(self: &Arc<Self>, caller: &Caller, id: JobId) -> Result<Plan> {
-        let job = self.job(caller, id).await?;
-        let stored = self.blocking(move |service| Ok(if_present(fs::read(service.layout.plan(id)))?)).await?;
+    pub async fn plan(&self, id: JobId) -> Result<Plan> {
+        let job = self.access.jobs().get(id).await?;
+        let stored = self.engine.blocking(move |engine| Ok(if_present(fs::read(engine.layout.plan(id)))?)).await?;
         if let Some(plan) = stored.and_then(|json| serde_json::from_slice(&json).ok()) {
             return Ok(plan);
         }
-        self.first_plan(job, &self.stored_work(id).await?).await
+        self.engine.first_plan(job, &self.engine.stored_work(id).await?).await
     }
 }

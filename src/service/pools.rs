@@ -1,57 +1,21 @@
-//! Pools: what they hold, taking them out of service, and what has been used.
+//! Pools: what they hold, taking them out of engine, and what has been used.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use serde::Serialize;
-use tokio::sync::Notify;
 
-use super::{Error, Result, Service, require_admin};
+use super::{Error, Pools, Result, rules::require_admin};
 use crate::{
-    config::{Backend, PoolConfig},
+    config::Backend,
     domain::{
-        ids::{InstallationId, JobId, UserId},
+        ids::{JobId, UserId},
         lifecycle::State,
         resources::Capacity,
         time::Timestamp,
-        user::Caller,
     },
-    executor::{Executor, Site, local::Local, slurm::Slurm},
-    queue::{QueueReader, QueueSnapshot},
-    storage::Layout,
+    engine::Pool,
     store::{Drain, PoolReport},
 };
-
-/// A configured executor.
-#[derive(Clone)]
-pub struct Pool {
-    pub name: String,
-    pub config: Arc<PoolConfig>,
-    pub executor: Arc<dyn Executor>,
-    /// The executor's way to wake the pool's scheduler.
-    pub wake: Arc<Notify>,
-    queue: Arc<QueueReader>,
-}
-
-impl Pool {
-    pub async fn open(
-        name: &str,
-        config: &PoolConfig,
-        installation: InstallationId,
-        layout: &Layout,
-    ) -> anyhow::Result<Self> {
-        let wake = Arc::new(Notify::new());
-        let site = Site { installation, pool: name.to_owned(), data_dir: layout.root().to_owned(), wake: wake.clone() };
-        let executor: Arc<dyn Executor> = match config.backend.clone() {
-            Backend::Local(settings) => Arc::new(Local::new(*settings, site)?),
-            Backend::Slurm(settings) => Arc::new(Slurm::new(*settings, site)?),
-            #[cfg(feature = "kubernetes")]
-            Backend::Kubernetes(settings) => {
-                Arc::new(crate::executor::kubernetes::Kubernetes::new(*settings, site).await?)
-            }
-        };
-        Ok(Self { name: name.to_owned(), config: config.clone().into(), executor, wake, queue: Arc::default() })
-    }
-}
 
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct PoolStatus {
@@ -61,7 +25,7 @@ pub struct PoolStatus {
     /// Jobs that name no pool go here.
     pub default: bool,
     pub health: Health,
-    /// Why an admin took it out of service.
+    /// Why an admin took it out of engine.
     pub drained: Option<String>,
     /// Each GPU and MIG slice of a local pool. A cluster places work itself, and lists none.
     pub devices: Vec<DeviceStatus>,
@@ -104,33 +68,25 @@ pub struct GpuUsage {
     pub gpu_hours: f64,
 }
 
-impl Service {
-    pub fn pool_for(&self, name: Option<&str>) -> Result<&Pool> {
-        let pools = self.config.pool_names();
-        let name = name.or(self.config.default_pool.as_deref());
-        let name =
-            name.ok_or_else(|| Error::Invalid(format!("there is no default pool; set `pool` to one of: {pools}")))?;
-        self.pools
-            .get(name)
-            .ok_or_else(|| Error::Invalid(format!("`pool`: there is no pool {name:?}; use one of: {pools}")))
+impl<'a> Pools<'a> {
+    /// Each pool's name and the name of its executor, the default pool first.
+    pub fn executors(&self) -> Vec<(&'a str, &'static str)> {
+        let pools = self.engine.pool_for(None).into_iter().chain(self.engine.pools.values());
+        pools.map(|pool| (pool.name.as_str(), pool.config.backend.name())).collect()
     }
 
-    pub async fn read_queue(&self, pool: &Pool) -> Result<Arc<QueueSnapshot>> {
-        Ok(pool.queue.read(&self.store, &pool.name, &self.config.limits).await?)
-    }
-
-    pub async fn pool_statuses(&self, caller: &Caller) -> Result<Vec<PoolStatus>> {
+    pub async fn list(&self) -> Result<Vec<PoolStatus>> {
         let mut statuses = Vec::new();
-        for name in self.pools.keys() {
-            statuses.push(self.pool_status(caller, name).await?);
+        for name in self.engine.pools.keys() {
+            statuses.push(self.get(name).await?);
         }
         Ok(statuses)
     }
 
-    pub async fn pool_status(&self, caller: &Caller, name: &str) -> Result<PoolStatus> {
-        let pool = self.pools.get(name).ok_or_else(|| Error::missing("pool", format_args!("{name:?}")))?;
+    pub async fn get(&self, name: &str) -> Result<PoolStatus> {
+        let pool = self.engine.pools.get(name).ok_or_else(|| Error::missing("pool", format_args!("{name:?}")))?;
         let PoolReport { capacity, problem, .. } = self.pool_report(pool).await?;
-        let mut session = self.store.read();
+        let mut session = self.engine.store.read();
         let (open, drains) = (session.open_attempts(name).await?, session.drains(name).await?);
         let (users, counts) = (session.users().await?, session.count_unended().await?);
         let drained = |id: Option<&String>| drains.iter().find(|drain| drain.device.as_ref() == id);
@@ -153,7 +109,7 @@ impl Service {
                 (None, None) if used_outside.contains(&device.id) => "outside",
                 (None, None) => "free",
             };
-            let holder = holder.filter(|job| caller.user.acts_for(job.owner));
+            let holder = holder.filter(|job| self.caller.user.acts_for(job.owner));
             DeviceStatus {
                 mig: device.is_slice(),
                 state,
@@ -162,7 +118,8 @@ impl Service {
                     .and_then(|job| users.iter().find(|user| user.id == job.owner))
                     .map(|user| user.name.clone()),
                 // The reason may quote another user's log.
-                drained: drain.map(|drain| if caller.user.admin { &drain.reason } else { "out of service" }.to_owned()),
+                drained: drain
+                    .map(|drain| if self.caller.user.admin { &drain.reason } else { "out of service" }.to_owned()),
                 id: device.id,
                 kind: device.kind,
             }
@@ -171,7 +128,7 @@ impl Service {
         Ok(PoolStatus {
             name: name.to_owned(),
             executor: pool.config.backend.name(),
-            default: self.config.default_pool.as_deref() == Some(name),
+            default: self.engine.config.default_pool.as_deref() == Some(name),
             health: Health { ok: problem.is_none(), problem },
             drained: drained(None).map(|drain| drain.reason.clone()),
             devices: devices.collect(),
@@ -184,8 +141,8 @@ impl Service {
 
     /// What the pool's scheduler last saw, with this host's own devices as they are now.
     async fn pool_report(&self, pool: &Pool) -> Result<PoolReport> {
-        let mut report = self.store.read().pool_report(&pool.name).await?;
-        let is_own_host = matches!(pool.config.backend, Backend::Local(_)) && report.host == self.identity.host;
+        let mut report = self.engine.store.read().pool_report(&pool.name).await?;
+        let is_own_host = matches!(pool.config.backend, Backend::Local(_)) && report.host == self.engine.identity.host;
         if is_own_host || report == PoolReport::default() {
             match pool.executor.capacity().await {
                 Ok(capacity) => report.capacity = Some(capacity),
@@ -196,38 +153,31 @@ impl Service {
     }
 
     /// With a reason, nothing new starts on the pool or device, and what runs there goes on. Without, it is back
-    /// in service.
-    pub async fn set_drain(
-        &self,
-        caller: &Caller,
-        pool: &str,
-        device: Option<String>,
-        reason: Option<String>,
-    ) -> Result<PoolStatus> {
-        require_admin(caller, "drain a pool or a GPU")?;
-        let devices: Vec<_> =
-            self.pool_status(caller, pool).await?.devices.into_iter().map(|device| device.id).collect();
+    /// in engine.
+    pub async fn set_drain(&self, pool: &str, device: Option<String>, reason: Option<String>) -> Result<PoolStatus> {
+        require_admin(self.caller, "drain a pool or a GPU")?;
+        let devices: Vec<_> = self.get(pool).await?.devices.into_iter().map(|device| device.id).collect();
         if let Some(device) = device.as_ref().filter(|device| !devices.contains(device)) {
             let known = if devices.is_empty() { "none".to_owned() } else { devices.join(", ") };
             return Err(Error::Invalid(format!("`device`: pool `{pool}` has no device {device:?}; it has {known}")));
         }
-        let mut session = self.store.write().await?;
+        let mut session = self.engine.store.write().await?;
         match reason {
             Some(reason) => session.drain(pool, &Drain { device, reason }).await?,
             None => session.undrain(pool, device.as_deref()).await?,
         }
         session.commit().await?;
-        self.pool_status(caller, pool).await
+        self.get(pool).await
     }
 
     /// Everyone's for an admin; otherwise the caller's own. Largest first.
-    pub async fn usage(&self, caller: &Caller, from: Timestamp, to: Timestamp) -> Result<Vec<GpuUsage>> {
+    pub async fn usage(&self, from: Timestamp, to: Timestamp) -> Result<Vec<GpuUsage>> {
         if from > to {
             return Err(Error::Invalid("`from` must not be later than `to`".to_owned()));
         }
-        let users = self.users(caller).await?;
+        let users = self.access.users().list().await?;
         let now = Timestamp::now();
-        let usage = self.store.read().usage(from.min(now), to.min(now)).await?;
+        let usage = self.engine.store.read().usage(from.min(now), to.min(now)).await?;
         let mut rows: Vec<_> = (usage.into_iter())
             .filter_map(|usage| {
                 let user_name = users.iter().find(|user| user.id == usage.user)?.name.clone();

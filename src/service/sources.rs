@@ -1,20 +1,17 @@
-//! Giving a dataset a source: a bucket folder, a URL, or a folder that is used in place.
+//! A dataset's source: a bucket folder, a URL, or a folder that is used in place.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
 use url::Url;
 
-use super::{Error, NewDataset, Result, Service, datasets::visible, require_owner, workspaces::QUICK_RETRIES};
+use super::{Error, Result, Sources};
 use crate::{
     domain::{
         dataset::Dataset,
-        ids::{DatasetId, UploadId, WorkspaceId},
+        ids::{UploadId, WorkspaceId},
         source::{Place, Pull, Source, TransferProgress},
-        time::Timestamp,
-        user::Caller,
         workspace::{Provider, Workspace},
     },
-    storage::Roots,
     store::Session,
     sys::names::check_relative_name,
 };
@@ -30,102 +27,11 @@ pub struct SourceRequest {
     pub check: bool,
 }
 
-impl Service {
-    /// Answers at once; the files arrive in the background.
-    pub async fn create_dataset_from(
-        self: &Arc<Self>,
-        caller: &Caller,
-        new: NewDataset,
-        request: SourceRequest,
-    ) -> Result<Dataset> {
-        let dataset = self.sourced_dataset(caller, new, request).await?;
-        self.begin_first_pull(self.store.write().await?, dataset).await
-    }
-
-    /// The caller's dataset with this source, type and format, or a new one. A bucket folder is listed, so that
-    /// data that has changed there is never taken from an older copy.
-    pub async fn dataset_for_uri(
-        self: &Arc<Self>,
-        caller: &Caller,
-        new: NewDataset,
-        request: SourceRequest,
-    ) -> Result<Dataset> {
-        let mut wanted = self.sourced_dataset(caller, new, request).await?;
-        if let Some(source @ Source { place: Place::Bucket { workspace, bucket, path, .. }, .. }) = &wanted.source {
-            let workspace = self.workspace(caller, *workspace).await?;
-            let listing =
-                async { self.list_source(&self.bucket_client(&workspace, Some(bucket), QUICK_RETRIES)?, path).await };
-            let listing = listing.await.map_err(|fault| Error::Invalid(fault.context(source.uri()).message))?;
-            wanted.source_version = Some(listing.version());
-        }
-        let is_wanted = |dataset: &Dataset| {
-            (dataset.owner, &dataset.kind, &dataset.format) == (wanted.owner, &wanted.kind, &wanted.format)
-                && (&dataset.release, &dataset.source) == (&wanted.release, &wanted.source)
-                && (dataset.source_version == wanted.source_version || !dataset.filled)
-        };
-        let mut session = self.store.write().await?;
-        session.lock_user(wanted.owner).await?;
-        let found = match session.datasets(Some(wanted.owner)).await?.into_iter().find(is_wanted) {
-            Some(listed) => session.lock_dataset(listed.id).await?,
-            None => None,
-        };
-        match found {
-            Some(failed) if failed.pull_failure().is_some() => begin_pull(session, failed).await,
-            Some(dataset) => Ok(dataset),
-            None => self.begin_first_pull(session, wanted).await,
-        }
-    }
-
-    /// Pulls again. Once that has succeeded, it replaces the dataset's files.
-    pub async fn pull_dataset(&self, caller: &Caller, id: DatasetId) -> Result<Dataset> {
-        let mut session = self.store.write().await?;
-        let before = visible(caller, id, session.lock_dataset(id).await?)?;
-        require_owner(caller, before.owner, "dataset")?;
-        pull_anew(session, &before, Dataset { updated_at: Timestamp::now(), ..before.clone() }).await
-    }
-
-    /// Why no job can use the dataset. Blocks.
-    pub(super) fn check_source(&self, dataset: &Dataset) -> std::result::Result<(), String> {
-        match dataset.pull_failure() {
-            Some(failure) => Err(failure.message.clone()),
-            None => self.check_in_place(dataset),
-        }
-    }
-
-    /// The admin may have taken its root away, or someone may have put a link in the folder's place. Blocks.
-    pub(super) fn check_in_place(&self, dataset: &Dataset) -> std::result::Result<(), String> {
-        match dataset.in_place() {
-            Some(path) if self.roots().resolve(path)? != path => {
-                Err(format!("{path:?} has become a link to another folder; register that folder"))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Blocks.
-    pub(super) fn roots(&self) -> Roots {
-        Roots::new(&self.config.dataset_roots, [self.layout.root().to_owned(), self.vault.folder().to_owned()])
-    }
-
-    async fn sourced_dataset(
-        self: &Arc<Self>,
-        caller: &Caller,
-        new: NewDataset,
-        request: SourceRequest,
-    ) -> Result<Dataset> {
-        let blank = self.blank_dataset(caller, new)?;
-        Ok(Dataset { source: Some(self.resolve_source(caller, request).await?), ..blank })
-    }
-
-    async fn begin_first_pull(&self, session: Session, dataset: Dataset) -> Result<Dataset> {
-        tokio::fs::create_dir_all(self.layout.own_dataset(&dataset)).await?;
-        begin_pull(session, dataset).await
-    }
-
-    pub(super) async fn resolve_source(self: &Arc<Self>, caller: &Caller, request: SourceRequest) -> Result<Source> {
+impl Sources<'_> {
+    pub(super) async fn resolve(&self, request: SourceRequest) -> Result<Source> {
         let SourceRequest { uri, workspace, unpack, check } = request;
         let workspace = match workspace {
-            Some(id) => Some(self.workspace(caller, id).await.map_err(|error| error.in_field("workspace"))?),
+            Some(id) => Some(self.access.workspaces().get(id).await.map_err(|error| error.in_field("workspace"))?),
             None => None,
         };
         let own_bucket = workspace.as_ref().and_then(|workspace| Some((workspace.id, workspace.bucket.clone()?)));
@@ -134,16 +40,16 @@ impl Service {
             _ if rest.is_empty() => return Err(Error::Invalid("the dataset's source is empty".to_owned())),
             ("http" | "https", _) => {
                 let url = Url::parse(&uri).map_err(|why| Error::Invalid(format!("the URL is not valid: {why}")))?;
-                self.config.allow_hosts.check(&url).map_err(|fault| Error::Invalid(fault.message))?;
+                self.engine.config.allow_hosts.check(&url).map_err(|fault| Error::Invalid(fault.message))?;
                 Place::Url(String::from(url).into())
             }
-            ("s3" | "aws" | "seaweedfs", _) => self.bucket_of_uri(caller, workspace, Provider::S3, rest).await?,
-            ("azure", _) => self.bucket_of_uri(caller, workspace, Provider::Azure, rest).await?,
+            ("s3" | "aws" | "seaweedfs", _) => self.bucket_of_uri(workspace, Provider::S3, rest).await?,
+            ("azure", _) => self.bucket_of_uri(workspace, Provider::Azure, rest).await?,
             ("", Some((id, bucket))) => in_bucket(id, bucket.provider, &bucket.name, rest)?,
             ("" | "file" | "local" | "lustre", _) => {
                 let path = Path::new("/").join(rest);
                 Place::Folder(
-                    self.blocking(move |service| service.roots().resolve(&path).map_err(Error::Invalid)).await?,
+                    self.engine.blocking(move |engine| engine.roots().resolve(&path).map_err(Error::Invalid)).await?,
                 )
             }
             _ => {
@@ -155,18 +61,12 @@ impl Service {
         Ok(Source { place, unpack, check })
     }
 
-    async fn bucket_of_uri(
-        &self,
-        caller: &Caller,
-        given: Option<Workspace>,
-        provider: Provider,
-        rest: &str,
-    ) -> Result<Place> {
+    async fn bucket_of_uri(&self, given: Option<Workspace>, provider: Provider, rest: &str) -> Result<Place> {
         let (name, path) = rest.split_once('/').unwrap_or((rest, ""));
         let bucket_of = |workspace: &Workspace| workspace.bucket.clone().filter(|bucket| bucket.provider == provider);
         let mut workspace = given.filter(|given| bucket_of(given).is_some());
         if workspace.is_none() {
-            let own = self.store.read().workspaces(Some(caller.user.id)).await?;
+            let own = self.engine.store.read().workspaces(Some(self.caller.user.id)).await?;
             workspace = own.into_iter().find(|own| bucket_of(own).is_some_and(|bucket| bucket.name == name));
         }
         let Some(workspace) = workspace else {
@@ -203,7 +103,7 @@ pub(super) async fn pull_anew(mut session: Session, before: &Dataset, dataset: D
     Err(Error::Conflict(obstacle.to_owned()))
 }
 
-async fn begin_pull(mut session: Session, dataset: Dataset) -> Result<Dataset> {
+pub(super) async fn begin_pull(mut session: Session, dataset: Dataset) -> Result<Dataset> {
     let pull =
         Pull { id: UploadId::random(), dataset: dataset.id, progress: TransferProgress::default(), failure: None };
     session.save_dataset(&dataset).await?;

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Error, Result, Service, check_about, deliveries::RESULTS_FOLDER, require_deletable, scope};
+use super::{
+    Error, Result, Workspaces,
+    rules::{check_about, require_deletable, scope},
+};
 use crate::{
     domain::{
         about::About,
@@ -14,7 +17,8 @@ use crate::{
         user::Caller,
         workspace::{Bucket, Credentials, Provider, Workspace},
     },
-    remote::{self, BucketClient, BucketSettings, Fault, vault::WRONG_KEY},
+    engine::sources::RESULTS_FOLDER,
+    remote::{BucketClient, BucketSettings, Fault, vault::WRONG_KEY},
     store::Session,
 };
 
@@ -44,65 +48,59 @@ fn check_private(caller: &Caller, about: &About) -> Result<()> {
     check_about(caller, about, false)
 }
 
-impl Service {
+impl Workspaces<'_> {
     /// Tries the credentials first.
-    pub async fn create_workspace(
-        &self,
-        caller: &Caller,
-        about: About,
-        bucket: Option<NewBucket>,
-    ) -> Result<Workspace> {
-        check_private(caller, &about)?;
+    pub async fn create(&self, about: About, bucket: Option<NewBucket>) -> Result<Workspace> {
+        check_private(self.caller, &about)?;
         // Sealing with a second key would leave no server able to use every workspace.
-        if bucket.is_some() && self.has_wrong_key().await? {
+        if bucket.is_some() && self.engine.has_wrong_key().await? {
             return Err(Error::Unavailable(WRONG_KEY.to_owned()));
         }
         let (id, now) = (WorkspaceId::random(), Timestamp::now());
         let bucket = self.admit_bucket(id, bucket).await?;
-        let workspace = Workspace { id, owner: caller.user.id, about, bucket, created_at: now, updated_at: now };
-        let mut session = self.store.write().await?;
+        let workspace = Workspace { id, owner: self.caller.user.id, about, bucket, created_at: now, updated_at: now };
+        let mut session = self.engine.store.write().await?;
         session.save_workspace(&workspace).await?;
         session.commit().await?;
         Ok(workspace)
     }
 
-    pub async fn workspace(&self, caller: &Caller, id: WorkspaceId) -> Result<Workspace> {
-        visible(caller, id, self.store.read().workspace(id).await?)
+    pub async fn get(&self, id: WorkspaceId) -> Result<Workspace> {
+        visible(self.caller, id, self.engine.store.read().workspace(id).await?)
     }
 
     /// Newest first.
-    pub async fn workspaces(&self, caller: &Caller) -> Result<Vec<Workspace>> {
-        Ok(self.store.read().workspaces(scope(caller)).await?)
+    pub async fn list(&self) -> Result<Vec<Workspace>> {
+        Ok(self.engine.store.read().workspaces(scope(self.caller)).await?)
     }
 
     /// A bucket is replaced whole, so that stored credentials can never be pointed at another server.
-    pub async fn update_workspace(
+    pub async fn update(
         &self,
-        caller: &Caller,
         id: WorkspaceId,
         bucket: Option<Option<NewBucket>>,
         edit: impl FnOnce(&mut About) + Send,
     ) -> Result<Workspace> {
-        self.workspace(caller, id).await?;
+        self.get(id).await?;
         let bucket = match bucket {
             Some(bucket) => Some(self.admit_bucket(id, bucket).await?),
             None => None,
         };
-        let mut session = self.store.write().await?;
-        let before = visible(caller, id, session.lock_workspace(id).await?)?;
+        let mut session = self.engine.store.write().await?;
+        let before = visible(self.caller, id, session.lock_workspace(id).await?)?;
         let mut workspace =
             Workspace { bucket: bucket.unwrap_or(before.bucket), updated_at: Timestamp::now(), ..before };
         edit(&mut workspace.about);
-        check_private(caller, &workspace.about)?;
+        check_private(self.caller, &workspace.about)?;
         session.save_workspace(&workspace).await?;
         session.commit().await?;
         Ok(workspace)
     }
 
     /// Forgets the credentials. The bucket's objects stay, and so do the datasets that were pulled from it.
-    pub async fn delete_workspace(&self, caller: &Caller, id: WorkspaceId) -> Result<Workspace> {
-        let mut session = self.store.write().await?;
-        let workspace = visible(caller, id, session.lock_workspace(id).await?)?;
+    pub async fn delete(&self, id: WorkspaceId) -> Result<Workspace> {
+        let mut session = self.engine.store.write().await?;
+        let workspace = visible(self.caller, id, session.lock_workspace(id).await?)?;
         require_deletable(&workspace.about, "workspace")?;
         if let Some(model) = session.models(None).await?.iter().find(|model| model.workspace == Some(id)) {
             return Err(Error::Conflict(format!(
@@ -121,21 +119,9 @@ impl Service {
         Ok(workspace)
     }
 
-    /// Whether credentials are stored, and this server can open none of them.
-    pub async fn has_wrong_key(&self) -> Result<bool> {
-        let workspaces = self.store.read().workspaces(None).await?;
-        let mut buckets = workspaces.iter().filter_map(|workspace| workspace.bucket.as_ref()).peekable();
-        Ok(buckets.peek().is_some() && !buckets.any(|bucket| self.vault.can_open(&bucket.credentials)))
-    }
-
-    pub(super) async fn check_model_workspace(
-        &self,
-        session: &mut Session,
-        caller: &Caller,
-        model: &Model,
-    ) -> Result<()> {
+    pub(super) async fn check_model_workspace(&self, session: &mut Session, model: &Model) -> Result<()> {
         let Some(id) = model.workspace else { return Ok(()) };
-        let workspace = visible(caller, id, session.lock_workspace(id).await?);
+        let workspace = visible(self.caller, id, session.lock_workspace(id).await?);
         if workspace.map_err(|error| error.in_field("workspace"))?.bucket.is_some_and(|bucket| !bucket.writable) {
             return Err(Error::Invalid(format!(
                 "`workspace`: the credentials of workspace {id} cannot write to `{RESULTS_FOLDER}/`, where results \
@@ -143,26 +129,6 @@ impl Service {
             )));
         }
         Ok(())
-    }
-
-    /// A client with the workspace's credentials, for its own bucket unless another is named.
-    pub(super) fn bucket_client(
-        &self,
-        workspace: &Workspace,
-        name: Option<&str>,
-        retries: u32,
-    ) -> remote::Result<BucketClient> {
-        let id = workspace.id;
-        let bucket = workspace.bucket.as_ref().ok_or_else(|| Fault::new(format!("workspace {id} has no bucket")))?;
-        let credentials = self.vault.open(id, &bucket.credentials).map_err(|why| Fault::new(format!("{why:#}")))?;
-        let settings = BucketSettings {
-            provider: bucket.provider,
-            name: name.unwrap_or(&bucket.name),
-            region: bucket.region.as_deref(),
-            endpoint: bucket.endpoint.as_deref(),
-            credentials: &credentials,
-        };
-        BucketClient::new(&settings, &self.config.allow_hosts, retries)
     }
 
     async fn admit_bucket(&self, id: WorkspaceId, new: Option<NewBucket>) -> Result<Option<Bucket>> {
@@ -178,12 +144,12 @@ impl Service {
             credentials: &credentials,
         };
         let probe = async {
-            let client = BucketClient::new(&settings, &self.config.allow_hosts, QUICK_RETRIES)?;
+            let client = BucketClient::new(&settings, &self.engine.config.allow_hosts, QUICK_RETRIES)?;
             let answer = tokio::time::timeout(PROBE_LIMIT, client.probe(RESULTS_FOLDER)).await;
             answer.map_err(|_| Fault::new(format!("no answer in {} seconds", PROBE_LIMIT.as_secs())))?
         };
         let writable = probe.await.map_err(|fault| Error::Invalid(format!("cannot use bucket {name:?}: {fault}")))?;
-        let credentials = self.vault.seal(id, &credentials)?;
+        let credentials = self.engine.vault.seal(id, &credentials)?;
         Ok(Some(Bucket { provider, name, region, endpoint, writable, credentials }))
     }
 }

@@ -2,8 +2,9 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use super::{Result, Row, Session, args, jobs::job, sql::Json};
+use super::{Fenced, Result, Row, Session, args, jobs::job, sql::Json};
 use crate::domain::{
+    cause,
     ids::{AttemptId, UserId},
     job::{Attempt, Job},
     time::Timestamp,
@@ -38,35 +39,14 @@ fn attempt(row: &Row) -> Result<Attempt> {
 }
 
 impl Session {
-    /// Fails if any of its devices is claimed, whatever the planner believed.
-    pub async fn insert_attempt(&mut self, job: &Job, attempt: &Attempt, host: &str) -> Result<()> {
-        let Attempt { id, number, nodes, devices, log_offset, status_offset, .. } = attempt;
-        let gpus = job.resources.total_gpus();
-        self.run(
-            "INSERT INTO attempts VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, NULL, NULL, NULL, 0)",
-            args![id, job.id, number, job.owner, job.pool, nodes, gpus, Json(devices), log_offset, status_offset],
-        )
-        .await?;
-        for device in devices {
-            self.run("INSERT INTO gpu_claims VALUES ($1, $2, $3)", args![host, device.id, id]).await?;
-        }
-        Ok(())
-    }
-
-    /// False if its start was known already.
-    pub async fn mark_attempt_started(&mut self, id: AttemptId, at: Timestamp) -> Result<bool> {
-        let sql = "UPDATE attempts SET started_at = $2 WHERE id = $1 AND started_at IS NULL RETURNING id";
-        self.any(sql, args![id, at]).await
-    }
-
-    /// Frees its GPUs, so its processes must be known dead. `outcome` is a cause, or the state that the job took.
-    pub async fn end_attempt(&mut self, id: AttemptId, at: Timestamp, outcome: &str) -> Result<()> {
+    async fn close_attempt(&mut self, id: AttemptId, at: Timestamp, outcome: &str) -> Result<()> {
         self.run("UPDATE attempts SET ended_at = $2, outcome = $3 WHERE id = $1", args![id, at, outcome]).await?;
         self.run("DELETE FROM gpu_claims WHERE attempt_id = $1", args![id]).await
     }
 
-    pub async fn mark_attempt_cleaned(&mut self, id: AttemptId) -> Result<()> {
-        self.run("UPDATE attempts SET cleaned = 1 WHERE id = $1", args![id]).await
+    /// For a restored copy, before any loop runs.
+    pub async fn lose_attempt(&mut self, id: AttemptId, at: Timestamp) -> Result<()> {
+        self.close_attempt(id, at, cause::LOST).await
     }
 
     /// For a restored copy, which has nothing to clean up and no server to wait for.
@@ -130,5 +110,37 @@ impl Session {
     pub async fn count_outcomes(&mut self) -> Result<Vec<(String, String, u64)>> {
         let sql = "SELECT pool, outcome, COUNT(*) AS attempts FROM attempts WHERE outcome IS NOT NULL GROUP BY 1, 2";
         self.all(sql, args![], |row| Ok((row.get("pool")?, row.get("outcome")?, row.get("attempts")?))).await
+    }
+}
+
+impl Fenced {
+    /// Fails if any of its devices is claimed, whatever the planner believed.
+    pub async fn insert_attempt(&mut self, job: &Job, attempt: &Attempt, host: &str) -> Result<()> {
+        let Attempt { id, number, nodes, devices, log_offset, status_offset, .. } = attempt;
+        let gpus = job.resources.total_gpus();
+        self.run(
+            "INSERT INTO attempts VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, NULL, NULL, NULL, 0)",
+            args![id, job.id, number, job.owner, job.pool, nodes, gpus, Json(devices), log_offset, status_offset],
+        )
+        .await?;
+        for device in devices {
+            self.run("INSERT INTO gpu_claims VALUES ($1, $2, $3)", args![host, device.id, id]).await?;
+        }
+        Ok(())
+    }
+
+    /// False if its start was known already.
+    pub async fn mark_attempt_started(&mut self, id: AttemptId, at: Timestamp) -> Result<bool> {
+        let sql = "UPDATE attempts SET started_at = $2 WHERE id = $1 AND started_at IS NULL RETURNING id";
+        self.any(sql, args![id, at]).await
+    }
+
+    /// Frees its GPUs, so its processes must be known dead. `outcome` is a cause, or the state that the job took.
+    pub async fn end_attempt(&mut self, id: AttemptId, at: Timestamp, outcome: &str) -> Result<()> {
+        self.close_attempt(id, at, outcome).await
+    }
+
+    pub async fn mark_attempt_cleaned(&mut self, id: AttemptId) -> Result<()> {
+        self.run("UPDATE attempts SET cleaned = 1 WHERE id = $1", args![id]).await
     }
 }

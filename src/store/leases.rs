@@ -1,5 +1,7 @@
 //! The rows that say which server runs a loop.
 
+use std::ops::{Deref, DerefMut};
+
 use super::{Error, Result, Session, Store, args};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,10 +21,32 @@ pub struct Fence {
     epoch: i64,
 }
 
+/// A transaction that exists only while its lease is held. The writes that belong to a loop are its methods.
+pub struct Fenced(Session);
+
+impl Fenced {
+    pub async fn commit(self) -> Result<()> {
+        self.0.commit().await
+    }
+}
+
+impl Deref for Fenced {
+    type Target = Session;
+
+    fn deref(&self) -> &Session {
+        &self.0
+    }
+}
+
+impl DerefMut for Fenced {
+    fn deref_mut(&mut self) -> &mut Session {
+        &mut self.0
+    }
+}
+
 impl Store {
-    /// A transaction that exists only while the lease is still held. It locks the lease's row, so a takeover
-    /// comes wholly before or wholly after it.
-    pub async fn write_fenced(&self, fence: &Fence) -> Result<Session> {
+    /// It locks the lease's row, so a takeover comes wholly before or wholly after it.
+    pub async fn write_fenced(&self, fence: &Fence) -> Result<Fenced> {
         let mut session = self.write().await?;
         // SQLite has one server.
         if self.is_shared() {
@@ -31,7 +55,7 @@ impl Store {
                 return Err(Error::Fenced(fence.name.clone()));
             }
         }
-        Ok(session)
+        Ok(Fenced(session))
     }
 
     /// Fails if the lease had changed hands before this call.

@@ -9,6 +9,7 @@ mod changes;
 mod data_folder;
 mod datasets;
 mod jobs;
+mod leader;
 mod leases;
 mod memo;
 mod models;
@@ -31,7 +32,8 @@ use crate::domain::ids::JobId;
 pub use attempts::OpenAttempt;
 pub use changes::Changes;
 pub use jobs::{NewJob, Receipt};
-pub use leases::{Fence, LeaseRow};
+pub use leader::Candidate;
+pub use leases::{Fence, Fenced};
 pub use pools::{Drain, PoolReport};
 pub use queue::QueuedJob;
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Result, Session, args, sql::Json};
+use super::{Fenced, Result, Session, args, sql::Json};
 use crate::domain::resources::Capacity;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,12 +23,6 @@ pub struct Drain {
 }
 
 impl Session {
-    pub async fn save_pool_report(&mut self, pool: &str, report: &PoolReport) -> Result<()> {
-        self.wake_schedulers();
-        let sql = "INSERT INTO pools VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET report = $2";
-        self.run(sql, args![pool, Json(report)]).await
-    }
-
     pub async fn pool_report(&mut self, pool: &str) -> Result<PoolReport> {
         let report = self.recall("SELECT report FROM pools WHERE name = $1", args![pool], |row| row.json("report"));
         Ok(report.await?.unwrap_or_default())
@@ -54,5 +48,13 @@ impl Session {
             Ok(Drain { device, reason: row.get("reason")? })
         })
         .await
+    }
+}
+
+impl Fenced {
+    pub async fn save_pool_report(&mut self, pool: &str, report: &PoolReport) -> Result<()> {
+        self.wake_schedulers();
+        let sql = "INSERT INTO pools VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET report = $2";
+        self.run(sql, args![pool, Json(report)]).await
     }
 }

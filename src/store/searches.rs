@@ -1,6 +1,6 @@
 //! Searches and their trials, both of which are jobs.
 
-use super::{Result, Session, args, jobs::job, sql::Json};
+use super::{Fenced, Result, Session, args, jobs::job, sql::Json};
 use crate::domain::{
     ids::JobId,
     job::Job,
@@ -23,7 +23,9 @@ impl Session {
         trials.sort_by_key(|(_, record)| record.number);
         Ok(trials)
     }
+}
 
+impl Fenced {
     pub async fn save_search(&mut self, id: JobId, search: &Search) -> Result<()> {
         self.run("UPDATE jobs SET search = $2 WHERE id = $1", args![id, Json(search)]).await
     }

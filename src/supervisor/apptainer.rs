@@ -13,7 +13,7 @@ use super::{
     rejected,
 };
 use crate::{
-    domain::{failure::Finding, launch::Description},
+    domain::{cause, failure::Finding, launch::Description},
     runtime::{
         self,
         apptainer::{Engine, private_folders},
@@ -58,7 +58,7 @@ impl Supervisor<'_> {
         if image.path.exists() {
             return Ok(());
         }
-        let failure = |evidence: String| Outcome::from(Finding::new("image-pull", evidence));
+        let failure = |evidence: String| Outcome::from(Finding::new(cause::IMAGE_PULL, evidence));
         let source = image.source.ok_or_else(|| failure(format!("{} does not exist", image.path.display())))?;
         let cache_error = |error: io::Error| failure(format!("cannot write in {}: {error}", engine.cache.display()));
 
@@ -79,7 +79,7 @@ impl Supervisor<'_> {
 
         let partial = image.path.with_added_extension("partial");
         let pull = self.logged_command(&engine.pull(&source, &partial).map_err(rejected)?, env)?;
-        let converted = self.prepare(&format!("converting {source} to SIF"), pull, "image-pull").and_then(|()| {
+        let converted = self.prepare(&format!("converting {source} to SIF"), pull, cause::IMAGE_PULL).and_then(|()| {
             let synced = File::open(&partial).and_then(|file| file.sync_all());
             synced.and_then(|()| fs::rename(&partial, &image.path)).map_err(cache_error)
         });

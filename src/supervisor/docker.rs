@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::{Outcome, Step, Supervisor, family::Interruption, records::Container, rejected};
 use crate::{
-    domain::{failure::Finding, launch::Description, time::Timestamp},
+    domain::{cause, failure::Finding, launch::Description, time::Timestamp},
     runtime::docker::reference,
     sys::tools::{self, Variables},
 };
@@ -75,7 +75,7 @@ impl Supervisor<'_> {
         let (state, interruption) = self.await_end(container);
         // Podman's monitor is a descendant, and tidies up after the container.
         self.family.empties_within(Duration::from_secs(5));
-        let state = state.ok_or_else(|| Finding::new("lost", "the job's container was removed from outside"))?;
+        let state = state.ok_or_else(|| Finding::new(cause::LOST, "the job's container was removed from outside"))?;
         if state.never_started() {
             self.started_at = None;
             let reason = if state.error.is_empty() { self.log.last_line() } else { state.error };
@@ -87,7 +87,7 @@ impl Supervisor<'_> {
         let out_of_memory = (state.oom_killed && state.exit_code != 0).then(|| {
             let limit = self.plan.launch.resources.memory_mb.map(|megabytes| format!("; its limit is {megabytes} MB"));
             Finding::new(
-                "host-oom",
+                cause::HOST_OOM,
                 format!("the container ran out of memory (OOMKilled){}", limit.unwrap_or_default()),
             )
         });
@@ -104,7 +104,7 @@ impl Supervisor<'_> {
         // An engine that is down is not the image's fault.
         tools::ask(tools::command(&[program, "version"], env), PATIENCE).map_err(rejected)?;
         let pull = self.logged_command(&[program, "pull", &image].map(str::to_owned), env)?;
-        self.prepare(&format!("pulling {image}"), pull, "image-pull")
+        self.prepare(&format!("pulling {image}"), pull, cause::IMAGE_PULL)
     }
 
     fn attach(&mut self, container: &Container, words: &[&str]) -> Step<()> {

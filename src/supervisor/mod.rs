@@ -33,6 +33,7 @@ use self::{
 };
 use crate::{
     domain::{
+        cause,
         failure::Finding,
         launch::{Description, Ending, Launch},
         time::Timestamp,
@@ -130,7 +131,7 @@ impl From<Finding> for Outcome {
 }
 
 fn rejected(evidence: impl Into<String>) -> Outcome {
-    Finding::new("launch-rejected", evidence).into()
+    Finding::new(cause::LAUNCH_REJECTED, evidence).into()
 }
 
 /// `Err` is an attempt that ended before its program began.
@@ -184,7 +185,7 @@ impl Supervisor<'_> {
         let unused_image = program.image.as_ref().map(|image| {
             format!("; this pool runs jobs as plain processes, so the image {image} that holds it was not used")
         });
-        Finding::new("program-not-found", format!("`{name}` {problem}{}", unused_image.unwrap_or_default())).into()
+        Finding::new(cause::PROGRAM_NOT_FOUND, format!("`{name}` {problem}{}", unused_image.unwrap_or_default())).into()
     }
 
     /// Waits for the program that was just spawned, stopping it if need be, until no descendant is left.
@@ -212,7 +213,7 @@ impl Supervisor<'_> {
         let program = command.get_program().to_string_lossy().into_owned();
         self.family
             .spawn(command)
-            .map_err(|error| Finding::new("program-not-found", format!("cannot run `{program}`: {error}")).into())
+            .map_err(|error| Finding::new(cause::PROGRAM_NOT_FOUND, format!("cannot run `{program}`: {error}")).into())
     }
 
     fn logged_command(&self, argv: &[String], env: &Variables) -> Step<Command> {
@@ -239,7 +240,7 @@ impl Supervisor<'_> {
         let program = &self.plan.launch.program;
         let name = program.argv.first().map_or("", String::as_str);
         if outcome.exit_code == Some(127) && self.log.lately_said(&format!("{}{name}\n", runtime::NOT_FOUND_PREFIX)) {
-            return Err(Finding::new("program-not-found", format!("`{name}` is not in {}", self.image())).into());
+            return Err(Finding::new(cause::PROGRAM_NOT_FOUND, format!("`{name}` is not in {}", self.image())).into());
         }
         Ok(outcome)
     }
@@ -261,10 +262,10 @@ impl Supervisor<'_> {
             Interruption::Stop => None,
             Interruption::Deadline => {
                 let limit = self.plan.launch.resources.time_limit.unwrap_or_default().as_secs_f64();
-                Some(Finding::new("time-limit", format!("the job reached its time limit of {limit} s")))
+                Some(Finding::new(cause::TIME_LIMIT, format!("the job reached its time limit of {limit} s")))
             }
             Interruption::Terminated => Some(Finding::new(
-                "lost",
+                cause::LOST,
                 "the job's supervisor was told to end from outside the service, as when the machine shuts down",
             )),
         }

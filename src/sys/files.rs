@@ -1,6 +1,10 @@
-//! Small file operations that the standard library lacks. All of them block.
+//! Small file operations that the standard library lacks. They block, so async code goes through [`blocking`].
 
-use std::{fs, io, path::Path};
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    path::Path,
+};
 
 /// Turns "there is no such file" into `None`.
 pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
@@ -21,4 +25,31 @@ pub fn remove_tree(path: &Path) -> io::Result<()> {
 
 pub fn holds_files(dir: &Path) -> bool {
     fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some())
+}
+
+/// An exclusive lock on a file, held until it is dropped.
+pub struct FileLock(File);
+
+impl FileLock {
+    /// `None` while someone else holds it. The file is made if need be.
+    pub fn try_take(path: &Path) -> io::Result<Option<Self>> {
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Self(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+}
+
+impl Drop for FileLock {
+    fn drop(&mut self) {
+        // Closing alone would leave it locked while a child that was just forked still has the descriptor.
+        let _ = self.0.unlock();
+    }
+}
+
+/// Runs file work off the async threads: on a network file system any call can stall.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
 }

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use axum::{
     Json,
     body::Body,
-    extract::State,
     http::{HeaderMap, Method, StatusCode},
     response::Response,
 };
@@ -16,7 +15,6 @@ use utoipa::ToSchema;
 use super::{AboutChanges, outputs::FileList};
 use crate::{
     api::{
-        App,
         extract::{JsonBody, Path, chunks},
         fields::{set, variables},
         routes::Binary,
@@ -29,9 +27,8 @@ use crate::{
         job::Subject,
         source::{PullFailure, Source, TransferProgress},
         time::Timestamp,
-        user::Caller,
     },
-    service::{DatasetSummary, Error, NewDataset, Result, Service, SourceRequest},
+    service::{Access, DatasetSummary, Error, NewDataset, Result, SourceRequest},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -62,15 +59,16 @@ pub struct DatasetView {
     updated_at: Timestamp,
 }
 
-pub fn view(service: &Service, caller: &Caller, dataset: Dataset) -> DatasetView {
+pub fn view(access: &Access, dataset: Dataset) -> DatasetView {
     let failure = dataset.pull_failure().cloned();
-    let source = dataset.source.as_ref().filter(|_| caller.user.acts_for(dataset.owner));
+    let source = dataset.source.as_ref().filter(|_| access.caller.user.acts_for(dataset.owner));
     DatasetView {
-        actions: service
-            .network_of_dataset(&dataset)
+        actions: access
+            .networks()
+            .of_dataset(&dataset)
             .map(|kind| kind.action_names_for(&dataset.format))
             .unwrap_or_default(),
-        env: variables(&dataset.about.env, caller, dataset.owner),
+        env: variables(&dataset.about.env, &access.caller, dataset.owner),
         source: source.map(Source::uri),
         workspace: source.and_then(Source::workspace),
         progress: dataset.pull.as_ref().map(|pull| pull.progress),
@@ -145,18 +143,17 @@ impl DatasetFields {
 #[utoipa::path(post, path = "/taod/v1/datasets", tag = "datasets", request_body = DatasetFields,
     responses((status = 201, body = DatasetView)))]
 pub async fn create(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     JsonBody(mut fields): JsonBody<DatasetFields>,
 ) -> Result<(StatusCode, Json<DatasetView>)> {
     let (mut about, source) = (About::default(), fields.take_source()?);
     let [kind, format, release] = fields.apply(&mut about);
     let new = NewDataset { about, kind: kind.unwrap_or_else(|| PLAIN_FILES.to_owned()), format, release };
     let dataset = match source {
-        Some(source) => service.create_dataset_from(&caller, new, source).await?,
-        None => service.create_dataset(&caller, new).await?,
+        Some(source) => access.datasets().create_from(new, source).await?,
+        None => access.datasets().create(new).await?,
     };
-    Ok((StatusCode::CREATED, Json(view(&service, &caller, dataset))))
+    Ok((StatusCode::CREATED, Json(view(&access, dataset))))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -166,76 +163,71 @@ pub struct DatasetList {
 
 /// List your own and the public datasets, newest first
 #[utoipa::path(get, path = "/taod/v1/datasets", tag = "datasets", responses((status = 200, body = DatasetList)))]
-pub async fn list(State(service): App, caller: Caller) -> Result<Json<DatasetList>> {
-    let datasets = service.datasets(&caller).await?.into_iter().map(|dataset| view(&service, &caller, dataset));
+pub async fn list(access: Access) -> Result<Json<DatasetList>> {
+    let datasets = access.datasets().list().await?.into_iter().map(|dataset| view(&access, dataset));
     Ok(Json(DatasetList { datasets: datasets.collect() }))
 }
 
 /// Get a dataset
 #[utoipa::path(get, path = "/taod/v1/datasets/{id}", tag = "datasets", params(("id" = DatasetId, Path)),
     responses((status = 200, body = DatasetView)))]
-pub async fn get(State(service): App, caller: Caller, Path(id): Path<DatasetId>) -> Result<Json<DatasetView>> {
-    Ok(Json(view(&service, &caller, service.dataset(&caller, id).await?)))
+pub async fn get(access: Access, Path(id): Path<DatasetId>) -> Result<Json<DatasetView>> {
+    Ok(Json(view(&access, access.datasets().get(id).await?)))
 }
 
 /// Change some of a dataset's fields; a `source` is pulled, and replaces its files
 #[utoipa::path(patch, path = "/taod/v1/datasets/{id}", tag = "datasets", params(("id" = DatasetId, Path)),
     request_body = DatasetFields, responses((status = 200, body = DatasetView)))]
 pub async fn update(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path(id): Path<DatasetId>,
     JsonBody(mut fields): JsonBody<DatasetFields>,
 ) -> Result<Json<DatasetView>> {
     let source = fields.take_source()?;
-    let updated = service.update_dataset(&caller, id, source, |dataset| {
+    let datasets = access.datasets();
+    let updated = datasets.update(id, source, |dataset| {
         let [kind, format, release] = fields.apply(&mut dataset.about);
         set(&mut dataset.kind, kind);
         set(&mut dataset.format, format);
         set(&mut dataset.release, release);
         Ok(())
     });
-    Ok(Json(view(&service, &caller, updated.await?)))
+    Ok(Json(view(&access, updated.await?)))
 }
 
 /// Pull a dataset from its source again, in the background
 #[utoipa::path(post, path = "/taod/v1/datasets/{id}/pull", tag = "datasets", params(("id" = DatasetId, Path)),
     responses((status = 200, body = DatasetView)))]
-pub async fn pull(State(service): App, caller: Caller, Path(id): Path<DatasetId>) -> Result<Json<DatasetView>> {
-    Ok(Json(view(&service, &caller, service.pull_dataset(&caller, id).await?)))
+pub async fn pull(access: Access, Path(id): Path<DatasetId>) -> Result<Json<DatasetView>> {
+    Ok(Json(view(&access, access.datasets().pull(id).await?)))
 }
 
 /// Delete a dataset that nothing uses, with its files and its own jobs
 #[utoipa::path(delete, path = "/taod/v1/datasets/{id}", tag = "datasets", params(("id" = DatasetId, Path)),
     responses((status = 200, description = "The dataset as it was", body = DatasetView)))]
-pub async fn delete(State(service): App, caller: Caller, Path(id): Path<DatasetId>) -> Result<Json<DatasetView>> {
-    Ok(Json(view(&service, &caller, service.delete_dataset(&caller, id).await?)))
+pub async fn delete(access: Access, Path(id): Path<DatasetId>) -> Result<Json<DatasetView>> {
+    Ok(Json(view(&access, access.datasets().delete(id).await?)))
 }
 
 /// Add the files of a zip or tar archive (`curl -T`); answers once they are on disk
 #[utoipa::path(put, path = "/taod/v1/datasets/{id}/archive", tag = "datasets", params(("id" = DatasetId, Path)),
     request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = DatasetView)))]
-pub async fn upload(
-    State(service): App,
-    caller: Caller,
-    Path(id): Path<DatasetId>,
-    body: Body,
-) -> Result<Json<DatasetView>> {
-    Ok(Json(view(&service, &caller, service.upload(&caller, id, chunks(body)).await?)))
+pub async fn upload(access: Access, Path(id): Path<DatasetId>, body: Body) -> Result<Json<DatasetView>> {
+    Ok(Json(view(&access, access.uploads().upload(id, chunks(body)).await?)))
 }
 
 /// Count a dataset's files, and its images in each class
 #[utoipa::path(get, path = "/taod/v1/datasets/{id}/summary", tag = "datasets", params(("id" = DatasetId, Path)),
     responses((status = 200, body = DatasetSummary)))]
-pub async fn summary(State(service): App, caller: Caller, Path(id): Path<DatasetId>) -> Result<Json<DatasetSummary>> {
-    service.dataset_summary(&caller, id).await.map(Json)
+pub async fn summary(access: Access, Path(id): Path<DatasetId>) -> Result<Json<DatasetSummary>> {
+    access.datasets().summary(id).await.map(Json)
 }
 
 /// List a dataset's files
 #[utoipa::path(get, path = "/taod/v1/datasets/{id}/files", tag = "datasets", params(("id" = DatasetId, Path)),
     responses((status = 200, body = FileList)))]
-pub async fn files(State(service): App, caller: Caller, Path(id): Path<DatasetId>) -> Result<Json<FileList>> {
-    Ok(Json(service.entries(Some(service.dataset_folder(&caller, id).await?)).await?.into()))
+pub async fn files(access: Access, Path(id): Path<DatasetId>) -> Result<Json<FileList>> {
+    Ok(Json(access.outputs().entries(Some(access.datasets().folder(id).await?)).await?.into()))
 }
 
 /// Download one file of a dataset; takes HEAD and Range
@@ -243,23 +235,18 @@ pub async fn files(State(service): App, caller: Caller, Path(id): Path<DatasetId
     params(("id" = DatasetId, Path), ("path" = String, Path)),
     responses((status = "2XX", content((Binary = "application/octet-stream")))))]
 pub async fn file(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path((id, path)): Path<(DatasetId, String)>,
     method: Method,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let file = service.file_in(Some(service.dataset_folder(&caller, id).await?), path.clone()).await?;
+    let file = access.outputs().file_in(Some(access.datasets().folder(id).await?), path.clone()).await?;
     Ok(transfer::file(file, &path, &method, &headers).await?)
 }
 
 /// The parameters and default spec of one of a dataset's actions
 #[utoipa::path(get, path = "/taod/v1/datasets/{id}/schemas/{action}", tag = "datasets",
     params(("id" = DatasetId, Path), ("action" = String, Path)), responses((status = 200, body = Object)))]
-pub async fn schema(
-    State(service): App,
-    caller: Caller,
-    Path((id, action)): Path<(DatasetId, String)>,
-) -> Result<Json<Value>> {
-    service.schema(&caller, Subject::Dataset(id), &action).await.map(Json)
+pub async fn schema(access: Access, Path((id, action)): Path<(DatasetId, String)>) -> Result<Json<Value>> {
+    access.specs().schema(Subject::Dataset(id), &action).await.map(Json)
 }

@@ -1,6 +1,6 @@
 //! A job as this API shows it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 use serde_json::Value;
@@ -15,10 +15,9 @@ use crate::{
         job::{Job, Task, TrialPlace, Waiting},
         lifecycle::State,
         time::Timestamp,
-        user::Caller,
     },
     progress::Progress,
-    service::{JobReport, Result, Service},
+    service::{Access, JobReport, Result},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -155,9 +154,9 @@ impl From<JobReport> for JobView {
 }
 
 impl JobView {
-    pub async fn in_full(service: &Arc<Service>, caller: &Caller, job: Job) -> Result<Self> {
-        let work = service.work(caller, &job).await?;
-        let env = variables(&work.env, caller, job.owner);
+    pub async fn in_full(access: &Access, job: Job) -> Result<Self> {
+        let work = access.jobs().work(&job).await?;
+        let env = variables(&work.env, &access.caller, job.owner);
         let work = match work.task {
             Task::Command(task) => WorkView { command: Some(task.argv), image: task.image, env, ..WorkView::default() },
             Task::Action(task) => {
@@ -165,6 +164,6 @@ impl JobView {
                 WorkView { network, release, spec, env, ..WorkView::default() }
             }
         };
-        Ok(Self { work: Some(work), ..service.report(job).await?.into() })
+        Ok(Self { work: Some(work), ..access.jobs().report(job).await?.into() })
     }
 }

@@ -1,24 +1,20 @@
 //! Reading and steering jobs.
 
-use axum::{Json, extract::State};
+use axum::Json;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{job_view::JobView, submit::seconds};
 use crate::{
-    api::{
-        App,
-        extract::{JsonBody, Path, Query},
-    },
+    api::extract::{JsonBody, Path, Query},
     domain::{
         filter::{Cursor, JobFilter},
         ids::{DatasetId, JobId, ModelId, UserId},
         job::{Event, Subject},
         lifecycle,
-        user::Caller,
     },
-    service::{Error, JobReport, Result},
+    service::{Access, Error, JobReport, Result},
 };
 
 const DEFAULT_PAGE: u32 = 100;
@@ -90,13 +86,13 @@ pub struct JobPage {
 
 /// List jobs, newest first
 #[utoipa::path(get, path = "/taod/v1/jobs", tag = "jobs", params(Filters), responses((status = 200, body = JobPage)))]
-pub async fn list(State(service): App, caller: Caller, Query(filters): Query<Filters>) -> Result<Json<JobPage>> {
+pub async fn list(access: Access, Query(filters): Query<Filters>) -> Result<Json<JobPage>> {
     let page = filters.limit.unwrap_or(DEFAULT_PAGE);
-    let mut jobs = service.jobs(&caller, filters.into_filter(page).map_err(Error::Invalid)?).await?;
+    let mut jobs = access.jobs().list(filters.into_filter(page).map_err(Error::Invalid)?).await?;
     let more = jobs.len() > page as usize;
     jobs.truncate(page as usize);
     let next = jobs.last().filter(|_| more).map(|last| Cursor::from(last).to_string());
-    Ok(Json(JobPage { jobs: service.reports(jobs).await?.into_iter().map(JobView::from).collect(), next }))
+    Ok(Json(JobPage { jobs: access.jobs().reports(jobs).await?.into_iter().map(JobView::from).collect(), next }))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -110,29 +106,24 @@ pub struct Patience {
 /// Get a job, or wait for it to end
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}", tag = "jobs", params(("id" = JobId, Path), Patience),
     responses((status = 200, body = JobView)))]
-pub async fn get(
-    State(service): App,
-    caller: Caller,
-    Path(id): Path<JobId>,
-    Query(patience): Query<Patience>,
-) -> Result<Json<JobView>> {
+pub async fn get(access: Access, Path(id): Path<JobId>, Query(patience): Query<Patience>) -> Result<Json<JobView>> {
     let patience = seconds("wait", patience.wait).map_err(Error::Invalid)?.unwrap_or_default();
-    let job = service.await_job(&caller, id, patience).await?;
-    JobView::in_full(&service, &caller, job).await.map(Json)
+    let job = access.jobs().wait(id, patience).await?;
+    JobView::in_full(&access, job).await.map(Json)
 }
 
 /// Cancel a job; it is `stopping` until its processes are gone
 #[utoipa::path(post, path = "/taod/v1/jobs/{id}/cancel", tag = "jobs", params(("id" = JobId, Path)),
     responses((status = 200, body = JobView)))]
-pub async fn cancel(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<JobView>> {
-    JobView::in_full(&service, &caller, service.cancel_job(&caller, id).await?).await.map(Json)
+pub async fn cancel(access: Access, Path(id): Path<JobId>) -> Result<Json<JobView>> {
+    JobView::in_full(&access, access.jobs().cancel(id).await?).await.map(Json)
 }
 
 /// Stop a job and free its GPUs, to resume it later
 #[utoipa::path(post, path = "/taod/v1/jobs/{id}/pause", tag = "jobs", params(("id" = JobId, Path)),
     responses((status = 200, body = JobView)))]
-pub async fn pause(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<JobView>> {
-    JobView::in_full(&service, &caller, service.pause_job(&caller, id).await?).await.map(Json)
+pub async fn pause(access: Access, Path(id): Path<JobId>) -> Result<Json<JobView>> {
+    JobView::in_full(&access, access.jobs().pause(id).await?).await.map(Json)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -147,20 +138,19 @@ pub struct Resumption {
 #[utoipa::path(post, path = "/taod/v1/jobs/{id}/resume", tag = "jobs", params(("id" = JobId, Path)),
     request_body = Option<Resumption>, responses((status = 200, body = JobView)))]
 pub async fn resume(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path(id): Path<JobId>,
     JsonBody(body): JsonBody<Resumption>,
 ) -> Result<Json<JobView>> {
-    let job = service.resume_job(&caller, id, body.spec.map(Value::Object)).await?;
-    JobView::in_full(&service, &caller, job).await.map(Json)
+    let job = access.jobs().resume(id, body.spec.map(Value::Object)).await?;
+    JobView::in_full(&access, job).await.map(Json)
 }
 
 /// Delete a job that is not running, with its results and log
 #[utoipa::path(delete, path = "/taod/v1/jobs/{id}", tag = "jobs", params(("id" = JobId, Path)),
     responses((status = 200, description = "The job as it was", body = JobView)))]
-pub async fn delete(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<JobView>> {
-    Ok(Json(JobReport::bare(service.delete_job(&caller, id).await?).into()))
+pub async fn delete(access: Access, Path(id): Path<JobId>) -> Result<Json<JobView>> {
+    Ok(Json(JobReport::bare(access.jobs().delete(id).await?).into()))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -171,6 +161,6 @@ pub struct Timeline {
 /// A job's timeline, oldest first
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/events", tag = "jobs", params(("id" = JobId, Path)),
     responses((status = 200, body = Timeline)))]
-pub async fn events(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<Timeline>> {
-    Ok(Json(Timeline { events: service.events(&caller, id).await? }))
+pub async fn events(access: Access, Path(id): Path<JobId>) -> Result<Json<Timeline>> {
+    Ok(Json(Timeline { events: access.jobs().events(id).await? }))
 }

@@ -4,7 +4,6 @@ use std::{io, time::Duration};
 
 use axum::{
     body::Body,
-    extract::State,
     http::{HeaderMap, HeaderName, header},
     response::{IntoResponse, Response},
 };
@@ -14,12 +13,9 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use crate::{
-    api::{
-        App,
-        extract::{Path, Query},
-    },
-    domain::{ids::JobId, user::Caller},
-    service::{Error, Log, LogRequest, Result},
+    api::extract::{Path, Query},
+    domain::ids::JobId,
+    service::{Access, Error, Log, LogRequest, Result},
 };
 
 /// Often enough that a proxy does not take a quiet job for a dead connection.
@@ -48,8 +44,7 @@ pub struct Options {
     responses((status = 200, content((String = "text/plain"), (String = "text/event-stream")),
         headers(("X-Log-Offset" = u64, description = "The offset of the first byte")))))]
 pub async fn get(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path(id): Path<JobId>,
     Query(options): Query<Options>,
     headers: HeaderMap,
@@ -63,7 +58,7 @@ pub async fn get(
         tail: options.tail.filter(|_| resumed.is_none()),
         follow: options.follow.unwrap_or(as_events),
     };
-    let log = service.log(&caller, id, request).await?;
+    let log = access.outputs().log(id, request).await?;
     let media_type = if as_events { "text/event-stream" } else { "text/plain; charset=utf-8" };
     let described = [
         (header::CONTENT_TYPE, media_type.to_owned()),

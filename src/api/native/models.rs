@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use axum::{Json, body::Body, extract::State, http::StatusCode};
+use axum::{Json, body::Body, http::StatusCode};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
@@ -10,7 +10,6 @@ use utoipa::{IntoParams, ToSchema};
 use super::AboutChanges;
 use crate::{
     api::{
-        App,
         extract::{JsonBody, Path, Query, chunks},
         fields::{set, variables},
         routes::Binary,
@@ -21,9 +20,8 @@ use crate::{
         model::{BuiltIn, CheckpointMethod, Model},
         search::Automl,
         time::Timestamp,
-        user::Caller,
     },
-    service::{Error, NewModel, Result, Service, nullable},
+    service::{Access, Error, NewModel, Result, nullable},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -57,12 +55,12 @@ pub struct ModelView {
     updated_at: Timestamp,
 }
 
-fn view(service: &Service, caller: &Caller, model: Model) -> ModelView {
-    let network = model.built_in.is_none().then(|| service.network_of_model(&model).ok()).flatten();
+fn view(access: &Access, model: Model) -> ModelView {
+    let network = model.built_in.is_none().then(|| access.networks().of_model(&model).ok()).flatten();
     ModelView {
         actions: network.map(|network| network.action_names()).unwrap_or_default(),
-        env: variables(&model.about.env, caller, model.owner),
-        encryption_key: (caller.user.id == model.owner).then(|| model.encryption_key.expose().to_owned()),
+        env: variables(&model.about.env, &access.caller, model.owner),
+        encryption_key: (access.caller.user.id == model.owner).then(|| model.encryption_key.expose().to_owned()),
         id: model.id,
         name: model.about.name,
         description: model.about.description,
@@ -151,14 +149,13 @@ impl ModelFields {
 #[utoipa::path(post, path = "/taod/v1/models", tag = "models", request_body = ModelFields,
     responses((status = 201, body = ModelView)))]
 pub async fn create(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     JsonBody(mut fields): JsonBody<ModelFields>,
 ) -> Result<(StatusCode, Json<ModelView>)> {
     let missing = || Error::Invalid("`network` is missing; GET /taod/v1/networks lists them".to_owned());
     let new = NewModel { network: fields.network.take().ok_or_else(missing)?, release: fields.release.take() };
-    let model = service.create_model(&caller, new, |model| fields.apply(model)).await?;
-    Ok((StatusCode::CREATED, Json(view(&service, &caller, model))))
+    let model = access.models().create(new, |model| fields.apply(model)).await?;
+    Ok((StatusCode::CREATED, Json(view(&access, model))))
 }
 
 #[derive(Serialize, ToSchema)]
@@ -180,53 +177,48 @@ pub struct Filters {
 
 /// List your own and the public models
 #[utoipa::path(get, path = "/taod/v1/models", tag = "models", params(Filters), responses((status = 200, body = ModelList)))]
-pub async fn list(State(service): App, caller: Caller, Query(filters): Query<Filters>) -> Result<Json<ModelList>> {
+pub async fn list(access: Access, Query(filters): Query<Filters>) -> Result<Json<ModelList>> {
     let mut models = if filters.built_in {
-        service.releases_newest_first().iter().flat_map(|release| service.built_in_models(release)).collect()
+        access.networks().releases().iter().flat_map(|release| access.networks().pretrained(release)).collect()
     } else {
-        service.models(&caller).await?
+        access.models().list().await?
     };
     models.retain(|model| filters.release.as_ref().is_none_or(|release| *release == model.release));
     models.retain(|model| filters.network.as_ref().is_none_or(|network| *network == model.network));
     models.retain(|model| filters.owner.is_none_or(|owner| owner == model.owner));
-    Ok(Json(ModelList { models: models.into_iter().map(|model| view(&service, &caller, model)).collect() }))
+    Ok(Json(ModelList { models: models.into_iter().map(|model| view(&access, model)).collect() }))
 }
 
 /// Get a model
 #[utoipa::path(get, path = "/taod/v1/models/{id}", tag = "models", params(("id" = ModelId, Path)),
     responses((status = 200, body = ModelView)))]
-pub async fn get(State(service): App, caller: Caller, Path(id): Path<ModelId>) -> Result<Json<ModelView>> {
-    Ok(Json(view(&service, &caller, service.model(&caller, id).await?)))
+pub async fn get(access: Access, Path(id): Path<ModelId>) -> Result<Json<ModelView>> {
+    Ok(Json(view(&access, access.models().get(id).await?)))
 }
 
 /// Change some of a model's fields; jobs already submitted are not affected
 #[utoipa::path(patch, path = "/taod/v1/models/{id}", tag = "models", params(("id" = ModelId, Path)),
     request_body = ModelFields, responses((status = 200, body = ModelView)))]
 pub async fn update(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path(id): Path<ModelId>,
     JsonBody(fields): JsonBody<ModelFields>,
 ) -> Result<Json<ModelView>> {
-    Ok(Json(view(&service, &caller, service.update_model(&caller, id, |model| fields.apply(model)).await?)))
+    Ok(Json(view(&access, access.models().update(id, |model| fields.apply(model)).await?)))
 }
 
 /// Delete a model with all its jobs, none of which may be running
 #[utoipa::path(delete, path = "/taod/v1/models/{id}", tag = "models", params(("id" = ModelId, Path)),
     responses((status = 200, description = "The model as it was", body = ModelView)))]
-pub async fn delete(State(service): App, caller: Caller, Path(id): Path<ModelId>) -> Result<Json<ModelView>> {
-    Ok(Json(view(&service, &caller, service.delete_model(&caller, id).await?)))
+pub async fn delete(access: Access, Path(id): Path<ModelId>) -> Result<Json<ModelView>> {
+    Ok(Json(view(&access, access.models().delete(id).await?)))
 }
 
 /// The parameters and default spec of one of a model's actions
 #[utoipa::path(get, path = "/taod/v1/models/{id}/schemas/{action}", tag = "models",
     params(("id" = ModelId, Path), ("action" = String, Path)), responses((status = 200, body = Object)))]
-pub async fn schema(
-    State(service): App,
-    caller: Caller,
-    Path((id, action)): Path<(ModelId, String)>,
-) -> Result<Json<Value>> {
-    service.schema(&caller, Subject::Model(id), &action).await.map(Json)
+pub async fn schema(access: Access, Path((id, action)): Path<(ModelId, String)>) -> Result<Json<Value>> {
+    access.specs().schema(Subject::Model(id), &action).await.map(Json)
 }
 
 #[derive(Serialize, ToSchema)]
@@ -239,10 +231,9 @@ pub struct WeightsFiles {
     params(("id" = ModelId, Path), ("name" = String, Path)),
     request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = WeightsFiles)))]
 pub async fn upload_weights(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path((id, name)): Path<(ModelId, String)>,
     body: Body,
 ) -> Result<Json<WeightsFiles>> {
-    Ok(Json(WeightsFiles { files: service.upload_weights(&caller, id, name, chunks(body)).await? }))
+    Ok(Json(WeightsFiles { files: access.weights().upload(id, name, chunks(body)).await? }))
 }

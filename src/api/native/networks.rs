@@ -1,18 +1,14 @@
 //! The catalogue of networks.
 
-use axum::{Json, extract::State};
+use axum::Json;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
-    api::{
-        App,
-        extract::{Path, Query},
-    },
+    api::extract::{Path, Query},
     catalog::Network,
-    domain::user::Caller,
-    service::{Error, Result},
+    service::{Access, Error, Result},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -57,36 +53,30 @@ pub struct NetworkList {
 
 /// List the networks
 #[utoipa::path(get, path = "/taod/v1/networks", tag = "networks", params(Release), responses((status = 200, body = NetworkList)))]
-pub async fn list(
-    State(service): App,
-    _: Caller,
-    Query(Release { release }): Query<Release>,
-) -> Result<Json<NetworkList>> {
-    let networks = service.networks(release).await?.iter().map(|network| NetworkView::from(&**network)).collect();
-    Ok(Json(NetworkList { networks, releases: service.releases_newest_first() }))
+pub async fn list(access: Access, Query(Release { release }): Query<Release>) -> Result<Json<NetworkList>> {
+    let networks = access.networks().list(release).await?.iter().map(|network| NetworkView::from(&**network)).collect();
+    Ok(Json(NetworkList { networks, releases: access.networks().releases() }))
 }
 
 /// Get a network
 #[utoipa::path(get, path = "/taod/v1/networks/{name}", tag = "networks", params(("name" = String, Path), Release),
     responses((status = 200, body = NetworkView)))]
 pub async fn get(
-    State(service): App,
-    _: Caller,
+    access: Access,
     Path(name): Path<String>,
     Query(Release { release }): Query<Release>,
 ) -> Result<Json<NetworkView>> {
-    Ok(Json(NetworkView::from(&*service.network(&name, release).map_err(Error::NotFound)?)))
+    Ok(Json(NetworkView::from(&*access.networks().get(&name, release).map_err(Error::NotFound)?)))
 }
 
 /// The parameters and default spec of one of a network's actions
 #[utoipa::path(get, path = "/taod/v1/networks/{name}/schemas/{action}", tag = "networks",
     params(("name" = String, Path), ("action" = String, Path), Release), responses((status = 200, body = Object)))]
 pub async fn schema(
-    State(service): App,
-    _: Caller,
+    access: Access,
     Path((name, action)): Path<(String, String)>,
     Query(Release { release }): Query<Release>,
 ) -> Result<Json<Value>> {
-    let network = service.network(&name, release).map_err(Error::NotFound)?;
+    let network = access.networks().get(&name, release).map_err(Error::NotFound)?;
     Ok(Json(network.action(&action).map_err(Error::NotFound)?.schema(&[])))
 }

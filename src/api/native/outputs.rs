@@ -2,7 +2,6 @@
 
 use axum::{
     Json,
-    extract::State,
     http::{HeaderMap, Method},
     response::{IntoResponse, Response},
 };
@@ -10,25 +9,26 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::{
-    api::{App, extract::Path, routes::Binary, transfer},
-    domain::{ids::JobId, time::Timestamp, user::Caller},
+    api::{extract::Path, routes::Binary, transfer},
+    domain::{ids::JobId, time::Timestamp},
     progress::Progress,
-    service::{Plan, Result},
+    service::{Access, Error, Plan, Result},
     storage::{Bundle, Entry},
+    sys::files::blocking,
 };
 
 /// A job's progress and curves, from its `status.json`
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/metrics", tag = "jobs", params(("id" = JobId, Path)),
     responses((status = 200, body = Progress)))]
-pub async fn metrics(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Response> {
-    Ok(Json(&*service.progress(&caller, id).await?).into_response())
+pub async fn metrics(access: Access, Path(id): Path<JobId>) -> Result<Response> {
+    Ok(Json(&*access.outputs().progress(id).await?).into_response())
 }
 
 /// How a job was launched, or would be
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/plan", tag = "jobs", params(("id" = JobId, Path)),
     responses((status = 200, body = Plan)))]
-pub async fn plan(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<Plan>> {
-    service.plan(&caller, id).await.map(Json)
+pub async fn plan(access: Access, Path(id): Path<JobId>) -> Result<Json<Plan>> {
+    access.outputs().plan(id).await.map(Json)
 }
 
 #[derive(Serialize, ToSchema)]
@@ -53,39 +53,32 @@ impl From<Vec<Entry>> for FileList {
 /// List a job's results
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/files", tag = "jobs", params(("id" = JobId, Path)),
     responses((status = 200, body = FileList)))]
-pub async fn files(State(service): App, caller: Caller, Path(id): Path<JobId>) -> Result<Json<FileList>> {
-    Ok(Json(service.entries(service.results(&caller, id).await?).await?.into()))
+pub async fn files(access: Access, Path(id): Path<JobId>) -> Result<Json<FileList>> {
+    Ok(Json(access.outputs().entries(access.outputs().results(id).await?).await?.into()))
 }
 
 /// Download one result; takes HEAD and Range
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/files/{path}", tag = "jobs", params(("id" = JobId, Path), ("path" = String, Path)),
     responses((status = "2XX", content((Binary = "application/octet-stream")))))]
 pub async fn file(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path((id, path)): Path<(JobId, String)>,
     method: Method,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let file = service.file_in(service.results(&caller, id).await?, path.clone()).await?;
+    let file = access.outputs().file_in(access.outputs().results(id).await?, path.clone()).await?;
     Ok(transfer::file(file, &path, &method, &headers).await?)
 }
 
 /// Download all of a job's results as a tar.gz; takes HEAD and Range
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/archive", tag = "jobs", params(("id" = JobId, Path)),
     responses((status = "2XX", content((Binary = "application/gzip")))))]
-pub async fn archive(
-    State(service): App,
-    caller: Caller,
-    Path(id): Path<JobId>,
-    method: Method,
-    headers: HeaderMap,
-) -> Result<Response> {
-    let results = service.results(&caller, id).await?;
-    let bundle = service.blocking(move |_| {
+pub async fn archive(access: Access, Path(id): Path<JobId>, method: Method, headers: HeaderMap) -> Result<Response> {
+    let results = access.outputs().results(id).await?;
+    let bundle = blocking(move || {
         let mut bundle = Bundle::default();
         results.map(|results| bundle.add_folder(results, &id.to_string(), |_| true)).transpose()?;
         Ok(bundle)
     });
-    Ok(transfer::bundle(bundle.await?, &format!("{id}.tar.gz"), &method, &headers))
+    Ok(transfer::bundle(bundle.await.map_err(Error::from)?, &format!("{id}.tar.gz"), &method, &headers))
 }

@@ -2,17 +2,14 @@
 
 use std::time::Duration;
 
-use axum::{Json, extract::State};
+use axum::Json;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use crate::{
-    api::{
-        App,
-        extract::{JsonBody, Path, Query},
-    },
-    domain::{time::Timestamp, user::Caller},
-    service::{Error, GpuUsage, PoolStatus, Result},
+    api::extract::{JsonBody, Path, Query},
+    domain::time::Timestamp,
+    service::{Access, Error, GpuUsage, PoolStatus, Result},
 };
 
 const DEFAULT_PERIOD: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -24,15 +21,15 @@ pub struct PoolList {
 
 /// List the pools, with their health, their GPUs and who holds each
 #[utoipa::path(get, path = "/taod/v1/pools", tag = "pools", responses((status = 200, body = PoolList)))]
-pub async fn list(State(service): App, caller: Caller) -> Result<Json<PoolList>> {
-    Ok(Json(PoolList { pools: service.pool_statuses(&caller).await? }))
+pub async fn list(access: Access) -> Result<Json<PoolList>> {
+    Ok(Json(PoolList { pools: access.pools().list().await? }))
 }
 
 /// Get a pool
 #[utoipa::path(get, path = "/taod/v1/pools/{pool}", tag = "pools", params(("pool" = String, Path)),
     responses((status = 200, body = PoolStatus)))]
-pub async fn get(State(service): App, caller: Caller, Path(pool): Path<String>) -> Result<Json<PoolStatus>> {
-    service.pool_status(&caller, &pool).await.map(Json)
+pub async fn get(access: Access, Path(pool): Path<String>) -> Result<Json<PoolStatus>> {
+    access.pools().get(&pool).await.map(Json)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -48,13 +45,12 @@ pub struct Drain {
 #[utoipa::path(post, path = "/taod/v1/pools/{pool}/drain", tag = "pools", params(("pool" = String, Path)),
     request_body = Option<Drain>, responses((status = 200, body = PoolStatus)))]
 pub async fn drain(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path(pool): Path<String>,
     JsonBody(drain): JsonBody<Drain>,
 ) -> Result<Json<PoolStatus>> {
     let reason = drain.reason.unwrap_or_else(|| "an admin took it out of service".to_owned());
-    service.set_drain(&caller, &pool, drain.device, Some(reason)).await.map(Json)
+    access.pools().set_drain(&pool, drain.device, Some(reason)).await.map(Json)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -68,12 +64,11 @@ pub struct Undrain {
 #[utoipa::path(post, path = "/taod/v1/pools/{pool}/undrain", tag = "pools", params(("pool" = String, Path)),
     request_body = Option<Undrain>, responses((status = 200, body = PoolStatus)))]
 pub async fn undrain(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path(pool): Path<String>,
     JsonBody(undrain): JsonBody<Undrain>,
 ) -> Result<Json<PoolStatus>> {
-    service.set_drain(&caller, &pool, undrain.device, None).await.map(Json)
+    access.pools().set_drain(&pool, undrain.device, None).await.map(Json)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -95,10 +90,10 @@ pub struct UsageReport {
 
 /// GPU-hours by user and pool: everyone's for an admin, otherwise your own
 #[utoipa::path(get, path = "/taod/v1/usage", tag = "pools", params(Period), responses((status = 200, body = UsageReport)))]
-pub async fn usage(State(service): App, caller: Caller, Query(period): Query<Period>) -> Result<Json<UsageReport>> {
+pub async fn usage(access: Access, Query(period): Query<Period>) -> Result<Json<UsageReport>> {
     let to = moment("to", period.to)?.unwrap_or_else(Timestamp::now);
     let from = moment("from", period.from)?.unwrap_or(to - DEFAULT_PERIOD);
-    Ok(Json(UsageReport { from, to, usage: service.usage(&caller, from, to).await? }))
+    Ok(Json(UsageReport { from, to, usage: access.pools().usage(from, to).await? }))
 }
 
 fn moment(field: &str, text: Option<String>) -> Result<Option<Timestamp>> {

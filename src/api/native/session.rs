@@ -12,8 +12,8 @@ use crate::{
         App, cookie,
         extract::{bearer, no_key, peer},
     },
-    domain::user::{Caller, User},
-    service::Result,
+    domain::user::User,
+    service::{Access, Result},
 };
 
 /// Trade the key in the header for the dashboard's cookie
@@ -30,9 +30,9 @@ pub async fn sign_in(
 
 /// Revoke the dashboard's cookie
 #[utoipa::path(delete, path = "/taod/v1/session", tag = "users", responses((status = 200, body = User)))]
-pub async fn sign_out(State(service): App, caller: Caller, headers: HeaderMap) -> Result<impl IntoResponse> {
+pub async fn sign_out(access: Access, headers: HeaderMap) -> Result<impl IntoResponse> {
     if let Some(token) = cookie::token(&headers) {
-        service.logout(token).await?;
+        access.service.logout(token).await?;
     }
-    Ok(([(header::SET_COOKIE, cookie::set(None, &headers))], Json(caller.user)))
+    Ok(([(header::SET_COOKIE, cookie::set(None, &headers))], Json(access.caller.user)))
 }

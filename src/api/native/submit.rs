@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, time::Duration};
 use axum::{
     Json,
     body::Body,
-    extract::State,
     http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
 };
@@ -16,17 +15,13 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::job_view::JobView;
 use crate::{
-    api::{
-        App,
-        extract::{Query, parse_json, read_text},
-    },
+    api::extract::{Query, parse_json, read_text},
     automl::SearchRequest,
     domain::{
         ids::{DatasetId, JobId, ModelId},
         job::{CommandTask, Subject},
-        user::Caller,
     },
-    service::{Error, JobRequest, Plan, Result, TaskRequest},
+    service::{Access, Error, JobRequest, Plan, Result, TaskRequest},
     store::Receipt,
 };
 
@@ -94,8 +89,7 @@ pub struct Options {
         (status = 201, description = "Queued, and on disk", body = JobView),
         (status = 200, description = "The launch plan of a dry run", body = Plan)))]
 pub async fn submit(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Query(options): Query<Options>,
     headers: HeaderMap,
     body: Body,
@@ -103,11 +97,11 @@ pub async fn submit(
     let text = read_text(body).await?;
     let request = parse_json::<NewJob>(&text)?.into_request().map_err(Error::Invalid)?;
     if options.dry_run == Some(true) {
-        return Ok(Json(service.dry_run(&caller, request).await?).into_response());
+        return Ok(Json(access.submissions().dry_run(request).await?).into_response());
     }
-    let job = service.submit(&caller, request, receipt(&headers, &text)?).await?;
+    let job = access.submissions().submit(request, receipt(&headers, &text)?).await?;
     let location = [(header::LOCATION, format!("/taod/v1/jobs/{}", job.id))];
-    Ok((StatusCode::CREATED, location, Json(JobView::in_full(&service, &caller, job).await?)).into_response())
+    Ok((StatusCode::CREATED, location, Json(JobView::in_full(&access, job).await?)).into_response())
 }
 
 fn receipt(headers: &HeaderMap, body: &str) -> Result<Option<Receipt>> {

@@ -1,29 +1,24 @@
 //! Uploads that can be resumed: ask how much has arrived, send the rest in pieces, then have it unpacked.
 
-use axum::{Json, body::Body, extract::State};
+use axum::{Json, body::Body};
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::datasets::{DatasetView, view};
 use crate::{
     api::{
-        App,
         extract::{Path, Query, chunks},
         routes::Binary,
     },
-    domain::{ids::DatasetId, user::Caller},
-    service::{Result, UploadProgress},
+    domain::ids::DatasetId,
+    service::{Access, Result, UploadProgress},
 };
 
 /// How much of an archive has arrived
 #[utoipa::path(get, path = "/taod/v1/datasets/{id}/uploads/{sha256}", tag = "datasets",
     params(("id" = DatasetId, Path), ("sha256" = String, Path)), responses((status = 200, body = UploadProgress)))]
-pub async fn progress(
-    State(service): App,
-    caller: Caller,
-    Path((id, checksum)): Path<(DatasetId, String)>,
-) -> Result<Json<UploadProgress>> {
-    service.upload_progress(&caller, id, &checksum).await.map(Json)
+pub async fn progress(access: Access, Path((id, checksum)): Path<(DatasetId, String)>) -> Result<Json<UploadProgress>> {
+    access.uploads().progress(id, &checksum).await.map(Json)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -41,22 +36,17 @@ pub struct Place {
     params(("id" = DatasetId, Path), ("sha256" = String, Path), Place),
     request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = UploadProgress)))]
 pub async fn piece(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path((id, checksum)): Path<(DatasetId, String)>,
     Query(place): Query<Place>,
     body: Body,
 ) -> Result<Json<UploadProgress>> {
-    service.upload_piece(&caller, (id, &checksum), place.offset.unwrap_or(0), place.size, chunks(body)).await.map(Json)
+    access.uploads().add_piece((id, &checksum), place.offset.unwrap_or(0), place.size, chunks(body)).await.map(Json)
 }
 
 /// Check the archive against its checksum and add its files; answers once they are on disk
 #[utoipa::path(post, path = "/taod/v1/datasets/{id}/uploads/{sha256}", tag = "datasets",
     params(("id" = DatasetId, Path), ("sha256" = String, Path)), responses((status = 200, body = DatasetView)))]
-pub async fn finish(
-    State(service): App,
-    caller: Caller,
-    Path((id, checksum)): Path<(DatasetId, String)>,
-) -> Result<Json<DatasetView>> {
-    Ok(Json(view(&service, &caller, service.finish_upload(&caller, id, &checksum).await?)))
+pub async fn finish(access: Access, Path((id, checksum)): Path<(DatasetId, String)>) -> Result<Json<DatasetView>> {
+    Ok(Json(view(&access, access.uploads().finish(id, &checksum).await?)))
 }

@@ -1,25 +1,22 @@
 //! Users and their keys.
 
-use axum::{Json, extract::State, http::StatusCode};
+use axum::{Json, http::StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
-    api::{
-        App,
-        extract::{JsonBody, Path},
-    },
+    api::extract::{JsonBody, Path},
     domain::{
         ids::{KeyId, UserId},
-        user::{Caller, Key, User},
+        user::{Key, User},
     },
-    service::{Result, UserChanges},
+    service::{Access, Result, UserChanges},
 };
 
 /// Who the key belongs to
 #[utoipa::path(get, path = "/taod/v1/me", tag = "users", responses((status = 200, body = User)))]
-pub async fn me(caller: Caller) -> Json<User> {
-    Json(caller.user)
+pub async fn me(access: Access) -> Json<User> {
+    Json(access.caller.user)
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -42,15 +39,11 @@ pub struct CreatedUser {
 
 /// Create a user with a first key. For admins
 #[utoipa::path(post, path = "/taod/v1/users", tag = "users", request_body = NewUser, responses((status = 201, body = CreatedUser)))]
-pub async fn create(
-    State(service): App,
-    caller: Caller,
-    JsonBody(new): JsonBody<NewUser>,
-) -> Result<(StatusCode, Json<CreatedUser>)> {
+pub async fn create(access: Access, JsonBody(new): JsonBody<NewUser>) -> Result<(StatusCode, Json<CreatedUser>)> {
     let NewUser { name, admin, trusted, max_gpus, max_queued } = new;
     let changes =
         UserChanges { admin, trusted, disabled: None, max_gpus: Some(max_gpus), max_queued: Some(max_queued) };
-    let (user, key) = service.create_user(&caller, name, changes).await?;
+    let (user, key) = access.users().create(name, changes).await?;
     Ok((StatusCode::CREATED, Json(CreatedUser { user, key: key.expose().to_owned() })))
 }
 
@@ -61,26 +54,25 @@ pub struct UserList {
 
 /// List the users: all for an admin, otherwise yourself
 #[utoipa::path(get, path = "/taod/v1/users", tag = "users", responses((status = 200, body = UserList)))]
-pub async fn list(State(service): App, caller: Caller) -> Result<Json<UserList>> {
-    Ok(Json(UserList { users: service.users(&caller).await? }))
+pub async fn list(access: Access) -> Result<Json<UserList>> {
+    Ok(Json(UserList { users: access.users().list().await? }))
 }
 
 /// Get a user
 #[utoipa::path(get, path = "/taod/v1/users/{id}", tag = "users", params(("id" = UserId, Path)), responses((status = 200, body = User)))]
-pub async fn get(State(service): App, caller: Caller, Path(id): Path<UserId>) -> Result<Json<User>> {
-    service.user(&caller, id).await.map(Json)
+pub async fn get(access: Access, Path(id): Path<UserId>) -> Result<Json<User>> {
+    access.users().get(id).await.map(Json)
 }
 
 /// Change a user's rights or limits, or disable them. For admins
 #[utoipa::path(patch, path = "/taod/v1/users/{id}", tag = "users", params(("id" = UserId, Path)),
     request_body = UserChanges, responses((status = 200, body = User)))]
 pub async fn update(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path(id): Path<UserId>,
     JsonBody(changes): JsonBody<UserChanges>,
 ) -> Result<Json<User>> {
-    service.update_user(&caller, id, changes).await.map(Json)
+    access.users().update(id, changes).await.map(Json)
 }
 
 #[derive(Serialize, ToSchema)]
@@ -91,8 +83,8 @@ pub struct KeyList {
 /// List a user's keys, without their secrets
 #[utoipa::path(get, path = "/taod/v1/users/{id}/keys", tag = "users", params(("id" = UserId, Path)),
     responses((status = 200, body = KeyList)))]
-pub async fn keys(State(service): App, caller: Caller, Path(id): Path<UserId>) -> Result<Json<KeyList>> {
-    Ok(Json(KeyList { keys: service.keys(&caller, id).await? }))
+pub async fn keys(access: Access, Path(id): Path<UserId>) -> Result<Json<KeyList>> {
+    Ok(Json(KeyList { keys: access.users().keys(id).await? }))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -114,22 +106,17 @@ pub struct CreatedKey {
 #[utoipa::path(post, path = "/taod/v1/users/{id}/keys", tag = "users", params(("id" = UserId, Path)),
     request_body = Option<NewKey>, responses((status = 201, body = CreatedKey)))]
 pub async fn create_key(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path(id): Path<UserId>,
     JsonBody(new): JsonBody<NewKey>,
 ) -> Result<(StatusCode, Json<CreatedKey>)> {
-    let (record, key) = service.create_key(&caller, id, &new.name.unwrap_or_default()).await?;
+    let (record, key) = access.users().create_key(id, &new.name.unwrap_or_default()).await?;
     Ok((StatusCode::CREATED, Json(CreatedKey { record, key: key.expose().to_owned() })))
 }
 
 /// Revoke a key, and every login made with it
 #[utoipa::path(delete, path = "/taod/v1/users/{id}/keys/{key}", tag = "users", params(("id" = UserId, Path), ("key" = KeyId, Path)),
     responses((status = 200, body = Key)))]
-pub async fn revoke_key(
-    State(service): App,
-    caller: Caller,
-    Path((id, key)): Path<(UserId, KeyId)>,
-) -> Result<Json<Key>> {
-    service.revoke_key(&caller, id, key).await.map(Json)
+pub async fn revoke_key(access: Access, Path((id, key)): Path<(UserId, KeyId)>) -> Result<Json<Key>> {
+    access.users().revoke_key(id, key).await.map(Json)
 }

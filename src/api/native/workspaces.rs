@@ -1,12 +1,11 @@
 //! Workspaces.
 
-use axum::{Json, extract::State, http::StatusCode};
+use axum::{Json, http::StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
     api::{
-        App,
         extract::{JsonBody, Path},
         fields::set,
     },
@@ -14,10 +13,9 @@ use crate::{
         about::About,
         ids::{UserId, WorkspaceId},
         time::Timestamp,
-        user::Caller,
         workspace::{Provider, Workspace},
     },
-    service::{NewBucket, Result, nullable},
+    service::{Access, NewBucket, Result, nullable},
 };
 
 #[derive(Serialize, ToSchema)]
@@ -92,13 +90,12 @@ impl From<BucketFields> for NewBucket {
 #[utoipa::path(post, path = "/taod/v1/workspaces", tag = "workspaces", request_body = WorkspaceFields,
     responses((status = 201, body = WorkspaceView)))]
 pub async fn create(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     JsonBody(WorkspaceFields { name, description, bucket }): JsonBody<WorkspaceFields>,
 ) -> Result<(StatusCode, Json<WorkspaceView>)> {
     let about =
         About { name: name.unwrap_or_default(), description: description.unwrap_or_default(), ..About::default() };
-    let workspace = service.create_workspace(&caller, about, bucket.flatten().map(Into::into)).await?;
+    let workspace = access.workspaces().create(about, bucket.flatten().map(Into::into)).await?;
     Ok((StatusCode::CREATED, Json(workspace.into())))
 }
 
@@ -109,27 +106,27 @@ pub struct WorkspaceList {
 
 /// List your workspaces, newest first
 #[utoipa::path(get, path = "/taod/v1/workspaces", tag = "workspaces", responses((status = 200, body = WorkspaceList)))]
-pub async fn list(State(service): App, caller: Caller) -> Result<Json<WorkspaceList>> {
-    Ok(Json(WorkspaceList { workspaces: service.workspaces(&caller).await?.into_iter().map(Into::into).collect() }))
+pub async fn list(access: Access) -> Result<Json<WorkspaceList>> {
+    Ok(Json(WorkspaceList { workspaces: access.workspaces().list().await?.into_iter().map(Into::into).collect() }))
 }
 
 /// Get a workspace
 #[utoipa::path(get, path = "/taod/v1/workspaces/{id}", tag = "workspaces", params(("id" = WorkspaceId, Path)),
     responses((status = 200, body = WorkspaceView)))]
-pub async fn get(State(service): App, caller: Caller, Path(id): Path<WorkspaceId>) -> Result<Json<WorkspaceView>> {
-    Ok(Json(service.workspace(&caller, id).await?.into()))
+pub async fn get(access: Access, Path(id): Path<WorkspaceId>) -> Result<Json<WorkspaceView>> {
+    Ok(Json(access.workspaces().get(id).await?.into()))
 }
 
 /// Change some of a workspace's fields
 #[utoipa::path(patch, path = "/taod/v1/workspaces/{id}", tag = "workspaces", params(("id" = WorkspaceId, Path)),
     request_body = WorkspaceFields, responses((status = 200, body = WorkspaceView)))]
 pub async fn update(
-    State(service): App,
-    caller: Caller,
+    access: Access,
     Path(id): Path<WorkspaceId>,
     JsonBody(WorkspaceFields { name, description, bucket }): JsonBody<WorkspaceFields>,
 ) -> Result<Json<WorkspaceView>> {
-    let updated = service.update_workspace(&caller, id, bucket.map(|bucket| bucket.map(Into::into)), |about| {
+    let workspaces = access.workspaces();
+    let updated = workspaces.update(id, bucket.map(|bucket| bucket.map(Into::into)), |about| {
         set(&mut about.name, name);
         set(&mut about.description, description);
     });
@@ -139,6 +136,6 @@ pub async fn update(
 /// Delete a workspace that no model uses; the bucket's objects stay
 #[utoipa::path(delete, path = "/taod/v1/workspaces/{id}", tag = "workspaces", params(("id" = WorkspaceId, Path)),
     responses((status = 200, description = "The workspace as it was", body = WorkspaceView)))]
-pub async fn delete(State(service): App, caller: Caller, Path(id): Path<WorkspaceId>) -> Result<Json<WorkspaceView>> {
-    Ok(Json(service.delete_workspace(&caller, id).await?.into()))
+pub async fn delete(access: Access, Path(id): Path<WorkspaceId>) -> Result<Json<WorkspaceView>> {
+    Ok(Json(access.workspaces().delete(id).await?.into()))
 }

@@ -238,7 +238,7 @@ struct ParameterDetail {
 
 pub async fn parameter_details(call: Call) -> Result<Response> {
     let name = call.required("network_arch")?;
-    let network = call.service.catalog.network(&call.release_with(name), name).map_err(invalid)?;
+    let network = call.networks().catalog().network(&call.release_with(name), name).map_err(invalid)?;
     let action = network.action("train").map_err(invalid)?;
     let spec = Spec { network: &network, action, values: &action.default_spec(&[]), metric: None };
     let detail = |name: String| {

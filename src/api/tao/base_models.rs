@@ -21,7 +21,7 @@ use crate::{
 pub fn built_in(call: &Call) -> Vec<Model> {
     let network = call.value("network_arch").or(call.value("arch"));
     let release = network.map_or_else(|| call.release().to_owned(), |network| call.release_with(network));
-    let mut models = call.service.built_in_models(&release);
+    let mut models = call.networks().pretrained(&release);
     // TAO 4.0's notebooks look for them under the networks' old names.
     if call.dialect == Dialect::User {
         for (old, new) in ALIASES {
@@ -33,7 +33,7 @@ pub fn built_in(call: &Call) -> Vec<Model> {
 }
 
 pub async fn list(call: Call) -> Result<Response> {
-    let published = call.service.models(&call.caller).await?.into_iter().filter(|model| model.published);
+    let published = call.models().list().await?.into_iter().filter(|model| model.published);
     let views: Vec<_> =
         built_in(&call).into_iter().chain(published).map(|model| ModelView::new(&call, &model)).collect();
     listing::reply(&call, "experiments", &views)
@@ -52,12 +52,12 @@ pub async fn publish(mut call: Call) -> Result<Response> {
     let (name, description) = (display_name.unwrap_or(job.name), description.unwrap_or_default());
     let mut about = About { name, description, ..About::default() };
     store_labels(&mut about, json!({"ngc_path": format!("taod/published:{}", job.id), "is_ptm_backbone": false}));
-    let model = call.service.publish_model(&call.caller, job.id, about).await?;
+    let model = call.models().publish(job.id, about).await?;
     let audience = if model.about.public { "every user" } else { "you alone, since only trusted users publish to all" };
     say(format!("published on this server as base model {}, for {audience}", model.id))
 }
 
 /// Works after the job itself has been deleted.
 pub async fn withdraw(call: Call) -> Result<Response> {
-    say(format!("removed base model {}", call.service.withdraw_model(&call.caller, call.id("job")?).await?.id))
+    say(format!("removed base model {}", call.models().withdraw(call.id("job")?).await?.id))
 }

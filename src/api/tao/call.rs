@@ -1,6 +1,6 @@
 //! One request as a handler sees it, and TAO's form of replies and errors.
 
-use std::{str::FromStr, sync::Arc};
+use std::{ops::Deref, str::FromStr, sync::Arc};
 
 use axum::{
     Json,
@@ -22,24 +22,30 @@ use crate::{
     domain::{
         ids::{JobId, UserId},
         job::{Job, Subject},
-        user::Caller,
     },
-    service::{Error, Service},
+    service::{Access, Error, Service},
 };
 
 /// In place of a model's id: any model, or none, as for a job that is a command.
 const ANY_MODEL: &str = "all";
 
 pub struct Call {
-    pub service: Arc<Service>,
+    access: Access,
     pub dialect: Dialect,
-    pub caller: Caller,
     pub method: Method,
     pub headers: HeaderMap,
     path: Vec<(String, String)>,
     query: Vec<(String, String)>,
     /// Only for `Sync`: it is taken once, through `&mut`.
     body: tokio::sync::Mutex<Body>,
+}
+
+impl Deref for Call {
+    type Target = Access;
+
+    fn deref(&self) -> &Access {
+        &self.access
+    }
 }
 
 impl Call {
@@ -49,9 +55,9 @@ impl Call {
         // A browser sends `Origin`, and any page that it shows could otherwise submit jobs.
         let is_anonymous =
             !head.headers.contains_key(header::AUTHORIZATION) && !head.headers.contains_key(header::ORIGIN);
-        let caller = match &service.config.tao.anonymous_user {
-            Some(name) if is_anonymous => service.anonymous_caller(name).await?,
-            _ => Caller::from_request_parts(&mut head, &service).await?,
+        let access = match &service.tao_settings().anonymous_user {
+            Some(name) if is_anonymous => service.anonymous(name).await?,
+            _ => Access::from_request_parts(&mut head, &service).await?,
         };
         let path =
             RawPathParams::from_request_parts(&mut head, &()).await.map_err(|why| Error::Invalid(why.body_text()))?;
@@ -61,9 +67,8 @@ impl Call {
             method: head.method,
             headers: head.headers,
             body: body.into(),
-            service,
+            access,
             dialect,
-            caller,
         };
         if call.segment("user").is_some() && call.id::<UserId>("user")? != call.caller.user.id {
             let message = format!("the path names another user; yours is {}", call.caller.user.id);
@@ -100,7 +105,7 @@ impl Call {
     /// The job in the path, which must belong to the model or dataset there.
     pub async fn job(&self) -> Result<Job> {
         let (scope, id) = (self.scope()?, self.id::<JobId>("job")?);
-        let job = self.service.job(&self.caller, id).await?;
+        let job = self.jobs().get(id).await?;
         // Not in TAO's words: notebooks take those for "not yet", and ask again for ever.
         if scope.is_none() || scope == job.subject {
             Ok(job)
@@ -137,7 +142,7 @@ impl Call {
 
     /// The TAO release of what is made through this dialect.
     pub fn release(&self) -> &str {
-        let releases = &self.service.config.tao.releases;
+        let releases = &self.service.tao_settings().releases;
         match self.dialect {
             Dialect::User => &releases.user,
             Dialect::Users => &releases.users,
@@ -148,7 +153,7 @@ impl Call {
 
     /// A dialect spans several releases, so a network that its own lacks comes from the newest that has it.
     pub fn release_with(&self, network: &str) -> String {
-        let catalog = &self.service.catalog;
+        let catalog = self.networks().catalog();
         let other = catalog.network(self.release(), network).err().and_then(|_| catalog.newest_release_with(network));
         other.unwrap_or_else(|| self.release().to_owned())
     }

@@ -36,7 +36,7 @@ impl DatasetUris {
         network: &Network,
         workspace: Option<WorkspaceId>,
     ) -> Result<ModelDatasets> {
-        let kind = call.service.catalog.dataset_type(&network.release, &network.dataset_type).map_err(invalid)?;
+        let kind = call.networks().catalog().dataset_type(&network.release, &network.dataset_type).map_err(invalid)?;
         let usual = network.formats.iter().find(|format| kind.formats.contains(format));
         let format = self.dataset_format.as_ref().or(usual);
         let mut datasets = ModelDatasets::default();
@@ -67,7 +67,7 @@ impl DatasetUris {
         let ([uri], Some(kind)) = (&uris[..], &self.dataset_type) else {
             return Err(invalid("a job of kind dataset needs `dataset_id`, or else one URI and `dataset_type`"));
         };
-        let kind = call.service.catalog.dataset_type(call.release(), kind).map_err(invalid)?;
+        let kind = call.networks().catalog().dataset_type(call.release(), kind).map_err(invalid)?;
         self.dataset(call, uri, &kind, self.dataset_format.as_ref(), workspace).await
     }
 
@@ -90,6 +90,6 @@ impl DatasetUris {
         };
         // What the folder must hold depends on its role, which is checked when the job starts.
         let source = SourceRequest { uri: uri.to_owned(), workspace, unpack: true, check: false };
-        Ok(call.service.dataset_for_uri(&call.caller, new, source).await?.id)
+        Ok(call.datasets().for_uri(new, source).await?.id)
     }
 }

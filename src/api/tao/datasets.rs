@@ -155,7 +155,7 @@ impl DatasetView {
             Dataset { filled: true, .. } => "present",
             _ => "not_present",
         };
-        let actions = call.service.network_of_dataset(&dataset).map(|kind| kind.action_names_for(&dataset.format));
+        let actions = call.networks().of_dataset(&dataset).map(|kind| kind.action_names_for(&dataset.format));
         Self {
             id: dataset.id,
             about: AboutView::new(call, &dataset.about, dataset.owner, dataset.created_at, dataset.updated_at),
@@ -180,7 +180,7 @@ impl DatasetView {
 }
 
 pub async fn list(call: Call) -> Result<Response> {
-    let datasets = call.service.datasets(&call.caller).await?;
+    let datasets = call.datasets().list().await?;
     let views: Vec<_> = datasets.into_iter().map(|dataset| DatasetView::new(&call, dataset, None)).collect();
     listing::reply(&call, "datasets", &views)
 }
@@ -190,27 +190,27 @@ pub async fn create(mut call: Call) -> Result<Response> {
     let kind = fields.kind.take().ok_or_else(|| invalid("`type` is required, such as image_classification"))?;
     let about = About { name: "My Dataset".to_owned(), description: "My TAO Dataset".to_owned(), ..About::default() };
     // A dialect spans several releases: the 6.0 notebooks use a format that 6.26.3 has dropped.
-    let formats = call.service.catalog.dataset_type(call.release(), &kind).map(|kind| kind.formats.clone());
+    let formats = call.networks().catalog().dataset_type(call.release(), &kind).map(|kind| kind.formats.clone());
     let is_known = formats.is_ok_and(|formats| fields.format.as_ref().is_none_or(|format| formats.contains(format)));
     let release = is_known.then(|| call.release().to_owned());
     let mut new = NewDataset { about, kind, format: fields.format.take(), release };
     let source = fields.source(None);
     fields.describe(&mut new.about);
     let dataset = match source {
-        Some(source) => call.service.create_dataset_from(&call.caller, new, source).await?,
-        None => call.service.create_dataset(&call.caller, new).await?,
+        Some(source) => call.datasets().create_from(new, source).await?,
+        None => call.datasets().create(new).await?,
     };
     created(DatasetView::new(&call, dataset, Some(Jobs::new(&call, &[]))))
 }
 
 pub async fn show(call: Call) -> Result<Response> {
-    let dataset = call.service.dataset(&call.caller, call.id("dataset")?).await?;
+    let dataset = call.datasets().get(call.id("dataset")?).await?;
     ok(DatasetView::with_jobs(&call, dataset).await?)
 }
 
 pub async fn update(mut call: Call) -> Result<Response> {
     let mut fields: DatasetFields = call.json().await?;
-    let current = call.service.dataset(&call.caller, call.id("dataset")?).await?;
+    let current = call.datasets().get(call.id("dataset")?).await?;
     let source = fields.source(current.source.as_ref());
     let edit = |dataset: &mut Dataset| {
         set(&mut dataset.kind, fields.kind.take());
@@ -218,18 +218,18 @@ pub async fn update(mut call: Call) -> Result<Response> {
         fields.describe(&mut dataset.about);
         Ok(())
     };
-    let dataset = call.service.update_dataset(&call.caller, current.id, source, edit).await?;
+    let dataset = call.datasets().update(current.id, source, edit).await?;
     ok(DatasetView::with_jobs(&call, dataset).await?)
 }
 
 pub async fn delete(call: Call) -> Result<Response> {
-    let dataset = call.service.delete_dataset(&call.caller, call.id("dataset")?).await?;
+    let dataset = call.datasets().delete(call.id("dataset")?).await?;
     ok(DatasetView::new(&call, dataset, Some(Jobs::new(&call, &[]))))
 }
 
 pub async fn upload(mut call: Call) -> Result<Response> {
     const HOW: &str = "send the archive as a multipart form part named `file`, as `curl -F file=@data.tar.gz` does";
-    let dataset = call.service.dataset(&call.caller, call.id("dataset")?).await?;
+    let dataset = call.datasets().get(call.id("dataset")?).await?;
     let mut request = Request::new(call.take_body());
     request.headers_mut().clone_from(&call.headers);
     axum::extract::DefaultBodyLimit::disable().apply(&mut request);
@@ -238,7 +238,7 @@ pub async fn upload(mut call: Call) -> Result<Response> {
         let part = form.next_field().await.ok().flatten().ok_or_else(|| invalid(HOW))?;
         if part.name() == Some("file") {
             let bytes = part.map_err(|why| Error::Invalid(format!("the upload was cut off ({why}); send it again")));
-            match call.service.upload(&call.caller, dataset.id, bytes.boxed()).await {
+            match call.uploads().upload(dataset.id, bytes.boxed()).await {
                 Err(Error::Conflict(in_use)) => return Err(Refusal(StatusCode::CONFLICT, in_use)),
                 uploaded => uploaded?,
             };

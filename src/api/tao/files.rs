@@ -20,6 +20,7 @@ use crate::{
     domain::job::Job,
     service::{Error, LogRequest},
     storage::Bundle,
+    sys::files::blocking,
 };
 
 /// The log's name in a job's archive.
@@ -55,10 +56,10 @@ pub async fn log(call: Call) -> Result<Response> {
 
 /// The job was read before its log is, so a marker never comes after a part of the log.
 async fn whole_log(call: &Call, job: &Job) -> Result<Response> {
-    let log = call.service.log(&call.caller, job.id, LogRequest::default()).await?;
+    let log = call.outputs().log(job.id, LogRequest::default()).await?;
     let mut ending = log_ending(call.dialect, job);
     if log.length == Some(0) && ending.is_empty() {
-        ending = progress::JobResult::new(&call.service.report(job.clone()).await?).detailed_status.message.into();
+        ending = progress::JobResult::new(&call.jobs().report(job.clone()).await?).detailed_status.message.into();
     }
     let bytes = log.bytes.chain(stream::iter([Ok(Bytes::from(ending))]));
     let headers = [(header::CONTENT_TYPE, "text/plain; charset=utf-8"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
@@ -67,7 +68,7 @@ async fn whole_log(call: &Call, job: &Job) -> Result<Response> {
 
 pub async fn list(call: Call) -> Result<Response> {
     let job = call.job().await?;
-    let entries = call.service.entries(call.service.results(&call.caller, job.id).await?).await?;
+    let entries = call.outputs().entries(call.outputs().results(job.id).await?).await?;
     // Version 2 lists a bucket, which has no folders.
     let listed = entries.iter().filter(|entry| !entry.is_dir || call.dialect < Dialect::V2);
     let mut names: Vec<_> = listed.map(|entry| format!("{}/{}", job.id, entry.path)).collect();
@@ -87,10 +88,9 @@ struct Selection {
 }
 
 async fn bundle(call: &Call, job: &Job, selection: Selection) -> Result<Bundle> {
-    let Call { service, caller, .. } = call;
-    let (results, log) = (service.results(caller, job.id).await?, service.log_file(caller, job.id).await?);
+    let (results, log) = (call.outputs().results(job.id).await?, call.outputs().log_file(job.id).await?);
     let (top, ending) = (job.id.to_string(), log_ending(call.dialect, job));
-    let built = service.blocking(move |_| {
+    let built = blocking(move || {
         let mut bundle = Bundle::default();
         let is_selected = |path: &str| match &selection.paths {
             Some(paths) => Path::new(path).ancestors().filter_map(Path::to_str).any(|path| paths.contains(path)),
@@ -109,7 +109,7 @@ async fn bundle(call: &Call, job: &Job, selection: Selection) -> Result<Bundle> 
         }
         Ok(bundle)
     });
-    Ok(built.await?)
+    Ok(built.await.map_err(Error::from)?)
 }
 
 /// All of the results, and the log.
@@ -132,14 +132,13 @@ pub async fn download(call: Call) -> Result<Response> {
 }
 
 pub async fn download_some(call: Call) -> Result<Response> {
-    let Call { service, caller, .. } = &call;
     let job = call.job().await?;
     let (mut selection, mut paths) = (Selection::default(), HashSet::new());
     for name in call.values("file_lists") {
         if name.trim_start_matches("../") == log_name(Dialect::User, &job) {
             selection.log = Some(log_name(Dialect::User, &job));
         } else if name == spec_name(&job) {
-            selection.spec = Some((spec_name(&job), format!("{:#}", call.service.spec(&job).await?).into()));
+            selection.spec = Some((spec_name(&job), format!("{:#}", call.jobs().spec(&job).await?).into()));
         } else {
             let inside = name.split_once(&job.id.to_string()).filter(|(above, _)| matches!(*above, "" | "results/"));
             paths.insert(inside.map_or(name, |(_, inside)| inside).trim_matches('/').to_owned());
@@ -147,12 +146,12 @@ pub async fn download_some(call: Call) -> Result<Response> {
     }
     for (flag, best) in [("best_model", true), ("latest_model", false)] {
         if call.flag(flag) == Some(true) {
-            paths.insert(service.checkpoint(caller, job.id, best).await?);
+            paths.insert(call.outputs().checkpoint(job.id, best).await?);
         }
     }
 
-    let results = service.results(caller, job.id).await?;
-    let entries = if paths.is_empty() { Vec::new() } else { service.entries(results.clone()).await? };
+    let results = call.outputs().results(job.id).await?;
+    let entries = if paths.is_empty() { Vec::new() } else { call.outputs().entries(results.clone()).await? };
     let found: Vec<_> = entries.iter().filter(|entry| paths.contains(&entry.path)).collect();
     if let Some(path) = paths.iter().find(|path| !path.is_empty() && !found.iter().any(|entry| entry.path == **path)) {
         return Err(Error::missing("file", format!("{path:?} in this job; list_files gives the names")).into());
@@ -163,7 +162,7 @@ pub async fn download_some(call: Call) -> Result<Response> {
         ([], Some(_), None) if is_raw => whole_log(&call, &job).await,
         ([], None, Some((_, spec))) if is_raw => Ok(spec.clone().into_response()),
         ([file], None, None) if is_raw && !file.is_dir => {
-            let opened = service.file_in(results, file.path.clone()).await?;
+            let opened = call.outputs().file_in(results, file.path.clone()).await?;
             Ok(transfer::file(opened, &file.path, &call.method, &call.headers).await.map_err(Error::from)?)
         }
         _ => send(&call, &job, bundle(&call, &job, Selection { paths: Some(paths), ..selection }).await?),

@@ -26,20 +26,20 @@ pub enum Shown {
 impl JobView {
     /// Everything about one job.
     pub async fn whole(call: &Call, job: Job) -> Result<Shown> {
-        let report = call.service.report(job).await?;
+        let report = call.jobs().report(job).await?;
         let (mut view, job) = (Self::new(call.dialect, &report), &report.job);
         if let Some(search) = &report.search {
             view.add_trials(call, job, search).await?;
         }
         let is_late_v1 = matches!(call.dialect, Dialect::Users | Dialect::Orgs);
         if call.flag("return_specs").unwrap_or(is_late_v1) {
-            view.specs = Some(call.service.spec(job).await?);
+            view.specs = Some(call.jobs().spec(job).await?);
         }
         if is_late_v1 && job.status.state.is_at_rest() {
             view.job_tar_stats = Some(ArchiveSize { file_size: files::archive(call, job).await?.size() });
         }
         let model = match job.model() {
-            Some(id) if call.dialect == Dialect::V2 => Some(call.service.model(&call.caller, id).await?),
+            Some(id) if call.dialect == Dialect::V2 => Some(call.models().get(id).await?),
             _ => None,
         };
         Ok(match model {
@@ -49,7 +49,7 @@ impl JobView {
     }
 
     async fn add_trials(&mut self, call: &Call, job: &Job, search: &SearchReport) -> Result<()> {
-        let trials = call.service.reports(search.jobs.clone()).await?;
+        let trials = call.jobs().reports(search.jobs.clone()).await?;
         // A search waits when its trials do, and says why.
         let is_moving = trials.iter().any(|trial| matches!(trial.job.status.state, State::Starting | State::Running));
         if let Some(waiting) = trials.iter().find_map(|trial| trial.waiting.as_ref()).filter(|_| !is_moving) {

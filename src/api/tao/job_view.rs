@@ -138,12 +138,12 @@ impl JobView {
 
 /// Newest first; of everything if there is no subject. To TAO a trial is not a job.
 pub async fn jobs_of(call: &Call, subject: Option<Subject>) -> Result<Vec<Job>> {
-    let jobs = call.service.jobs(&call.caller, JobFilter { subject, ..JobFilter::default() }).await?;
+    let jobs = call.jobs().list(JobFilter { subject, ..JobFilter::default() }).await?;
     Ok(jobs.into_iter().filter(|job| job.trial.is_none()).collect())
 }
 
 pub async fn reports_of(call: &Call, subject: Subject) -> Result<Vec<JobReport>> {
-    Ok(call.service.reports(jobs_of(call, Some(subject)).await?).await?)
+    Ok(call.jobs().reports(jobs_of(call, Some(subject)).await?).await?)
 }
 
 /// The jobs of a model or a dataset: an array, and from 5.5 a map by id.

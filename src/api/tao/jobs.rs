@@ -41,19 +41,19 @@ async fn once_stopped(call: &Call) -> Result<Job> {
 }
 
 pub async fn list(call: Call) -> Result<Response> {
-    let Call { service, caller, dialect, .. } = &call;
+    let Call { dialect, .. } = &call;
     let scope = call.scope()?;
     match scope {
-        Some(Subject::Model(id)) => drop(service.model(caller, id).await?),
-        Some(Subject::Dataset(id)) => drop(service.dataset(caller, id).await?),
+        Some(Subject::Model(id)) => drop(call.models().get(id).await?),
+        Some(Subject::Dataset(id)) => drop(call.datasets().get(id).await?),
         None => {}
     }
     let jobs = job_view::jobs_of(&call, scope).await?;
-    let models = if *dialect == Dialect::V2 { service.models(caller).await? } else { Vec::new() };
+    let models = if *dialect == Dialect::V2 { call.models().list().await? } else { Vec::new() };
     let models: HashMap<_, _> = models.iter().map(|model| (Some(model.id), model)).collect();
     let show = |view: JobView, job: &Job| view.over(&call, models.get(&job.model()).copied());
     let page = listing::select_jobs(&call, jobs, |job| show(JobView::outline(*dialect, job), job))?;
-    let reports = service.reports(page.items).await?;
+    let reports = call.jobs().reports(page.items).await?;
     let views = reports.iter().map(|report| JobView::new(*dialect, report));
     if models.is_empty() {
         return Ok(page.counts.reply(*dialect, "jobs", views.collect()));
@@ -78,35 +78,34 @@ pub async fn update(mut call: Call) -> Result<Response> {
             }
             fields.apply(model)
         };
-        call.service.update_model(&call.caller, model, edit).await?;
+        call.models().update(model, edit).await?;
     }
     if name.is_some() || description.is_some() {
-        job = call.service.describe_job(&call.caller, job.id, name, description).await?;
+        job = call.jobs().describe(job.id, name, description).await?;
     }
     ok(JobView::whole(&call, job).await?)
 }
 
 pub async fn delete(call: Call) -> Result<Response> {
-    let Call { service, caller, .. } = &call;
     let job = once_stopped(&call).await?;
     if call.dialect < Dialect::V2 {
-        service.delete_job(caller, job.id).await?;
+        call.jobs().delete(job.id).await?;
         return ok(json!({}));
     }
     let model = match job.model() {
-        Some(id) => Some(service.model(caller, id).await?).filter(is_made_for_a_job),
+        Some(id) => Some(call.models().get(id).await?).filter(is_made_for_a_job),
         None => None,
     };
     if model.as_ref().is_some_and(|model| model.about.read_only) {
         return Err(invalid("the job is read-only; set `read_only` to false first"));
     }
     let view = JobView::whole(&call, job.clone()).await?;
-    service.delete_job(caller, job.id).await?;
+    call.jobs().delete(job.id).await?;
     // Version 2 cannot name the model that it made, which would keep its datasets from being deleted.
     if let Some(model) = model
         && job_view::jobs_of(&call, job.subject).await?.is_empty()
     {
-        service.delete_model(caller, model.id).await?;
+        call.models().delete(model.id).await?;
     }
     ok(view)
 }
@@ -117,12 +116,12 @@ fn is_made_for_a_job(model: &Model) -> bool {
 
 pub async fn cancel(call: Call) -> Result<Response> {
     let id = call.job().await?.id;
-    steered(&call, call.service.cancel_job(&call.caller, id).await)
+    steered(&call, call.jobs().cancel(id).await)
 }
 
 pub async fn pause(call: Call) -> Result<Response> {
     let id = call.job().await?.id;
-    steered(&call, call.service.pause_job(&call.caller, id).await)
+    steered(&call, call.jobs().pause(id).await)
 }
 
 /// Stopping a job that has ended is a 404 up to 5.3, and no error after that.
@@ -148,9 +147,9 @@ pub async fn resume(mut call: Call) -> Result<Response> {
     let job = once_stopped(&call).await?;
     let mut spec = given(call.json::<Resume>().await?.specs);
     if let (None, Dialect::User, Some(subject), Some(action)) = (&spec, call.dialect, job.subject, &job.action) {
-        spec = call.service.saved_spec(&call.caller, subject, action).await?;
+        spec = call.specs().saved(subject, action).await?;
     }
-    let job = call.service.resume_job(&call.caller, job.id, spec).await?;
+    let job = call.jobs().resume(job.id, spec).await?;
     steered(&call, Ok(job))
 }
 
@@ -162,8 +161,8 @@ pub async fn retry(call: Call) -> Result<Response> {
             job.status.state.name()
         )));
     }
-    let mut request = call.service.request_like(&call.caller, &job).await?;
+    let mut request = call.jobs().request_like(&job).await?;
     request.name = Some(format!("{} Retry", job.name));
-    let copy = call.service.submit(&call.caller, request, None).await?;
+    let copy = call.submissions().submit(request, None).await?;
     if call.dialect == Dialect::V2 { created(JobView::whole(&call, copy).await?) } else { created(copy.id) }
 }

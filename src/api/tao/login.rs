@@ -49,7 +49,7 @@ pub async fn with_key_in_body(service: Arc<Service>, request: Request) -> Result
     match parse(&read_object(request.into_body()).await?)? {
         // The field's name is all that tells a 6.x client from a 5.5 one, and they expect different specs.
         Login { ngc_key: Some(key), .. } => {
-            ok(identity(&service, &key, from, Some(service.config.tao.releases.v2.clone())).await?)
+            ok(identity(&service, &key, from, Some(service.tao_settings().releases.v2.clone())).await?)
         }
         Login { ngc_api_key: Some(key), .. } => created(identity(&service, &key, from, None).await?),
         _ => Err(invalid("send your key as `ngc_api_key` or `ngc_key`")),

@@ -98,7 +98,7 @@ pub struct ModelView {
 
 impl ModelView {
     pub fn new(call: &Call, model: &Model) -> Self {
-        let network = call.service.network_of_model(model).ok();
+        let network = call.networks().of_model(model).ok();
         let labels = &model.about.labels;
         let key = if call.caller.user.id == model.owner { model.encryption_key.expose() } else { HIDDEN };
         let pretrained_in = |dialects: &[Dialect]| dialects.contains(&call.dialect).then(|| model.pretrained.clone());
@@ -148,18 +148,15 @@ impl ModelView {
     pub async fn with_jobs(call: &Call, model: &Model) -> Result<Self> {
         let reports = job_view::reports_of(call, Subject::Model(model.id)).await?;
         let mut view = Self::new(call, model).with_reports(call, &reports);
-        let Ok(network) = call.service.network_of_model(model) else { return Ok(view) };
-        let metric = model.metric.clone();
-        let epochs = call.service.blocking(move |service| {
-            let mut epochs = Vec::new();
-            for JobReport { job, progress, .. } in reports {
-                let Some(latest) = progress.and_then(|progress| progress.epoch) else { continue };
-                let best = service.best_epoch(&job, metric.as_deref(), &network).map_or(latest, i64::from);
-                epochs.extend([(format!("best_model_{}", job.id), best), (format!("latest_model_{}", job.id), latest)]);
-            }
-            Ok(epochs)
-        });
-        view.checkpoint_epoch_number.extend(epochs.await?);
+        let Ok(network) = call.networks().of_model(model) else { return Ok(view) };
+        let (jobs, latest): (Vec<_>, Vec<_>) =
+            reports.into_iter().filter_map(|report| Some((report.job, report.progress?.epoch?))).unzip();
+        let best = call.outputs().best_epochs(jobs.clone(), model.metric.clone(), network).await?;
+        for ((job, latest), best) in jobs.iter().zip(latest).zip(best) {
+            let best = best.map_or(latest, i64::from);
+            view.checkpoint_epoch_number
+                .extend([(format!("best_model_{}", job.id), best), (format!("latest_model_{}", job.id), latest)]);
+        }
         Ok(view)
     }
 

@@ -136,7 +136,7 @@ fn chosen_epochs(numbers: BTreeMap<String, i64>) -> service::Result<BTreeMap<Job
 /// Up to 5.3 the pretrained models are in this list too.
 pub async fn list(call: Call) -> Result<Response> {
     let mut models = if call.dialect < Dialect::Orgs { base_models::built_in(&call) } else { Vec::new() };
-    models.extend(call.service.models(&call.caller).await?);
+    models.extend(call.models().list().await?);
     let views: Vec<_> = models.iter().map(|model| ModelView::new(&call, model)).collect();
     listing::reply(&call, "experiments", &views)
 }
@@ -150,22 +150,22 @@ pub async fn create(mut call: Call) -> Result<Response> {
     };
     fields.about.name.get_or_insert_with(|| name.to_owned());
     fields.about.description.get_or_insert_with(|| description.to_owned());
-    let model = call.service.create_model(&call.caller, new, |model| fields.apply(model)).await?;
+    let model = call.models().create(new, |model| fields.apply(model)).await?;
     created(ModelView::new(&call, &model).with_reports(&call, &[]))
 }
 
 pub async fn show(call: Call) -> Result<Response> {
-    let model = call.service.model(&call.caller, call.id("model")?).await?;
+    let model = call.models().get(call.id("model")?).await?;
     ok(ModelView::with_jobs(&call, &model).await?)
 }
 
 pub async fn update(mut call: Call) -> Result<Response> {
     let fields: ModelFields = call.json().await?;
-    let model = call.service.update_model(&call.caller, call.id("model")?, |model| fields.apply(model)).await?;
+    let model = call.models().update(call.id("model")?, |model| fields.apply(model)).await?;
     ok(ModelView::with_jobs(&call, &model).await?)
 }
 
 pub async fn delete(call: Call) -> Result<Response> {
-    let model = call.service.delete_model(&call.caller, call.id("model")?).await?;
+    let model = call.models().delete(call.id("model")?).await?;
     ok(ModelView::new(&call, &model).with_reports(&call, &[]))
 }

@@ -58,13 +58,15 @@ impl Placement {
 
 impl Backend {
     fn pool(&self, call: &Call) -> Result<Option<String>> {
-        let pools = &call.service.pools;
-        let named = [&self.partition, &self.cluster_name].into_iter().flatten().find(|name| pools.contains_key(*name));
+        let pools = call.pools().executors();
+        let named = [&self.partition, &self.cluster_name]
+            .into_iter()
+            .flatten()
+            .find(|name| pools.iter().any(|(pool, _)| pool == name));
         if named.is_some() || self.backend_type.as_deref() != Some("slurm") {
             return Ok(named.cloned());
         }
-        let mut candidates = call.service.pool_for(None).into_iter().chain(pools.values());
-        let slurm = candidates.find(|pool| pool.config.backend.name() == "slurm").map(|pool| Some(pool.name.clone()));
+        let slurm = pools.iter().find(|(_, executor)| *executor == "slurm").map(|(name, _)| Some((*name).to_owned()));
         slurm
             .ok_or_else(|| invalid("`backend_details` asks for slurm, but this server has no Slurm pool; leave it out"))
     }
@@ -85,10 +87,10 @@ pub struct GpuType {
 /// A map by id in version 1. The 6.26.3 command line can print only a list.
 pub async fn gpu_types(call: Call) -> Result<Response> {
     if call.segment("workspace").is_some() {
-        call.service.workspace(&call.caller, call.id("workspace")?).await?;
+        call.workspaces().get(call.id("workspace")?).await?;
     }
     let mut types = Vec::new();
-    for pool in call.service.pool_statuses(&call.caller).await? {
+    for pool in call.pools().list().await? {
         for (kind, gpu_count) in pool.gpu_types {
             // A GPU of no known type cannot be asked for by it.
             let id = if kind == "gpu" { pool.name.clone() } else { format!("{}/{kind}", pool.name) };

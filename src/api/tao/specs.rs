@@ -18,7 +18,7 @@ fn action(call: &Call) -> &str {
 }
 
 pub async fn schema(call: Call) -> Result<Response> {
-    ok(call.service.schema(&call.caller, call.subject()?, action(&call)).await?)
+    ok(call.specs().schema(call.subject()?, action(&call)).await?)
 }
 
 /// From 5.2, with no model.
@@ -27,14 +27,14 @@ pub async fn schema_of_network(call: Call) -> Result<Response> {
 }
 
 async fn network_schema(call: &Call, name: &str, action: &str) -> Result<Response> {
-    let catalog = &call.service.catalog;
+    let catalog = call.networks().catalog();
     let network = catalog.network(&call.release_with(name), name);
     let network =
         network.or_else(|unknown| catalog.dataset_type(call.release(), name).or(Err(unknown))).map_err(invalid)?;
     let action = network.action(action).map_err(Error::NotFound)?;
     let datasets: Vec<_> =
         call.values("train_datasets").map(|id| parse_id("train_datasets", id)).collect::<Result<_>>()?;
-    ok(action.schema(&call.service.visible_classes(&call.caller, &datasets).await?))
+    ok(action.schema(&call.specs().visible_classes(&datasets).await?))
 }
 
 /// Version 2.
@@ -42,18 +42,18 @@ pub async fn schema_by_query(call: Call) -> Result<Response> {
     let action = call.value("action").unwrap_or("train");
     let subject = match (call.value("base_experiment_id"), call.value("job_id"), call.value("network_arch")) {
         (Some(id), ..) => {
-            let base = call.service.model(&call.caller, parse_id("base_experiment_id", id)?).await?;
+            let base = call.models().get(parse_id("base_experiment_id", id)?).await?;
             return network_schema(&call, &base.network, action).await;
         }
         (None, Some(id), _) => subject_of_job(&call, parse_id("job_id", id)?).await?,
         (None, None, Some(network)) => return network_schema(&call, network, action).await,
         (None, None, None) => return Err(invalid("the query needs `network_arch`, `base_experiment_id` or `job_id`")),
     };
-    ok(call.service.schema(&call.caller, subject, action).await?)
+    ok(call.specs().schema(subject, action).await?)
 }
 
 async fn subject_of_job(call: &Call, id: JobId) -> Result<Subject> {
-    match call.service.job(&call.caller, id).await {
+    match call.jobs().get(id).await {
         // The 6.26.3 command line sends a dataset's id here.
         Err(Error::NotFound(_)) => Ok(Subject::Dataset(DatasetId(id.0))),
         job => job?.subject.ok_or_else(|| invalid("`job_id`: the job is a command, which has no spec")),
@@ -61,22 +61,22 @@ async fn subject_of_job(call: &Call, id: JobId) -> Result<Subject> {
 }
 
 pub async fn show(call: Call) -> Result<Response> {
-    let spec = call.service.saved_spec(&call.caller, call.subject()?, action(&call)).await?;
+    let spec = call.specs().saved(call.subject()?, action(&call)).await?;
     ok(spec.ok_or_else(|| Refusal(StatusCode::NOT_FOUND, "Spec not found".to_owned()))?)
 }
 
 pub async fn save(mut call: Call) -> Result<Response> {
     let spec: Value = call.json().await?;
-    call.service.save_spec(&call.caller, call.subject()?, action(&call), &spec).await?;
+    call.specs().save(call.subject()?, action(&call), &spec).await?;
     created(spec)
 }
 
 /// TAO replaces a model's spec, but merges into a dataset's.
 pub async fn update(mut call: Call) -> Result<Response> {
     let (subject, sent): (_, Value) = (call.subject()?, call.json().await?);
-    let saved = call.service.saved_spec(&call.caller, subject, action(&call)).await?;
+    let saved = call.specs().saved(subject, action(&call)).await?;
     let mut spec = saved.filter(|_| matches!(subject, Subject::Dataset(_))).unwrap_or_else(|| json!({}));
     spec_path::merge(&mut spec, &sent);
-    call.service.save_spec(&call.caller, subject, action(&call), &spec).await?;
+    call.specs().save(subject, action(&call), &spec).await?;
     ok(spec)
 }

@@ -34,7 +34,7 @@ pub fn given(spec: Option<Value>) -> Option<Value> {
 /// TAO answers an unknown parent with 404.
 async fn parent(call: &Call, id: Option<JobId>) -> Result<Option<Job>> {
     match id {
-        Some(id) => Ok(Some(call.service.job(&call.caller, id).await?)),
+        Some(id) => Ok(Some(call.jobs().get(id).await?)),
         None => Ok(None),
     }
 }
@@ -60,9 +60,8 @@ pub struct NewChain {
 /// Up to 5.2. All of the jobs are queued, or none.
 pub async fn chain(mut call: Call) -> Result<Response> {
     let subject = call.subject()?;
-    let network = call.service.network_of_subject(&call.caller, subject).await?;
+    let network = call.specs().network_of_subject(subject).await?;
     let new: NewChain = call.json().await?;
-    let Call { service, caller, .. } = &call;
     if !(1..=MAX_CHAIN).contains(&new.actions.len()) {
         return Err(invalid(format!(
             "`actions` must name from 1 to {MAX_CHAIN} of: {}",
@@ -77,21 +76,21 @@ pub async fn chain(mut call: Call) -> Result<Response> {
         let action = network.action(name).map_err(invalid)?;
         let spec = match &inline {
             Some(spec) if drafts.is_empty() => Some(spec.clone()),
-            _ => service.saved_spec(caller, subject, name).await?,
+            _ => call.specs().saved(subject, name).await?,
         };
         let mut request = action_request(subject, name, spec);
         let follows = action.follows();
         request.after =
             earlier.iter().rev().find(|(action, _)| follows.contains(action)).map(|(_, id)| *id).or(new.job);
         new.placement.apply(&call, &mut request)?;
-        let draft = service.draft(caller, request, &drafts).await?;
+        let draft = call.submissions().draft(request, &drafts).await?;
         earlier.push((&action.name, draft.job.id));
         drafts.push(draft);
     }
     if let Some(spec) = &inline {
-        service.save_spec(caller, subject, &new.actions[0], spec).await?;
+        call.specs().save(subject, &new.actions[0], spec).await?;
     }
-    created(service.submit_drafts(drafts).await?.iter().map(|job| job.id).collect::<Vec<_>>())
+    created(call.submissions().submit_drafts(drafts).await?.iter().map(|job| job.id).collect::<Vec<_>>())
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -118,14 +117,14 @@ impl NewJob {
             ..action_request(subject, &self.action, given(self.specs))
         };
         self.placement.apply(call, &mut request)?;
-        Ok(call.service.submit(&call.caller, request, None).await?)
+        Ok(call.submissions().submit(request, None).await?)
     }
 }
 
 /// From 5.3 to 6.25.10.
 pub async fn single(mut call: Call) -> Result<Response> {
     let subject = call.subject()?;
-    call.service.network_of_subject(&call.caller, subject).await?;
+    call.specs().network_of_subject(subject).await?;
     let new: NewJob = call.json().await?;
     parent(&call, new.parent_job_id).await?;
     created(new.submit(&call, subject).await?.id)
@@ -170,7 +169,7 @@ pub async fn flat(mut call: Call) -> Result<Response> {
             let model = model_for_job(&call, parse(&body)?, &new.uris, parent).await?;
             let submitted = new.job.submit(&call, Subject::Model(model.id)).await;
             if submitted.is_err() {
-                call.service.delete_model(&call.caller, model.id).await.ok();
+                call.models().delete(model.id).await.ok();
             }
             submitted?
         }
@@ -179,9 +178,8 @@ pub async fn flat(mut call: Call) -> Result<Response> {
 }
 
 async fn model_for_job(call: &Call, mut fields: ModelFields, uris: &DatasetUris, parent: Option<Job>) -> Result<Model> {
-    let Call { service, caller, .. } = call;
     let parent = match parent.and_then(|job| job.model()) {
-        Some(model) => Some(service.model(caller, model).await?),
+        Some(model) => Some(call.models().get(model).await?),
         None => None,
     };
     let parent = parent.filter(|parent| fields.network_arch.as_ref().is_none_or(|network| *network == parent.network));
@@ -191,8 +189,11 @@ async fn model_for_job(call: &Call, mut fields: ModelFields, uris: &DatasetUris,
         fields.workspace = fields.workspace.or(parent.workspace);
     }
     let new = fields.new_model(call)?;
-    let network =
-        service.catalog.network(new.release.as_deref().unwrap_or(call.release()), &new.network).map_err(invalid)?;
+    let network = call
+        .networks()
+        .catalog()
+        .network(new.release.as_deref().unwrap_or(call.release()), &new.network)
+        .map_err(invalid)?;
     let named = uris.for_model(call, &network, fields.workspace).await?;
     let edit = |model: &mut Model| {
         if let Some(parent) = parent {
@@ -209,5 +210,5 @@ async fn model_for_job(call: &Call, mut fields: ModelFields, uris: &DatasetUris,
         model.about.labels.insert(MADE_FOR_A_JOB.to_owned(), true.into());
         fields.apply(model)
     };
-    Ok(service.create_model(caller, new, edit).await?)
+    Ok(call.models().create(new, edit).await?)
 }

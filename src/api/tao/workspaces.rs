@@ -114,7 +114,7 @@ fn cloud_type(workspace: &Workspace) -> CloudType {
 }
 
 pub async fn list(call: Call) -> Result<Response> {
-    let workspaces = call.service.workspaces(&call.caller).await?;
+    let workspaces = call.workspaces().list().await?;
     listing::reply(
         &call,
         "workspaces",
@@ -131,15 +131,15 @@ pub async fn create(mut call: Call) -> Result<Response> {
     fields.about.apply(&mut about);
     store_labels(&mut about, json!({"cloud_type": cloud}));
     let bucket = fields.cloud_specific_details.unwrap_or_default().bucket(cloud)?;
-    created(WorkspaceView::new(&call, &call.service.create_workspace(&call.caller, about, bucket).await?))
+    created(WorkspaceView::new(&call, &call.workspaces().create(about, bucket).await?))
 }
 
 pub async fn show(call: Call) -> Result<Response> {
-    ok(WorkspaceView::new(&call, &call.service.workspace(&call.caller, call.id("workspace")?).await?))
+    ok(WorkspaceView::new(&call, &call.workspaces().get(call.id("workspace")?).await?))
 }
 
 pub async fn update(mut call: Call) -> Result<Response> {
-    let before = call.service.workspace(&call.caller, call.id("workspace")?).await?;
+    let before = call.workspaces().get(call.id("workspace")?).await?;
     let fields: WorkspaceFields = call.json().await?;
     let cloud = fields.cloud_type.unwrap_or_else(|| cloud_type(&before));
     let details = fields.cloud_specific_details.or_else(|| (cloud != cloud_type(&before)).then(Details::default));
@@ -148,9 +148,9 @@ pub async fn update(mut call: Call) -> Result<Response> {
         fields.about.apply(about);
         store_labels(about, json!({"cloud_type": cloud}));
     };
-    ok(WorkspaceView::new(&call, &call.service.update_workspace(&call.caller, before.id, bucket, edit).await?))
+    ok(WorkspaceView::new(&call, &call.workspaces().update(before.id, bucket, edit).await?))
 }
 
 pub async fn delete(call: Call) -> Result<Response> {
-    say(format!("deleted workspace {}", call.service.delete_workspace(&call.caller, call.id("workspace")?).await?.id))
+    say(format!("deleted workspace {}", call.workspaces().delete(call.id("workspace")?).await?.id))
 }

@@ -11,11 +11,12 @@ use super::serve::SiteArgs;
 use crate::{
     config::{Backend, PoolConfig},
     domain::{
+        cause,
         ids::InstallationId,
         resources::{Capacity, Resources},
     },
+    engine::Pool,
     executor::{Executor, slurm},
-    service::Pool,
     storage::Layout,
 };
 
@@ -194,7 +195,11 @@ impl Doctor<'_> {
         if settings.runtime == slurm::Runtime::Apptainer && self.args.image.is_none() {
             match outcome.said("runtime") {
                 versions if versions.len() == probe.nodes() => pass("runtime", versions[0]),
-                _ => self.fail("runtime", "a node has neither apptainer nor singularity", remedy("program-not-found")),
+                _ => self.fail(
+                    "runtime",
+                    "a node has neither apptainer nor singularity",
+                    remedy(cause::PROGRAM_NOT_FOUND),
+                ),
             }
         }
         if probe.nodes() == 1 {
@@ -264,17 +269,19 @@ impl Doctor<'_> {
 
 fn remedy(cause: &str) -> &'static str {
     match cause {
-        "program-not-found" => {
+        cause::PROGRAM_NOT_FOUND => {
             "install the runtime, or on Slurm load it with `setup = [\"module load apptainer\"]`; \
              `runtime = \"process\"` does without images"
         }
-        "image-pull" => "check the image's name and that the node reaches its registry, or give the path of a SIF file",
-        "staging-failed" => "set `scratch` to a folder that this user can write to on every node, or leave it out",
+        cause::IMAGE_PULL => {
+            "check the image's name and that the node reaches its registry, or give the path of a SIF file"
+        }
+        cause::STAGING_FAILED => "set `scratch` to a folder that this user can write to on every node, or leave it out",
         "mpi" => {
             "only TensorFlow networks on several nodes need this; set `mpi` to a PMIx plugin from `srun --mpi=list`, \
              and name the nodes' common interface in `env.OMPI_MCA_btl_tcp_if_include`"
         }
-        "launch-rejected" | "lost" => {
+        cause::LAUNCH_REJECTED | cause::LOST => {
             "check the pool's `setup`, `sbatch_args` and `srun_args`, and that every node mounts the data folder at \
              the same path"
         }

@@ -38,6 +38,7 @@ use self::{
 use super::{Executor, Observation, Site, StartError, Unreachable};
 use crate::{
     domain::{
+        cause,
         failure::Finding,
         ids::{AttemptId, InstallationId},
         launch::{AttemptRef, Description, Launch, Surroundings},
@@ -197,8 +198,9 @@ impl Executor for Kubernetes {
         if records.launched || records.halt.is_some() || records.ending.is_some() {
             return Ok(());
         }
-        let manifests =
-            self.manifests(launch).map_err(|reason| StartError::Rejected(Finding::new("launch-rejected", reason)))?;
+        let manifests = self
+            .manifests(launch)
+            .map_err(|reason| StartError::Rejected(Finding::new(cause::LAUNCH_REJECTED, reason)))?;
         let claim = match records.claim {
             Some(claim) => claim,
             None => {
@@ -341,7 +343,7 @@ fn merge_output(attempt: &AttemptRef, finish: bool) -> io::Result<()> {
 fn start_error(error: client::Error) -> StartError {
     match error {
         client::Error::Answer { code: 400 | 403 | 404 | 413 | 422, message } if !waiting::is_quota_full(&message) => {
-            StartError::Rejected(Finding::new("launch-rejected", message))
+            StartError::Rejected(Finding::new(cause::LAUNCH_REJECTED, message))
         }
         error => StartError::Unreachable(error.into()),
     }

@@ -10,7 +10,7 @@ use super::{
     waiting,
 };
 use crate::{
-    domain::{failure::Finding, launch::Ending, time::Timestamp},
+    domain::{cause, failure::Finding, launch::Ending, time::Timestamp},
     executor::Observation,
 };
 
@@ -80,7 +80,7 @@ impl Evidence<'_> {
             let from_outside = ends
                 .iter()
                 .filter_map(|end| end.finding.as_ref())
-                .find(|it| matches!(&*it.cause, "evicted" | "time-limit"));
+                .find(|it| matches!(&*it.cause, cause::EVICTED | cause::TIME_LIMIT));
             let (exit_code, finding) = (culprit.exit_code, from_outside.or(culprit.finding.as_ref()).cloned());
             if ends.len() == nodes.len() {
                 return ended(exit_code, finding);
@@ -158,11 +158,11 @@ impl Evidence<'_> {
         let finding = if interruption.is_some() {
             interruption.clone()
         } else if out_of_memory {
-            Some(Finding::new("host-oom", format!("pod {name} was OOMKilled")))
+            Some(Finding::new(cause::HOST_OOM, format!("pod {name} was OOMKilled")))
         } else if record.began.is_none() && exit_code != Some(0) {
             Some(waiting::failure_to_start(pod))
         } else if exit_code.is_none() {
-            Some(Finding::new("lost", format!("Kubernetes lost track of the container of pod {name}")))
+            Some(Finding::new(cause::LOST, format!("Kubernetes lost track of the container of pod {name}")))
         } else {
             missing_program(record)
         };
@@ -178,17 +178,17 @@ impl Evidence<'_> {
         let (name, status) = (&pod.metadata.name, &pod.status);
         let report = |cause, reason, message| Some(Finding::new(cause, format!("pod {name}: {reason}: {message}")));
         if let Some(condition) = pod.condition("DisruptionTarget", "True") {
-            return report("evicted", &condition.reason, &condition.message);
+            return report(cause::EVICTED, &condition.reason, &condition.message);
         }
         // The container's end can be reported before the reason for it.
         let age = finished_at.zip(status.start_time).map(|(end, start)| end.since(start).as_secs());
         let overdue = age.zip(pod.spec.active_deadline_seconds).is_some_and(|(age, deadline)| age >= deadline);
         if overdue || status.reason == "DeadlineExceeded" {
-            return Some(Finding::new("time-limit", format!("pod {name} reached its time limit")));
+            return Some(Finding::new(cause::TIME_LIMIT, format!("pod {name} reached its time limit")));
         }
         if !status.reason.is_empty() {
             // Node pressure, shutdown, or a kubelet that would not admit what the scheduler placed.
-            return report("evicted", &status.reason, &status.message);
+            return report(cause::EVICTED, &status.reason, &status.message);
         }
         pod.metadata.deletion_timestamp.map(|_| self.removal())
     }
@@ -196,24 +196,24 @@ impl Evidence<'_> {
     /// Why a pod was taken away.
     fn removal(&self) -> Finding {
         let Some(job) = self.job.filter(|job| job.metadata.deletion_timestamp.is_none()) else {
-            return Finding::new("lost", "the Kubernetes Job was deleted from outside");
+            return Finding::new(cause::LOST, "the Kubernetes Job was deleted from outside");
         };
         match job.failure() {
             Some(failure) if failure.reason == "PodFailurePolicy" => {
-                Finding::new("evicted", format!("Kubernetes evicted or preempted a pod: {}", failure.message))
+                Finding::new(cause::EVICTED, format!("Kubernetes evicted or preempted a pod: {}", failure.message))
             }
             // A pod that vanishes without failing its Job went in a suspension that has been lifted since.
             None if job.spec.suspend || self.pods.iter().all(|pod| pod.metadata.deletion_timestamp.is_none()) => {
-                Finding::new("evicted", "the Kubernetes Job was suspended while it ran, as when Kueue preempts it")
+                Finding::new(cause::EVICTED, "the Kubernetes Job was suspended while it ran, as when Kueue preempts it")
             }
-            _ => Finding::new("lost", "a pod of the job was deleted from outside"),
+            _ => Finding::new(cause::LOST, "a pod of the job was deleted from outside"),
         }
     }
 }
 
 fn missing_program(record: &NodeRecord) -> Option<Finding> {
     let name = record.missing_program.as_ref()?;
-    Some(Finding::new("program-not-found", format!("the image has no program named `{name}`")))
+    Some(Finding::new(cause::PROGRAM_NOT_FOUND, format!("the image has no program named `{name}`")))
 }
 
 #[cfg(test)]

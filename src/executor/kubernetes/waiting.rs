@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::objects::{Container, Event, Job, Pod, StateDetails};
 use crate::{
-    domain::{failure::Finding, time::Timestamp},
+    domain::{cause, failure::Finding, time::Timestamp},
     executor::Observation,
 };
 
@@ -39,7 +39,7 @@ pub fn of_job(job: &Job, events: &[Event]) -> Result<Observation, Finding> {
     };
     let refused = ["is forbidden", "is invalid", "denied the request"].iter().any(|sign| message.contains(sign));
     if refused && !is_quota_full(message) {
-        return Err(Finding::new("launch-rejected", message));
+        return Err(Finding::new(cause::LAUNCH_REJECTED, message));
     }
     Ok(Observation::Pending(format!("Kubernetes cannot create the pod yet: {message}")))
 }
@@ -63,7 +63,7 @@ pub fn of_pod(pod: &Pod, events: &[Event], now: Timestamp) -> Result<Observation
     for (container, StateDetails { reason, message, .. }) in containers(pod, |it| it.state.waiting.as_ref()) {
         match reason.as_str() {
             "ErrImageNeverPull" | "InvalidImageName" => {
-                return Err(Finding::new("image-pull", format!("{reason}: {message}")));
+                return Err(Finding::new(cause::IMAGE_PULL, format!("{reason}: {message}")));
             }
             "ErrImagePull" | "ImagePullBackOff" => {
                 // During the back-off, an older kubelet keeps the registry's answer only in an event.
@@ -75,13 +75,13 @@ pub fn of_pod(pod: &Pod, events: &[Event], now: Timestamp) -> Result<Observation
                 if may_pass && !overdue(failure) {
                     return Ok(Observation::Preparing(format!("pulling the image again after: {message}")));
                 }
-                return Err(Finding::new("image-pull", format!("{reason}: {message}")));
+                return Err(Finding::new(cause::IMAGE_PULL, format!("{reason}: {message}")));
             }
             "CreateContainerConfigError" | "CreateContainerError" | "RunContainerError" => {
                 // A kubelet under load reports its own slowness this way, and tries again.
                 let may_pass = ["timed out", "deadline exceeded", "is reserved"].iter().any(|it| message.contains(it));
                 if !may_pass || overdue(event(&["Failed"])) {
-                    return Err(Finding::new("launch-rejected", format!("{reason}: {message}")));
+                    return Err(Finding::new(cause::LAUNCH_REJECTED, format!("{reason}: {message}")));
                 }
             }
             _ => {}
@@ -91,7 +91,7 @@ pub fn of_pod(pod: &Pod, events: &[Event], now: Timestamp) -> Result<Observation
         Some(pull) if pull.reason.starts_with("Pull") => Ok(Observation::Preparing(pull.message.clone())),
         // Still being reported, and so not a fault that has passed.
         Some(fault) if fault.last_timestamp.zip(fault.first_timestamp).is_some_and(|(a, b)| a.since(b) > PATIENCE) => {
-            Err(Finding::new("launch-rejected", &fault.message))
+            Err(Finding::new(cause::LAUNCH_REJECTED, &fault.message))
         }
         Some(fault) => Ok(Observation::Preparing(fault.message.clone())),
         None => Ok(Observation::Preparing(format!("starting the container on node {node}"))),
@@ -102,13 +102,16 @@ pub fn of_pod(pod: &Pod, events: &[Event], now: Timestamp) -> Result<Observation
 pub fn failure_to_start(pod: &Pod) -> Finding {
     let failure = containers(pod, |it| it.state.terminated.as_ref()).find(|(_, state)| state.exit_code != 0);
     let Some((container, StateDetails { reason, message, exit_code, .. })) = failure else {
-        return Finding::new("launch-rejected", format!("pod {} ended before its program began", pod.metadata.name));
+        return Finding::new(
+            cause::LAUNCH_REJECTED,
+            format!("pod {} ended before its program began", pod.metadata.name),
+        );
     };
     if reason == "StartError" && message.contains("\"/bin/sh\"") {
-        return Finding::new("program-not-found", format!("the image needs a /bin/sh: {message}"));
+        return Finding::new(cause::PROGRAM_NOT_FOUND, format!("the image needs a /bin/sh: {message}"));
     }
     let (name, message) = (&container.name, message.trim());
-    Finding::new("launch-rejected", format!("container `{name}` ended with {reason} ({exit_code}): {message}"))
+    Finding::new(cause::LAUNCH_REJECTED, format!("container `{name}` ended with {reason} ({exit_code}): {message}"))
 }
 
 fn containers(

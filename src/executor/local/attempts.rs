@@ -9,6 +9,7 @@ use rustix::process::Signal;
 
 use crate::{
     domain::{
+        cause,
         failure::Finding,
         launch::{AttemptRef, Ending},
         time::Timestamp,
@@ -75,7 +76,7 @@ fn ending_without_supervisor(records: &Records, supervisor: Option<&Identity>) -
         }
         Some(_) => Some("the machine restarted while the job ran"),
     };
-    let finding = evidence.map(|evidence| Finding::new("lost", evidence));
+    let finding = evidence.map(|evidence| Finding::new(cause::LOST, evidence));
     Ok(Ending { exit_code: None, finding, started_at: records.phase()?.started_at, ended_at: Timestamp::now() })
 }
 

@@ -24,6 +24,7 @@ use super::{
 };
 use crate::{
     domain::{
+        cause,
         failure::Finding,
         ids::AttemptId,
         launch::{AttemptRef, Description, Launch, Surroundings},
@@ -204,7 +205,7 @@ impl Executor for Local {
             return Ok(());
         }
         locked(&self.live).remove(&launch.attempt.id);
-        Err(StartError::Rejected(Finding::new("launch-rejected", format!("cannot start a supervisor: {reason}"))))
+        Err(StartError::Rejected(Finding::new(cause::LAUNCH_REJECTED, format!("cannot start a supervisor: {reason}"))))
     }
 
     async fn observe(&self, attempts: &[AttemptRef]) -> Result<Vec<Observation>, Unreachable> {

@@ -35,6 +35,7 @@ use self::{
 use super::{Executor, Observation, Site, StartError, Unreachable};
 use crate::{
     domain::{
+        cause,
         failure::Finding,
         ids::AttemptId,
         launch::{AttemptRef, Description, Launch, Surroundings},
@@ -261,7 +262,7 @@ impl Executor for Slurm {
             return Ok(());
         }
         let Err(why) = self.submit(launch).await.map_err(StartError::Unreachable)? else { return Ok(()) };
-        let finding = Finding::new("slurm-rejected", why);
+        let finding = Finding::new(cause::SLURM_REJECTED, why);
         let refusal = in_folder(attempt, move |folder| match folder.bar()? {
             Claim::Nobody => folder.note_finding(&finding).map(|()| Some(finding)),
             Claim::Job(_) => Ok(None),

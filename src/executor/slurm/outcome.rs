@@ -5,7 +5,7 @@ use super::{
     queue::{SlurmId, SlurmJob},
 };
 use crate::{
-    domain::{failure::Finding, launch::Ending, time::Timestamp},
+    domain::{cause, failure::Finding, launch::Ending, time::Timestamp},
     executor::Observation,
 };
 
@@ -14,7 +14,11 @@ const CAUSES: &[(&str, &[&str], &[&str])] = &[
     ("slurm-node-fail", &["NODE_FAIL", "BOOT_FAIL"], &["Node failure on", "DUE TO NODE FAILURE"]),
     ("slurm-preempted", &["PREEMPTED"], &["DUE TO PREEMPTION", "DUE TO JOB REQUEUE"]),
     ("slurm-time-limit", &["TIMEOUT", "DEADLINE"], &["DUE TO TIME LIMIT"]),
-    ("host-oom", &["OUT_OF_MEMORY"], &["oom-kill event", "oom_kill event", "Out Of Memory", "Exceeded job memory"]),
+    (
+        cause::HOST_OOM,
+        &["OUT_OF_MEMORY"],
+        &["oom-kill event", "oom_kill event", "Out Of Memory", "Exceeded job memory"],
+    ),
 ];
 
 /// `None` once Slurm has had the attempt and holds nothing of it any more.
@@ -76,12 +80,12 @@ fn finding(records: &Records, job: Option<&SlurmJob>, output: &str) -> Option<Fi
     }
     let never_ran = !matches!(records.claim, Some(Claim::Job(_)));
     Some(if state == "CANCELLED" || records.exit.is_some() || line_with(&["CANCELLED AT"]).is_some() {
-        Finding::new("slurm-canceled", format!("{name} was canceled in Slurm, not through this service"))
+        Finding::new(cause::SLURM_CANCELED, format!("{name} was canceled in Slurm, not through this service"))
     } else if never_ran && job.is_some() {
         let said = output.lines().last().unwrap_or("is the data folder writable at the same path on every node?");
-        Finding::new("launch-rejected", format!("{}, but its script never ran: {said}", report()))
+        Finding::new(cause::LAUNCH_REJECTED, format!("{}, but its script never ran: {said}", report()))
     } else {
-        Finding::new("lost", format!("{}, and it left no exit record", report()))
+        Finding::new(cause::LOST, format!("{}, and it left no exit record", report()))
     })
 }
 

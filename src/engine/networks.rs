@@ -1,0 +1,44 @@
+//! Finding a model's, a dataset's or a job's network in the catalogue.
+
+use std::sync::Arc;
+
+use super::{Engine, Error, Result};
+use crate::{
+    catalog::Network,
+    domain::{
+        dataset::{Dataset, PLAIN_FILES},
+        job::ActionTask,
+        model::Model,
+    },
+};
+
+impl Engine {
+    pub fn releases_newest_first(&self) -> Vec<String> {
+        self.catalog.releases().iter().rev().map(ToString::to_string).collect()
+    }
+
+    /// By default as in the newest release that has it.
+    pub fn network(&self, name: &str, release: Option<String>) -> std::result::Result<Arc<Network>, String> {
+        let release = release.or_else(|| self.catalog.newest_release_with(name));
+        let release = release.or_else(|| self.releases_newest_first().into_iter().next());
+        self.catalog.network(&release.unwrap_or_default(), name)
+    }
+
+    pub fn network_of_model(&self, model: &Model) -> Result<Arc<Network>> {
+        self.catalog.network(&model.release, &model.network).map_err(Error::Invalid)
+    }
+
+    pub fn network_of_dataset(&self, dataset: &Dataset) -> Result<Arc<Network>> {
+        if dataset.kind == PLAIN_FILES {
+            return Err(Error::Invalid(format!("a dataset of type {PLAIN_FILES} has no actions")));
+        }
+        self.catalog.dataset_type(&dataset.release, &dataset.kind).map_err(Error::Invalid)
+    }
+
+    pub fn network_of_task(&self, task: &ActionTask) -> std::result::Result<Arc<Network>, String> {
+        match task.target {
+            Some(_) => self.catalog.dataset_type(&task.release, &task.network),
+            None => self.catalog.network(&task.release, &task.network),
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The one way in which a job's status changes: under its lock, with its event and whatever must follow.
+
+use super::Result;
+use crate::{
+    domain::{ids::JobId, job::Job, lifecycle::Input, time::Timestamp, workspace::Workspace},
+    store::Session,
+};
+
+/// What came of an input.
+pub enum Applied {
+    Changed(Job),
+    /// The input was a repeat, or out of date.
+    Unchanged(Job),
+    /// A user asked for what the job's state rules out.
+    Refused(String),
+    Deleted,
+}
+
+impl Applied {
+    pub fn changed(self) -> Option<Job> {
+        if let Self::Changed(job) = self { Some(job) } else { None }
+    }
+}
+
+pub async fn apply(session: &mut Session, id: JobId, input: Input) -> Result<Applied> {
+    apply_if(session, id, input, &|_| true).await
+}
+
+/// Changes nothing unless `is_current` accepts the job as it is under its lock.
+pub async fn apply_if(
+    session: &mut Session,
+    id: JobId,
+    input: Input,
+    is_current: &(dyn Fn(&Job) -> bool + Sync),
+) -> Result<Applied> {
+    let Some(mut job) = session.lock_job(id).await? else { return Ok(Applied::Deleted) };
+    if !is_current(&job) {
+        return Ok(Applied::Unchanged(job));
+    }
+    let mut change = match job.status.apply(input.clone(), Timestamp::now()) {
+        Ok(Some(change)) => change,
+        Ok(None) => return Ok(Applied::Unchanged(job)),
+        Err(why) => return Ok(Applied::Refused(why)),
+    };
+    // Of a search, the best model is sent, and not every trial.
+    if change.has_results_to_send(&input) && job.trial.is_none() && destination(session, &job).await?.is_some() {
+        change = change.after_delivery();
+    }
+    session.change_job(&mut job, change).await?;
+    if job.search.is_some() && matches!(input, Input::Cancel | Input::Pause) {
+        Box::pin(stop_trials(session, id, &input)).await?;
+    }
+    Ok(Applied::Changed(job))
+}
+
+/// Passes a cancel or a pause on to the trials. The search must be locked.
+pub async fn stop_trials(session: &mut Session, search: JobId, input: &Input) -> Result<()> {
+    for (trial, _) in session.trials(search).await?.iter().filter(|(trial, _)| !trial.status.state.has_ended()) {
+        apply(session, trial.id, input.clone()).await?;
+    }
+    Ok(())
+}
+
+/// The model's workspace as it is now, so that one that was broken can be mended and tried again.
+pub async fn destination(session: &mut Session, job: &Job) -> Result<Option<Workspace>> {
+    let Some(model) = job.model() else { return Ok(None) };
+    let Some(id) = session.model(model).await?.and_then(|model| model.workspace) else { return Ok(None) };
+    Ok(session.workspace(id).await?.filter(|workspace| workspace.bucket.is_some()))
+}

@@ -1,0 +1,120 @@
+//! Pretrained weights on disk, and the catalogue's models that stand for them.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+};
+
+use uuid::Uuid;
+
+use super::{Engine, Error, Result, launch::files_in};
+use crate::{
+    catalog::{Pretrained, Weights},
+    domain::{
+        about::About,
+        cause,
+        failure::Finding,
+        ids::{ModelId, UserId},
+        model::{BuiltIn, Model},
+        time::Timestamp,
+    },
+    storage::archive,
+    sys::files::holds_files,
+};
+
+/// Told by name, since a PyTorch checkpoint is itself a zip.
+const ARCHIVES: [&str; 4] = [".zip", ".tar", ".tar.gz", ".tgz"];
+
+fn as_model(release: &str, listed: Pretrained) -> Model {
+    let Pretrained { id, name, network, ngc_path, version, variant, is_backbone } = listed;
+    Model {
+        id: ModelId(id),
+        about: About {
+            description: format!("{name}, {version}"),
+            name,
+            public: true,
+            read_only: true,
+            ..About::default()
+        },
+        built_in: Some(BuiltIn { ngc_path, version, variant, is_backbone }),
+        ..Model::new(UserId(Uuid::nil()), network, release.to_owned(), Timestamp(0))
+    }
+}
+
+impl Engine {
+    /// The catalogue's pretrained models, which every user sees and nobody owns.
+    pub fn built_in_models(&self, release: &str) -> Vec<Model> {
+        self.catalog.pretrained(release).into_iter().map(|listed| as_model(release, listed)).collect()
+    }
+
+    /// Several releases may list one model. This takes `preferred`'s entry, or else the newest.
+    pub fn built_in_model(&self, id: ModelId, preferred: Option<&str>) -> Option<Model> {
+        // Stored models have random ids, so the lists need not be read for them.
+        if id.0.get_version() != Some(uuid::Version::Sha1) {
+            return None;
+        }
+        let mut releases = preferred.map(str::to_owned).into_iter().chain(self.releases_newest_first());
+        releases.find_map(|release| {
+            let listed = self.catalog.pretrained(&release).into_iter().find(|listed| listed.id == id.0)?;
+            Some(as_model(&release, listed))
+        })
+    }
+
+    /// A model's weights as they are on disk. In a dry run they may be yet to come. Blocks.
+    pub fn weights(&self, id: ModelId, release: &str, dry_run: bool) -> std::result::Result<Weights, Finding> {
+        let failed = |why: String| Finding::new(cause::WEIGHTS_FETCH, format!("pretrained model {id}: {why}"));
+        let built_in = self.built_in_model(id, Some(release)).and_then(|model| model.built_in);
+        let mut files = files_in(self.weights_dir(id, built_in.as_ref())).map_err(|error| failed(error.to_string()))?;
+        let variant = built_in.as_ref().and_then(|built_in| built_in.variant.as_deref());
+        if let Some(variant) = variant {
+            let has = |name: &str, word| name.split(|c: char| !c.is_ascii_alphanumeric()).any(|part| part == word);
+            files.names.retain(|name| variant.split(',').all(|word| has(name, word)));
+        }
+        if files.names.is_empty() && !dry_run {
+            let named = variant.map(|variant| format!(" with `{variant}` in its name")).unwrap_or_default();
+            return Err(failed(format!("{} holds no file{named}", files.dir.display())));
+        }
+        Ok(Weights { files, is_backbone: built_in.is_some_and(|built_in| built_in.is_backbone) })
+    }
+
+    pub fn weights_dir(&self, id: ModelId, built_in: Option<&BuiltIn>) -> PathBuf {
+        built_in.map_or_else(
+            || self.layout.uploaded_weights(id),
+            |built_in| self.layout.fetched_weights(&built_in.ngc_path),
+        )
+    }
+
+    pub fn weights_scratch(&self) -> io::Result<PathBuf> {
+        let dir = self.layout.cache().join("arriving-weights");
+        fs::create_dir_all(&dir).map(|()| dir)
+    }
+
+    /// Moves a received file, or what it holds, into `dir`. A first delivery appears whole or not at all. Blocks.
+    pub fn place_weights(&self, received: &Path, name: &str, dir: &Path) -> Result<()> {
+        let staging = received.with_file_name("staging");
+        let file = File::open(received)?;
+        if file.metadata()?.len() == 0 {
+            return Err(Error::Invalid(format!("`{name}` is empty")));
+        }
+        if ARCHIVES.iter().any(|ending| name.ends_with(ending)) && !name.ends_with(".pth.tar") {
+            let limits = &self.config.limits;
+            let limits =
+                archive::Limits { max_bytes: limits.max_unpacked_bytes, max_entries: limits.max_archive_entries };
+            archive::unpack(file, &staging, &limits, &[])?;
+        } else {
+            file.sync_all()?;
+            fs::create_dir(&staging)?;
+            fs::rename(received, staging.join(name))?;
+            File::open(&staging)?.sync_all()?;
+        }
+        if holds_files(dir) {
+            archive::check_merge(&staging, dir)?;
+            return Ok(archive::merge(&staging, dir)?);
+        }
+        let parent = dir.parent().unwrap_or(dir);
+        fs::create_dir_all(parent)?;
+        fs::rename(staging, dir)?;
+        Ok(File::open(parent)?.sync_all()?)
+    }
+}

@@ -1,0 +1,193 @@
+//! Creating, reading, changing and deleting datasets.
+
+mod sourced;
+pub mod summary;
+
+use super::{
+    Datasets, Error, Result, SourceRequest,
+    rules::{check_about, require_deletable, require_owner, scope},
+    sources::pull_anew,
+};
+use crate::{
+    catalog,
+    domain::{
+        about::About,
+        dataset::{Dataset, PLAIN_FILES},
+        ids::DatasetId,
+        job::Subject,
+        source::PullFailure,
+        time::Timestamp,
+        user::Caller,
+    },
+    storage::Folder,
+};
+
+#[derive(Debug)]
+pub struct NewDataset {
+    pub about: About,
+    pub kind: String,
+    /// The type's first format if unset.
+    pub format: Option<String>,
+    /// The newest release with this type and format if unset.
+    pub release: Option<String>,
+}
+
+pub(in crate::service) fn visible(caller: &Caller, id: DatasetId, dataset: Option<Dataset>) -> Result<Dataset> {
+    let may_see = |dataset: &Dataset| dataset.about.public || caller.user.acts_for(dataset.owner);
+    let mut dataset = dataset.filter(may_see).ok_or_else(|| Error::missing("dataset", id))?;
+    if !caller.user.acts_for(dataset.owner) {
+        dataset.about.env.clear();
+        // The details name the source.
+        if let Some(failure) = dataset.pull.as_mut().and_then(|pull| pull.failure.as_mut()) {
+            *failure = PullFailure { message: "its data could not be pulled".to_owned(), ..PullFailure::default() };
+        }
+    }
+    Ok(dataset)
+}
+
+impl Datasets<'_> {
+    pub async fn create(&self, new: NewDataset) -> Result<Dataset> {
+        let dataset = self.blank_dataset(new)?;
+        tokio::fs::create_dir_all(self.engine.layout.dataset(&dataset)).await?;
+        let mut session = self.engine.store.write().await?;
+        session.save_dataset(&dataset).await?;
+        session.commit().await?;
+        Ok(dataset)
+    }
+
+    /// Checked, and not yet stored.
+    pub(in crate::service) fn blank_dataset(&self, new: NewDataset) -> Result<Dataset> {
+        check_about(self.caller, &new.about, false)?;
+        let (release, format) = self.resolve_dataset_type(&new).map_err(Error::Invalid)?;
+        let now = Timestamp::now();
+        Ok(Dataset {
+            id: DatasetId::random(),
+            owner: self.caller.user.id,
+            about: new.about,
+            kind: new.kind,
+            format,
+            release,
+            filled: false,
+            arriving: false,
+            source: None,
+            source_version: None,
+            pull: None,
+            created_at: now,
+            updated_at: now,
+        })
+    }
+
+    /// The release and the format.
+    fn resolve_dataset_type(&self, new: &NewDataset) -> std::result::Result<(String, String), String> {
+        if new.kind == PLAIN_FILES {
+            return Ok((String::new(), "raw".to_owned()));
+        }
+        let releases = new.release.clone().map_or_else(|| self.engine.releases_newest_first(), |release| vec![release]);
+        let (mut unknown_type, mut wrong_format) = (None, None);
+        for release in releases {
+            let (release, formats) = match self.engine.catalog.dataset_type(&release, &new.kind) {
+                Ok(kind) => (kind.release.clone(), kind.formats.clone()),
+                Err(why) => {
+                    unknown_type.get_or_insert(format!("`type`: {why}"));
+                    continue;
+                }
+            };
+            match new.format.as_ref().or(formats.first()) {
+                Some(format) if formats.contains(format) => return Ok((release, format.clone())),
+                _ => wrong_format.get_or_insert(format!(
+                    "`format` of {} must be one of: {}",
+                    new.kind,
+                    formats.join(", ")
+                )),
+            };
+        }
+        Err(wrong_format.or(unknown_type).unwrap_or_default())
+    }
+
+    pub async fn get(&self, id: DatasetId) -> Result<Dataset> {
+        visible(self.caller, id, self.engine.store.read().dataset(id).await?)
+    }
+
+    /// Newest first.
+    pub async fn list(&self) -> Result<Vec<Dataset>> {
+        let datasets = self.engine.store.read().datasets(scope(self.caller)).await?;
+        datasets.into_iter().map(|dataset| visible(self.caller, dataset.id, Some(dataset))).collect()
+    }
+
+    pub async fn folder(&self, id: DatasetId) -> Result<Folder> {
+        let dataset = self.get(id).await?;
+        self.engine
+            .blocking(move |engine| {
+                engine.check_in_place(&dataset).map_err(Error::Conflict)?;
+                Ok(Folder::open(&engine.layout.dataset(&dataset))?)
+            })
+            .await
+    }
+
+    /// The classes of some datasets together, in the order in which they are first named.
+    pub async fn classes(&self, datasets: Vec<Dataset>) -> Result<Vec<String>> {
+        let classes = self.engine.blocking(move |engine| {
+            let mut seen = std::collections::HashSet::new();
+            let readable = datasets.iter().filter(|set| engine.check_in_place(set).is_ok());
+            let named = readable.flat_map(|set| catalog::layout::classes(&engine.layout.dataset(set)));
+            Ok(named.filter(|class| seen.insert(class.clone())).collect())
+        });
+        classes.await
+    }
+
+    /// A new source is pulled, and then replaces the dataset's files.
+    pub async fn update(
+        &self,
+        id: DatasetId,
+        source: Option<SourceRequest>,
+        edit: impl FnOnce(&mut Dataset) -> Result<()> + Send,
+    ) -> Result<Dataset> {
+        require_owner(self.caller, self.get(id).await?.owner, "dataset")?;
+        let source = match source {
+            Some(request) => Some(self.access.sources().resolve(request).await?),
+            None => None,
+        };
+        let mut session = self.engine.store.write().await?;
+        let before = visible(self.caller, id, session.lock_dataset(id).await?)?;
+        let mut dataset = Dataset { updated_at: Timestamp::now(), ..before.clone() };
+        edit(&mut dataset)?;
+        if (&dataset.kind, &dataset.format, &dataset.release) != (&before.kind, &before.format, &before.release) {
+            return Err(Error::Invalid(
+                "a dataset's type, format and release cannot change; create a new dataset".to_owned(),
+            ));
+        }
+        check_about(self.caller, &dataset.about, before.about.public)?;
+        if source.is_some() {
+            return pull_anew(session, &before, Dataset { source, ..dataset }).await;
+        }
+        session.save_dataset(&dataset).await?;
+        session.commit().await?;
+        Ok(dataset)
+    }
+
+    /// Deletes its files unless they are used in place, and its own jobs with their results. Ends its pull.
+    pub async fn delete(&self, id: DatasetId) -> Result<Dataset> {
+        let mut session = self.engine.store.write().await?;
+        let dataset = visible(self.caller, id, session.lock_dataset(id).await?)?;
+        require_owner(self.caller, dataset.owner, "dataset")?;
+        require_deletable(&dataset.about, "dataset")?;
+        let obstacle = if session.dataset_has_uploads(id).await? {
+            Some("data is still arriving in the dataset; wait for that to end")
+        } else if session.dataset_has_models(id).await? {
+            Some("a model uses the dataset; delete that model or take the dataset out of it first")
+        } else if session.dataset_has_unended_jobs(id).await? {
+            Some("a job that has not ended uses the dataset; cancel it first")
+        } else {
+            None
+        };
+        if let Some(obstacle) = obstacle {
+            return Err(Error::Conflict(obstacle.to_owned()));
+        }
+        let mut folders = self.access.jobs().delete_jobs_of(&mut session, Subject::Dataset(id)).await?;
+        folders
+            .extend([self.engine.layout.own_dataset(&dataset), self.engine.layout.dataset_outputs(dataset.owner, id)]);
+        session.delete_dataset(id).await?;
+        self.engine.commit_deletion(session, folders).await?;
+        Ok(dataset)
+    }
+}

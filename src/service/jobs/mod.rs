@@ -1,0 +1,225 @@
+//! Reading jobs, and what a user may do to one that exists.
+
+pub mod reports;
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use serde_json::Value;
+
+use super::{Error, JobRequest, Jobs, Result, TaskRequest, rules::scope};
+use crate::{
+    domain::{
+        filter::JobFilter,
+        ids::JobId,
+        job::{Event, Job, Subject, Task, TrialPlace, Work},
+        lifecycle::{Delivery, Input},
+        spec_path,
+        time::Timestamp,
+        user::Caller,
+    },
+    engine::{
+        launch::without_secrets,
+        search,
+        transition::{self, Applied},
+    },
+    store::Session,
+};
+
+fn visible(caller: &Caller, id: JobId, job: Option<Job>) -> Result<Job> {
+    job.filter(|job| caller.user.acts_for(job.owner)).ok_or_else(|| Error::missing("job", id))
+}
+
+impl Jobs<'_> {
+    pub async fn get(&self, id: JobId) -> Result<Job> {
+        visible(self.caller, id, self.engine.store.read().job(id).await?)
+    }
+
+    /// Newest first.
+    pub async fn list(&self, filter: JobFilter) -> Result<Vec<Job>> {
+        if filter.owner.is_some_and(|owner| !self.caller.user.acts_for(owner)) {
+            return Ok(Vec::new());
+        }
+        let filter = JobFilter { owner: filter.owner.or(scope(self.caller)), ..filter };
+        Ok(self.engine.store.read().jobs(&filter).await?)
+    }
+
+    /// With its secrets hidden from all but its owner.
+    pub async fn work(&self, job: &Job) -> Result<Work> {
+        let work = self.engine.stored_work(job.id).await?;
+        Ok(if self.caller.user.id == job.owner { work } else { without_secrets(&work) })
+    }
+
+    /// Empty for a command.
+    pub async fn spec(&self, job: &Job) -> Result<Arc<Value>> {
+        self.engine.store.read().spec(job.id).await?.ok_or_else(|| Error::missing("job", job.id))
+    }
+
+    pub async fn events(&self, id: JobId) -> Result<Vec<Event>> {
+        self.get(id).await?;
+        Ok(self.engine.store.read().events(id).await?)
+    }
+
+    /// The job as soon as it has ended, or as it is when the patience runs out.
+    pub async fn wait(&self, id: JobId, patience: Duration) -> Result<Job> {
+        let job = self.get(id).await?;
+        if job.status.state.has_ended() || patience.is_zero() {
+            return Ok(job);
+        }
+        self.engine.shutdown.run_until_cancelled(tokio::time::timeout(patience, self.engine.job_ends(id))).await;
+        self.get(id).await
+    }
+
+    /// Answers at once; a job that was running is `stopping` until its processes are gone.
+    pub async fn cancel(&self, id: JobId) -> Result<Job> {
+        self.steer(self.engine.store.write().await?, id, Input::Cancel).await
+    }
+
+    pub async fn pause(&self, id: JobId) -> Result<Job> {
+        self.steer(self.engine.store.write().await?, id, Input::Pause).await
+    }
+
+    /// Queues a paused or ended job for another attempt on the same results, with `spec` merged over its own.
+    /// If only its delivery failed and no `spec` is given, only that is done again.
+    pub async fn resume(&self, id: JobId, spec: Option<Value>) -> Result<Job> {
+        let job = search::as_launched(self.get(id).await?);
+        job.status.apply(Input::Resume, Timestamp::now()).map_err(Error::Conflict)?;
+        if job.status.delivery == Some(Delivery::Failed) && spec.is_none() && !job.status.expired {
+            return self.steer(self.engine.store.write().await?, id, Input::Redeliver).await;
+        }
+        self.access.submissions().check_trial_may_resume(&job).await?;
+        let pool = self.engine.pool_for(Some(&job.pool))?;
+        let mut work = self.engine.stored_work(id).await?;
+        if let Some(spec) = spec {
+            let Task::Action(task) = &mut work.task else {
+                return Err(Error::Invalid("`spec`: a command has no spec".to_owned()));
+            };
+            let parent = match job.parent {
+                Some(parent) => self.engine.store.read().job(parent).await?,
+                None => None,
+            };
+            spec_path::merge(&mut task.spec, &spec);
+            // A checkpoint belongs to the shape that wrote it.
+            let (gpus, nodes) = (Some(job.resources.gpus), Some(job.resources.nodes));
+            self.access.submissions().prepare(pool, task, gpus, nodes, parent.as_ref()).await?;
+        }
+        // What was public at submission may not be now.
+        for dataset in work.task.datasets() {
+            self.access.datasets().get(dataset).await?;
+        }
+        if let Task::Action(task) = &work.task {
+            self.access.weights().check_weights(task).await?;
+        }
+        self.access.submissions().admit(pool, &job, &work, &[]).await?;
+
+        let mut session = self.engine.store.write().await?;
+        self.engine.room_in_queue(&mut session, job.owner).await?.check()?;
+        session.lock_job(id).await?;
+        for dataset in work.task.datasets() {
+            session.lock_dataset(dataset).await?.ok_or_else(|| Error::missing("dataset", dataset))?;
+        }
+        session.replace_work(id, &work).await?;
+        self.steer(session, id, Input::Resume).await
+    }
+
+    async fn steer(&self, mut session: Session, id: JobId, input: Input) -> Result<Job> {
+        match transition::apply_if(&mut session, id, input, &|job| self.caller.user.acts_for(job.owner)).await? {
+            Applied::Changed(job) => Ok(session.commit().await.map(|()| job)?),
+            Applied::Unchanged(job) => visible(self.caller, id, Some(job)),
+            Applied::Refused(why) => Err(Error::Conflict(why)),
+            Applied::Deleted => Err(Error::missing("job", id)),
+        }
+    }
+
+    pub async fn describe(&self, id: JobId, name: Option<String>, description: Option<String>) -> Result<Job> {
+        let mut session = self.engine.store.write().await?;
+        let job = visible(self.caller, id, session.lock_job(id).await?)?;
+        let job = Job { name: name.unwrap_or(job.name), description: description.unwrap_or(job.description), ..job };
+        crate::domain::about::check_name("name", &job.name).map_err(Error::Invalid)?;
+        session.describe_job(&job).await?;
+        session.commit().await?;
+        Ok(job)
+    }
+
+    /// A request that would run the same work again as a new job.
+    pub async fn request_like(&self, job: &Job) -> Result<JobRequest> {
+        let Work { task, env, stop_grace } = self.engine.stored_work(job.id).await?;
+        let task = match (task, job.subject) {
+            (Task::Action(task), Some(subject)) => {
+                let spec = task.spec_text.is_none().then_some(task.spec);
+                TaskRequest::Action { subject, action: task.action, spec, spec_text: task.spec_text }
+            }
+            (Task::Action(_), None) => return Err(Error::missing("model or dataset of job", job.id)),
+            // The copy would be the caller's, and with it the owner's secrets and the caller's rights.
+            (Task::Command(_), _) if self.caller.user.id != job.owner => {
+                return Err(Error::Forbidden("only its owner may retry a command; resume it instead".to_owned()));
+            }
+            (Task::Command(command), _) => TaskRequest::Command(command),
+        };
+        let resources = search::as_launched(job.clone()).resources;
+        Ok(JobRequest {
+            name: Some(job.name.clone()),
+            description: job.description.clone(),
+            env,
+            gpus: Some(resources.gpus),
+            nodes: Some(resources.nodes),
+            cpus: resources.cpus,
+            memory_mb: resources.memory_mb,
+            gpu_type: resources.gpu_type,
+            pool: Some(job.pool.clone()),
+            time_limit: resources.time_limit,
+            stop_grace: Some(stop_grace),
+            retries: Some(job.retries),
+            after: job.parent,
+            search: job.search.as_deref().map(Into::into),
+            ..task.into()
+        })
+    }
+
+    /// Deletes its results and its log.
+    pub async fn delete(&self, id: JobId) -> Result<Job> {
+        let mut session = self.engine.store.write().await?;
+        let job = visible(self.caller, id, session.lock_job(id).await?)?;
+        if let Some(TrialPlace { search, .. }) = job.trial {
+            return Err(Error::Conflict(format!("job {id} is a trial; delete its search, job {search}")));
+        }
+        let mut folders = Vec::new();
+        if job.search.is_some() && job.status.state.is_at_rest() {
+            folders =
+                self.delete_matching(&mut session, JobFilter { search: Some(id), ..JobFilter::default() }).await?;
+        }
+        folders.extend(self.delete_locked_job(&mut session, &job).await?);
+        self.engine.commit_deletion(session, folders).await?;
+        Ok(job)
+    }
+
+    /// Gives the folders to remove. The subject must be locked.
+    pub(in crate::service) async fn delete_jobs_of(
+        &self,
+        session: &mut Session,
+        subject: Subject,
+    ) -> Result<Vec<PathBuf>> {
+        self.delete_matching(session, JobFilter { subject: Some(subject), ..JobFilter::default() }).await
+    }
+
+    async fn delete_matching(&self, session: &mut Session, filter: JobFilter) -> Result<Vec<PathBuf>> {
+        let mut folders = Vec::new();
+        // Newest first, which is children before their parents.
+        for listed in session.jobs(&filter).await? {
+            if let Some(job) = session.lock_job(listed.id).await? {
+                folders.extend(self.delete_locked_job(session, &job).await?);
+            }
+        }
+        Ok(folders)
+    }
+
+    async fn delete_locked_job(&self, session: &mut Session, job: &Job) -> Result<Vec<PathBuf>> {
+        if !job.status.state.is_at_rest() {
+            return Err(Error::Conflict(format!("job {} is {}; cancel it first", job.id, job.status.state.name())));
+        }
+        if let Some(child) = session.unended_child(job.id).await? {
+            return Err(Error::Conflict(format!("job {child} needs the results of job {}; cancel it first", job.id)));
+        }
+        session.delete_job(job.id).await?;
+        Ok(vec![self.engine.layout.results(job), self.engine.layout.job_folder(job.id)])
+    }
+}

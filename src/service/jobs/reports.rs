@@ -1,0 +1,98 @@
+//! Adds to jobs what is worked out on each read and never stored: why they wait, and how far they are.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use futures_util::future::OptionFuture;
+
+use crate::{
+    domain::{
+        job::{Job, Waiting},
+        lifecycle::State,
+        time::Timestamp,
+    },
+    engine::Engine,
+    progress::Progress,
+    queue::{NextStep, QueueSnapshot},
+    service::{Jobs, Result, SearchReport},
+};
+
+pub struct JobReport {
+    pub job: Job,
+    /// Set exactly when the job is queued.
+    pub waiting: Option<Waiting>,
+    /// `None` until the program has reported any.
+    pub progress: Option<Arc<Progress>>,
+    /// How long a running job has logged nothing, once that is longer than the configured time.
+    pub silent_for: Option<Duration>,
+    pub search: Option<SearchReport>,
+}
+
+impl JobReport {
+    pub fn bare(job: Job) -> Self {
+        Self { job, waiting: None, progress: None, silent_for: None, search: None }
+    }
+}
+
+impl Jobs<'_> {
+    pub async fn report(&self, job: Job) -> Result<JobReport> {
+        Ok(self.reports(vec![job]).await?.pop().expect("there is one report for each job"))
+    }
+
+    pub async fn reports(&self, jobs: Vec<Job>) -> Result<Vec<JobReport>> {
+        let mut queues = HashMap::new();
+        let mut reports = Vec::with_capacity(jobs.len());
+        for job in jobs {
+            let mut waiting = None;
+            if job.status.state == State::Queued {
+                if !queues.contains_key(&job.pool) {
+                    let reading =
+                        OptionFuture::from(self.engine.pools.get(&job.pool).map(|pool| self.engine.read_queue(pool)));
+                    queues.insert(job.pool.clone(), reading.await.transpose()?);
+                }
+                waiting = Some(explain(&job, queues[&job.pool].as_deref()));
+            }
+            let search = match job.search {
+                Some(_) => SearchReport::read(&mut self.engine.store.read(), &job).await?,
+                None => None,
+            };
+            reports.push(JobReport { waiting, search, ..JobReport::bare(job) });
+        }
+        if reports.iter().all(|report| report.job.status.started_at.is_none()) {
+            return Ok(reports);
+        }
+        self.engine
+            .blocking(move |engine| {
+                for report in reports.iter_mut().filter(|report| report.job.status.started_at.is_some()) {
+                    report.progress = engine.read_progress(&report.job);
+                    report.silent_for = silence(engine, &report.job);
+                }
+                Ok(reports)
+            })
+            .await
+    }
+}
+
+fn explain(job: &Job, queue: Option<&QueueSnapshot>) -> Waiting {
+    let (position, code, reason) = match queue.map(|queue| queue.find(job.id)) {
+        None => (1, "pool", format!("pool `{}` is no longer in the server's configuration", job.pool)),
+        Some(Some((place, NextStep::Wait { code, reason }))) => (place, *code, reason.to_string()),
+        Some(Some((place, NextStep::Abandon(finding)))) => (place, "parent", finding.evidence.clone()),
+        Some(Some((place, NextStep::Start(_)))) => (place, "dispatching", "about to start".to_owned()),
+        // A search is in no pool's queue.
+        Some(None) if let Some(parent) = job.parent.filter(|_| job.search.is_some()) => {
+            (1, "parent", format!("waiting for job {parent}"))
+        }
+        // It has left the queue since it was read.
+        Some(None) => (1, "dispatching", "about to start".to_owned()),
+    };
+    Waiting { code: code.to_owned(), reason, position }
+}
+
+fn silence(engine: &Engine, job: &Job) -> Option<Duration> {
+    if job.status.state != State::Running || job.search.is_some() {
+        return None;
+    }
+    let logged = Timestamp::from(std::fs::metadata(engine.layout.log(job.id)).ok()?.modified().ok()?);
+    let silence = Timestamp::now().since(logged.max(job.status.updated_at));
+    (silence.as_secs() >= engine.config.jobs.silence_seconds.into()).then_some(silence)
+}

@@ -1,0 +1,120 @@
+//! Creating, reading, changing and deleting models.
+
+mod publishing;
+
+use super::{
+    Error, Models, Result, datasets,
+    rules::{check_about, require_deletable, require_owner, scope},
+};
+use crate::{
+    domain::{ids::ModelId, job::Subject, model::Model, secret::HIDDEN, time::Timestamp, user::Caller},
+    store::Session,
+};
+
+/// What is fixed once a model exists.
+#[derive(Debug)]
+pub struct NewModel {
+    pub network: String,
+    /// The newest release with this network if unset.
+    pub release: Option<String>,
+}
+
+pub(in crate::service) fn visible(caller: &Caller, id: ModelId, model: Option<Model>) -> Result<Model> {
+    let may_see = |model: &Model| model.about.public || caller.user.acts_for(model.owner);
+    let mut model = model.filter(may_see).ok_or_else(|| Error::missing("model", id))?;
+    if !caller.user.acts_for(model.owner) {
+        model.about.env.clear();
+        model.encryption_key = HIDDEN.to_owned().into();
+    }
+    Ok(model)
+}
+
+impl Models<'_> {
+    /// `edit` sets everything else, as it would on a later change.
+    pub async fn create(&self, new: NewModel, edit: impl FnOnce(&mut Model) -> Result<()> + Send) -> Result<Model> {
+        let release = self.engine.network(&new.network, new.release).map_err(Error::Invalid)?.release.clone();
+        let blank = Model::new(self.caller.user.id, new.network, release, Timestamp::now());
+        let mut model = blank.clone();
+        edit(&mut model)?;
+        self.save_model(self.engine.store.write().await?, &blank, model).await
+    }
+
+    pub async fn get(&self, id: ModelId) -> Result<Model> {
+        match self.engine.built_in_model(id, None) {
+            Some(model) => Ok(model),
+            None => visible(self.caller, id, self.engine.store.read().model(id).await?),
+        }
+    }
+
+    /// Newest first.
+    pub async fn list(&self) -> Result<Vec<Model>> {
+        let models = self.engine.store.read().models(scope(self.caller)).await?;
+        models.into_iter().map(|model| visible(self.caller, model.id, Some(model))).collect()
+    }
+
+    pub async fn update(&self, id: ModelId, edit: impl FnOnce(&mut Model) -> Result<()> + Send) -> Result<Model> {
+        let mut session = self.engine.store.write().await?;
+        let before =
+            visible(self.caller, id, session.lock_model(id).await?.or_else(|| self.engine.built_in_model(id, None)))?;
+        require_owner(self.caller, before.owner, "model")?;
+        let mut model = Model { updated_at: Timestamp::now(), ..before.clone() };
+        edit(&mut model)?;
+        self.save_model(session, &before, model).await
+    }
+
+    async fn save_model(&self, mut session: Session, before: &Model, model: Model) -> Result<Model> {
+        if (&model.network, &model.release) != (&before.network, &before.release) {
+            return Err(Error::Invalid("a model's network and release cannot change; create a new model".to_owned()));
+        }
+        check_about(self.caller, &model.about, before.about.public)?;
+        if model.datasets != before.datasets {
+            self.check_model_datasets(&mut session, &model).await?;
+        }
+        if model.pretrained != before.pretrained {
+            self.access.weights().check_pretrained(&mut session, &model).await?;
+        }
+        if model.workspace != before.workspace {
+            self.access.workspaces().check_model_workspace(&mut session, &model).await?;
+        }
+        session.save_model(&model).await?;
+        session.commit().await?;
+        Ok(model)
+    }
+
+    async fn check_model_datasets(&self, session: &mut Session, model: &Model) -> Result<()> {
+        let network = self.engine.catalog.network(&model.release, &model.network).map_err(Error::Invalid)?;
+        let mut used: Vec<_> = model.datasets.by_field().collect();
+        // Locks taken in one order cannot deadlock.
+        used.sort_by_key(|(_, id)| *id);
+        for (field, id) in used {
+            let dataset = datasets::visible(self.caller, id, session.lock_dataset(id).await?);
+            let dataset = dataset.map_err(|error| error.in_field(field))?;
+            if dataset.kind != network.dataset_type {
+                return Err(Error::Invalid(format!(
+                    "`{field}`: dataset {id} has type {}, but {} needs {}",
+                    dataset.kind, model.network, network.dataset_type
+                )));
+            }
+            if matches!(field, "train_datasets" | "eval_dataset") && matches!(&*dataset.format, "raw" | "coco_raw") {
+                return Err(Error::Invalid(format!(
+                    "`{field}`: dataset {id} has format {}, which has no labels; use it as `inference_dataset`",
+                    dataset.format
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes its jobs too, with their results and logs.
+    pub async fn delete(&self, id: ModelId) -> Result<Model> {
+        self.get(id).await.and_then(|model| require_owner(self.caller, model.owner, "model"))?;
+        let mut session = self.engine.store.write().await?;
+        let model = visible(self.caller, id, session.lock_model(id).await?)?;
+        require_deletable(&model.about, "model")?;
+        let mut folders = self.access.jobs().delete_jobs_of(&mut session, Subject::Model(id)).await?;
+        folders.extend([self.engine.layout.model(model.owner, id), self.engine.layout.uploaded_weights(id)]);
+        session.delete_model(id).await?;
+        self.engine.commit_deletion(session, folders).await?;
+        Ok(model)
+    }
+}

@@ -1,0 +1,97 @@
+//! The checks of a job request that need nothing looked up.
+
+use std::{collections::HashSet, time::Duration};
+
+use crate::{
+    domain::{
+        about,
+        job::{CommandTask, Task, Work},
+        user::{Caller, User},
+    },
+    engine::Pool,
+    service::{Error, JobRequest, Result},
+    sys::names::check_relative_name,
+};
+
+const MAX_STOP_GRACE: Duration = Duration::from_secs(3600);
+
+pub(super) fn check_request(caller: &Caller, request: &JobRequest) -> Result<()> {
+    about::check_name("name", request.name.as_deref().unwrap_or_default())
+        .and(about::check_name("gpu_type", request.gpu_type.as_deref().unwrap_or_default()))
+        .and(about::check_environment(&request.env))
+        .map_err(Error::Invalid)?;
+    let zeros = [
+        ("nodes", request.nodes == Some(0)),
+        ("cpus", request.cpus == Some(0)),
+        ("memory_mb", request.memory_mb == Some(0)),
+        ("time_limit", request.time_limit == Some(Duration::ZERO)),
+    ];
+    if let Some((field, _)) = zeros.iter().find(|(_, is_zero)| *is_zero) {
+        return Err(Error::Invalid(format!("`{field}` must be above 0; leave it out for the default")));
+    }
+    if request.stop_grace > Some(MAX_STOP_GRACE) {
+        return Err(Error::Invalid(format!("`stop_grace` may be at most {} seconds", MAX_STOP_GRACE.as_secs())));
+    }
+    if request.priority > 0 && !caller.user.admin {
+        return Err(Error::Forbidden("only an admin may set `priority` above 0".to_owned()));
+    }
+    Ok(())
+}
+
+pub(super) fn check_command(command: &CommandTask) -> std::result::Result<(), String> {
+    if command.argv.first().is_none_or(String::is_empty) {
+        return Err("`command` must begin with a program, as in [\"python\", \"train.py\"]".to_owned());
+    }
+    if command.argv.iter().any(|argument| argument.contains('\0')) {
+        return Err("`command` holds a NUL character; remove it".to_owned());
+    }
+    let is_odd = |c: char| c.is_whitespace() || c.is_control();
+    if let Some(image) = command.image.as_ref().filter(|i| i.is_empty() || i.starts_with('-') || i.contains(is_odd)) {
+        return Err(format!("`image` {image:?} is not an image name or path"));
+    }
+    for name in command.files.keys() {
+        check_relative_name(name).map_err(|why| format!("`files`: {why}"))?;
+        let mut folders = name.match_indices('/').map(|(end, _)| &name[..end]);
+        if let Some(folder) = folders.find(|folder| command.files.contains_key(*folder)) {
+            return Err(format!("`files`: {folder:?} is both a file and the folder of {name:?}"));
+        }
+    }
+    let mut variables = HashSet::new();
+    for name in command.datasets.keys() {
+        let variable = CommandTask::dataset_variable(name);
+        if name.is_empty() || !about::is_variable_name(&variable) {
+            return Err(format!("`datasets`: the name {name:?} may hold only letters, digits, `_` and `-`"));
+        }
+        if !variables.insert(variable.clone()) {
+            return Err(format!("`datasets`: two names would both become {variable}; rename one"));
+        }
+    }
+    Ok(())
+}
+
+/// A program that nothing confines has the server's own rights, so only trusted users may choose what it does.
+pub(super) fn check_trust(user: &User, pool: &Pool, work: &Work, image: Option<&str>) -> Result<()> {
+    if user.is_trusted() {
+        return Ok(());
+    }
+    if pool.executor.surroundings(image).confined {
+        return match (&work.task, image) {
+            (Task::Command(_), Some(image)) if !pool.config.allows_image(image) => Err(Error::Forbidden(format!(
+                "`image` {image:?} is not in `allow_images` of pool `{}`; ask an admin to add it",
+                pool.name
+            ))),
+            _ => Ok(()),
+        };
+    }
+    let field = match &work.task {
+        Task::Command(_) => "command",
+        Task::Action(task) if task.spec_text.is_some() => "spec_text",
+        Task::Action(_) if !work.env.is_empty() => "env",
+        Task::Action(_) => return Ok(()),
+    };
+    Err(Error::Forbidden(format!(
+        "`{field}` is for trusted users here, because pool `{}` would run this job outside a container with the \
+         server's own rights; use a pool and an image that confine it, or ask an admin to mark you `trusted`",
+        pool.name
+    )))
+}

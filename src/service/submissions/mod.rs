@@ -1,0 +1,340 @@
+//! Turns a request into a queued job, refusing now whatever is sure to fail later.
+
+mod checks;
+pub mod intake;
+mod search;
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use self::checks::{check_command, check_request, check_trust};
+use super::{Error, Plan, Result, Submissions, specs::Loaded};
+use crate::{
+    automl::SearchRequest,
+    catalog::{Need, Role, Submission},
+    domain::{
+        about::Environment,
+        ids::{DatasetId, JobId, UserId},
+        job::{ActionTask, CommandTask, Job, Subject, Task, Work},
+        lifecycle::Status,
+        model::{CheckpointChoice, DEFAULT_ENCRYPTION_KEY, ModelDatasets},
+        resources::{Capacity, Resources},
+        search::Automl,
+        time::Timestamp,
+    },
+    engine::{
+        Pool,
+        launch::Draft,
+        search::{first_work, into_parent},
+    },
+    store::Receipt,
+};
+
+#[derive(Clone, Debug)]
+pub struct JobRequest {
+    pub task: TaskRequest,
+    pub name: Option<String>,
+    pub description: String,
+    pub env: Environment,
+    pub gpus: Option<u32>,
+    pub nodes: Option<u32>,
+    pub cpus: Option<u32>,
+    pub memory_mb: Option<u64>,
+    pub gpu_type: Option<String>,
+    pub pool: Option<String>,
+    pub priority: i32,
+    pub time_limit: Option<Duration>,
+    pub stop_grace: Option<Duration>,
+    pub retries: Option<u32>,
+    pub after: Option<JobId>,
+    pub search: Option<SearchRequest>,
+}
+
+#[derive(Clone, Debug)]
+pub enum TaskRequest {
+    Action { subject: Subject, action: String, spec: Option<Value>, spec_text: Option<String> },
+    Command(CommandTask),
+}
+
+impl From<TaskRequest> for JobRequest {
+    fn from(task: TaskRequest) -> Self {
+        Self {
+            task,
+            name: None,
+            description: String::new(),
+            env: Environment::new(),
+            gpus: None,
+            nodes: None,
+            cpus: None,
+            memory_mb: None,
+            gpu_type: None,
+            pool: None,
+            priority: 0,
+            time_limit: None,
+            stop_grace: None,
+            retries: None,
+            after: None,
+            search: None,
+        }
+    }
+}
+
+/// The part of a job that depends on the kind of its task.
+struct Resolved {
+    owner: UserId,
+    task: Task,
+    env: Environment,
+    gpus: u32,
+    nodes: u32,
+    status_files: Vec<String>,
+    automl: Option<Automl>,
+}
+
+impl Submissions<'_> {
+    /// With a receipt, a repeat of the request gives the job that it made the first time.
+    pub async fn submit(&self, request: JobRequest, receipt: Option<Receipt>) -> Result<Job> {
+        // Keys are the caller's own, even when an admin submits to another user's model.
+        let receipt =
+            receipt.map(|receipt| Receipt { key: format!("{}/{}", self.caller.user.id, receipt.key), ..receipt });
+        if let Some(job) = self.job_for_receipt(receipt.as_ref()).await? {
+            return Ok(job);
+        }
+        let draft = self.draft(request, &[]).await?;
+        let job = draft.job.clone();
+        if self.enqueue(draft, receipt.clone()).await? {
+            return Ok(job);
+        }
+        let raced = self.job_for_receipt(receipt.as_ref()).await?;
+        raced.ok_or_else(|| Error::Conflict("the job that this Idempotency-Key made has just been deleted".to_owned()))
+    }
+
+    /// Makes every check, and queues nothing.
+    pub async fn dry_run(&self, request: JobRequest) -> Result<Plan> {
+        let Draft { job, work } = self.draft(request, &[]).await?;
+        self.engine.first_plan(job, &work).await
+    }
+
+    async fn job_for_receipt(&self, receipt: Option<&Receipt>) -> Result<Option<Job>> {
+        let Some(receipt) = receipt else { return Ok(None) };
+        match self.engine.store.read().job_by_receipt(&receipt.key).await? {
+            Some((job, hash)) if hash != receipt.request_hash => Err(Error::Conflict(format!(
+                "this Idempotency-Key made job {} from a different request; use a new key",
+                job.id
+            ))),
+            found => Ok(found.map(|(job, _)| job)),
+        }
+    }
+
+    /// Checks a request. Its parent may be one of the `earlier` drafts.
+    pub async fn draft(&self, request: JobRequest, earlier: &[Draft]) -> Result<Draft> {
+        check_request(self.caller, &request)?;
+        let pool = self.engine.pool_for(request.pool.as_deref())?;
+        let parent = match (request.after, earlier.iter().find(|draft| Some(draft.job.id) == request.after)) {
+            (_, Some(draft)) => Some(draft.job.clone()),
+            (Some(id), None) => Some(self.access.jobs().get(id).await.map_err(|error| error.in_field("after"))?),
+            (None, None) => None,
+        };
+        let (subject, action) = match &request.task {
+            TaskRequest::Action { subject, action, .. } => (Some(*subject), Some(action.clone())),
+            TaskRequest::Command(_) => (None, None),
+        };
+        let resolved = self.resolve(pool, &request, parent.as_ref()).await?;
+        let now = Timestamp::now();
+        let job = Job {
+            id: JobId::random(),
+            owner: resolved.owner,
+            name: request.name.unwrap_or_else(|| default_name(&resolved.task)),
+            description: request.description,
+            subject,
+            action,
+            parent: request.after,
+            pool: pool.name.clone(),
+            priority: request.priority,
+            resources: Resources {
+                gpus: resolved.gpus,
+                nodes: resolved.nodes,
+                cpus: request.cpus,
+                memory_mb: request.memory_mb,
+                gpu_type: request.gpu_type,
+                time_limit: request.time_limit,
+            },
+            retries: request.retries.unwrap_or(self.engine.config.jobs.retries),
+            status_files: resolved.status_files,
+            search: None,
+            trial: None,
+            created_at: now,
+            status: Status::queued(now),
+        };
+        let stop_grace =
+            request.stop_grace.unwrap_or(Duration::from_secs(self.engine.config.jobs.stop_grace_seconds.into()));
+        let work = Work { task: resolved.task, env: resolved.env, stop_grace };
+        if let Some(search) = self.search_for((&job, &work), request.search, resolved.automl, parent.as_ref())? {
+            self.admit(pool, &job, &first_work(&search, &work), earlier).await?;
+            return Ok(Draft { job: into_parent(job, search), work });
+        }
+        self.admit(pool, &job, &work, earlier).await?;
+        Ok(Draft { job, work })
+    }
+
+    pub(in crate::service) async fn admit(&self, pool: &Pool, job: &Job, work: &Work, earlier: &[Draft]) -> Result<()> {
+        let built = self.engine.dry_launch(pool, job, work, earlier).await?;
+        // The owner, not the caller: an admin may submit to a model whose `env` an untrusted user wrote.
+        let owner = self.access.users().get(job.owner).await?;
+        check_trust(&owner, pool, work, built.launch.program.image.as_deref())?;
+        pool.executor.admit(&built.launch.program, &job.resources).await.map_err(Error::Invalid)?;
+        let wanted = job.resources.total_gpus();
+        if let Some(limit) =
+            owner.max_gpus.or(self.engine.config.limits.max_gpus_per_user).filter(|limit| wanted > *limit)
+        {
+            return Err(Error::Invalid(format!(
+                "the job needs {wanted} GPUs, but you may use {limit} at once (`max_gpus`); ask for fewer"
+            )));
+        }
+        pool.executor.describe(&built.launch).map(drop).map_err(Error::Invalid)
+    }
+
+    async fn resolve(&self, pool: &Pool, request: &JobRequest, parent: Option<&Job>) -> Result<Resolved> {
+        let (subject, action, spec, spec_text) = match &request.task {
+            TaskRequest::Action { subject, action, spec, spec_text } => (*subject, action, spec, spec_text),
+            TaskRequest::Command(command) => {
+                check_command(command).map_err(Error::Invalid)?;
+                for id in command.datasets.values() {
+                    self.access.datasets().get(*id).await.map_err(|error| error.in_field("datasets"))?;
+                }
+                return Ok(Resolved {
+                    owner: self.caller.user.id,
+                    task: Task::Command(command.clone()),
+                    env: request.env.clone(),
+                    gpus: request.gpus.unwrap_or(0),
+                    nodes: request.nodes.unwrap_or(1),
+                    status_files: vec!["status.json".to_owned()],
+                    automl: None,
+                });
+            }
+        };
+        let loaded = self.access.specs().load_own(subject).await?;
+        let automl = if let Loaded::Model(model) = &loaded { Some(model.automl.clone()) } else { None };
+        let (owner, mut env, mut task) = task_for(loaded, action);
+        env.extend(request.env.clone());
+        task.spec = spec.clone().unwrap_or_else(|| Value::Object(Default::default()));
+        task.spec_text.clone_from(spec_text);
+        if spec_text.is_some() && !self.caller.user.is_trusted() {
+            let message = "`spec_text` is for trusted users, since it can name any file; use `spec`";
+            return Err(Error::Forbidden(message.to_owned()));
+        }
+        // The model that trained the parent says which of its checkpoints to build on.
+        if let Some(theirs) = parent.and_then(Job::model).filter(|theirs| subject != Subject::Model(*theirs)) {
+            let model = self.access.models().get(theirs).await?;
+            (task.checkpoint, task.metric) = (model.checkpoint, model.metric);
+        }
+        let (gpus, nodes, status_files) = self.prepare(pool, &mut task, request.gpus, request.nodes, parent).await?;
+        Ok(Resolved { owner, task: Task::Action(Box::new(task)), env, gpus, nodes, status_files, automl })
+    }
+
+    /// Completes the task's spec and keeps only the datasets that its action reads. Gives its GPUs, its nodes and
+    /// where it reports.
+    pub(in crate::service) async fn prepare(
+        &self,
+        pool: &Pool,
+        task: &mut ActionTask,
+        gpus: Option<u32>,
+        nodes: Option<u32>,
+        parent: Option<&Job>,
+    ) -> Result<(u32, u32, Vec<String>)> {
+        let network = self.engine.network_of_task(task).map_err(Error::Invalid)?;
+        let action = network.action(&task.action).map_err(Error::Invalid)?;
+        let class_sources: Vec<_> = task.datasets.train.iter().copied().chain(task.target).collect();
+        let classes = self.access.specs().visible_classes(&class_sources).await?;
+        let pool_has_gpus = match pool.executor.capacity().await {
+            Ok(Capacity::Host { devices, .. }) => !devices.is_empty(),
+            Ok(Capacity::Cluster { gpus, .. }) => gpus.is_empty() || gpus.values().any(|count| *count > 0),
+            Err(_) => true,
+        };
+        let submission = Submission {
+            spec: &task.spec,
+            spec_text: task.spec_text.as_deref(),
+            gpus,
+            nodes,
+            pool_has_gpus,
+            trusted: self.caller.user.is_trusted(),
+            classes: &classes,
+            parent_action: parent.and_then(|parent| parent.action.as_deref()),
+        };
+        let prepared = action.prepare(&submission).map_err(Error::Invalid)?;
+        task.spec = prepared.spec;
+        task.action.clone_from(&action.name);
+
+        // A spec written by hand may read any of the model's datasets, or none.
+        if task.spec_text.is_none() {
+            task.datasets = needed_datasets(&task.datasets, &action.datasets_needed()).map_err(|field| {
+                Error::Invalid(format!("`{}` needs data; set the model's `{field}` first", task.action))
+            })?;
+        }
+        for (field, id) in task.datasets.by_field().collect::<Vec<_>>() {
+            self.access.datasets().get(id).await.map_err(|error| error.in_field(field))?;
+        }
+        if !action.takes_pretrained(parent.and_then(|parent| parent.action.as_deref()), task.spec_text.as_deref()) {
+            task.pretrained.clear();
+        }
+        self.access.weights().check_weights(task).await?;
+        Ok((prepared.gpus, prepared.nodes, action.status_files()))
+    }
+}
+
+/// Fails with the field of one that is required and missing.
+fn needed_datasets(all: &ModelDatasets, needs: &[Need]) -> std::result::Result<ModelDatasets, &'static str> {
+    let keep = |role, field, present: bool| match needs.iter().find(|need| need.role == role) {
+        Some(need) if need.required && !present => Err(field),
+        need => Ok(need.is_some()),
+    };
+    let single = |role, field, id: Option<DatasetId>| keep(role, field, id.is_some()).map(|keep| id.filter(|_| keep));
+    let train = keep(Role::Train, "train_datasets", !all.train.is_empty())?;
+    Ok(ModelDatasets {
+        train: if train { all.train.clone() } else { Vec::new() },
+        eval: single(Role::Eval, "eval_dataset", all.eval)?,
+        inference: single(Role::Inference, "inference_dataset", all.inference)?,
+        calibration: single(Role::Calibration, "calibration_dataset", all.calibration)?,
+    })
+}
+
+/// The owner, environment and task that a job takes from its subject.
+fn task_for(subject: Loaded, action: &str) -> (UserId, Environment, ActionTask) {
+    let task = |release, network| ActionTask {
+        release,
+        network,
+        action: action.to_owned(),
+        spec: Value::Null,
+        spec_text: None,
+        encryption_key: DEFAULT_ENCRYPTION_KEY.to_owned().into(),
+        datasets: ModelDatasets::default(),
+        target: None,
+        pretrained: Vec::new(),
+        metric: None,
+        checkpoint: CheckpointChoice::default(),
+    };
+    match subject {
+        Loaded::Model(model) => {
+            let task = ActionTask {
+                encryption_key: model.encryption_key,
+                datasets: model.datasets,
+                pretrained: model.pretrained,
+                metric: model.metric,
+                checkpoint: model.checkpoint,
+                ..task(model.release, model.network)
+            };
+            (model.owner, model.about.env, task)
+        }
+        Loaded::Dataset(dataset) => {
+            let task = ActionTask { target: Some(dataset.id), ..task(dataset.release, dataset.kind) };
+            (dataset.owner, dataset.about.env, task)
+        }
+    }
+}
+
+fn default_name(task: &Task) -> String {
+    match task {
+        Task::Action(task) => format!("{} {}", task.network, task.action),
+        Task::Command(task) => task.argv.join(" ").lines().next().unwrap_or_default().chars().take(60).collect(),
+    }
+}

@@ -1,0 +1,93 @@
+//! Finishes what a crash or a dropped request left undone, and removes what has been kept long enough.
+//!
+//! Every replica does this, with no lease, since doing either twice is harmless.
+
+use std::{fs, sync::Arc, time::Duration};
+
+use crate::{
+    domain::{ids::JobId, lifecycle::Input, time::Timestamp},
+    engine::{Engine, Result, transition},
+    sys::files::if_present,
+};
+
+const INTERVAL: Duration = Duration::from_secs(30);
+/// Since its last piece came.
+const PIECES_KEPT_FOR: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Clone)]
+pub struct Cleanup {
+    pub engine: Arc<Engine>,
+}
+
+impl Cleanup {
+    pub async fn run(self) {
+        loop {
+            for done in [
+                self.settle_abandoned_uploads().await,
+                self.remove_stale_pieces().await,
+                self.expire_results().await,
+                self.engine.empty_trash().await,
+            ] {
+                if let Err(error) = done {
+                    tracing::warn!(error = format!("{error:#}"), "cannot tidy the data folder; will try again");
+                }
+            }
+            tokio::select! {
+                () = self.engine.cleanup.notified() => {}
+                () = tokio::time::sleep(INTERVAL) => {}
+                () = self.engine.shutdown.cancelled() => return,
+            }
+        }
+    }
+
+    async fn settle_abandoned_uploads(&self) -> Result<()> {
+        let uploads = self.engine.store.read().uploads().await?;
+        for (id, dataset) in uploads {
+            let Some(dataset) = self.engine.store.read().dataset(dataset).await? else { continue };
+            if let Some(upload) = self.engine.lock_upload(id, dataset).await? {
+                upload.settle().await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove_stale_pieces(&self) -> Result<()> {
+        let removed = self.engine.blocking(|engine| {
+            for entry in if_present(fs::read_dir(engine.layout.partial_uploads()))?.into_iter().flatten() {
+                let entry = entry?;
+                let written = if_present(entry.metadata().and_then(|file| file.modified()))?;
+                if written.is_some_and(|time| time.elapsed().is_ok_and(|age| age > PIECES_KEPT_FOR)) {
+                    if_present(fs::remove_file(entry.path()))?;
+                }
+            }
+            Ok(())
+        });
+        removed.await
+    }
+
+    async fn expire_results(&self) -> Result<()> {
+        let Some(days) = self.engine.config.retention.results_days else { return Ok(()) };
+        let cutoff = Timestamp::now() - Duration::try_from_secs_f64(days * 86_400.0).unwrap_or(Duration::MAX);
+        let due = self.engine.store.read().jobs_with_results_before(cutoff).await?;
+        for id in due {
+            self.expire(id, cutoff).await?;
+        }
+        Ok(())
+    }
+
+    async fn expire(&self, id: JobId, cutoff: Timestamp) -> Result<()> {
+        let mut session = self.engine.store.write().await?;
+        let Some(job) = transition::apply(&mut session, id, Input::Expire(cutoff)).await?.changed() else {
+            return Ok(());
+        };
+        if session.unended_child(id).await?.is_some() {
+            return Ok(());
+        }
+        // Moved aside under the job's lock, so that a resume cannot have its new results removed.
+        let results = self.engine.layout.results(&job);
+        let expired = results.with_extension(format!("expired-{}", job.status.attempts));
+        let aside = expired.clone();
+        self.engine.blocking(move |_| Ok(if_present(fs::rename(results, aside))?)).await?;
+        self.engine.commit_deletion(session, vec![expired]).await
+    }
+}

@@ -1,0 +1,81 @@
+//! Everything that goes on with no caller. It learns what is wanted from the database, and says there what it did.
+
+mod cleanup;
+mod deliveries;
+mod pool;
+mod pulls;
+mod runner;
+mod search;
+mod weights;
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::task::JoinSet;
+
+use self::{
+    cleanup::Cleanup, deliveries::Deliveries, pool::Reconciler, pulls::Pulls, search::Searches, weights::Weights,
+};
+use crate::{
+    config::Backend,
+    engine::Engine,
+    store::{Candidate, Fence},
+};
+
+/// Starts every loop; they end at shutdown.
+pub fn spawn(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) {
+    for pool in engine.pools.values().cloned() {
+        let host_bound = matches!(pool.config.backend, Backend::Local(_)).then(|| pool.name.clone());
+        let lease = format!("pool/{}", pool.name);
+        let reconcile = move |engine, fence| {
+            let pool = pool.clone();
+            async move { Reconciler::new(&engine, &pool, fence).run().await }.boxed()
+        };
+        tasks.spawn(lead(engine.clone(), lease, host_bound, Box::new(reconcile)));
+    }
+    tasks.spawn(lead(
+        engine.clone(),
+        "transfers".to_owned(),
+        None,
+        Box::new(|engine, fence| transfers(engine, fence).boxed()),
+    ));
+    tasks.spawn(lead(
+        engine.clone(),
+        "searches".to_owned(),
+        None,
+        Box::new(|engine, fence| searches(engine, fence).boxed()),
+    ));
+    tasks.spawn(weights(engine.clone()));
+    tasks.spawn(Cleanup { engine: engine.clone() }.run());
+}
+
+type Loop = Box<dyn Fn(Arc<Engine>, Fence) -> BoxFuture<'static, ()> + Send + Sync>;
+
+async fn lead(engine: Arc<Engine>, lease: String, host_bound_pool: Option<String>, work: Loop) {
+    let candidate = Candidate {
+        store: &engine.store,
+        lease: &lease,
+        host: &engine.identity.host,
+        server: &engine.identity.server,
+        term: Duration::from_secs(engine.config.lease_seconds.into()),
+        host_bound_pool: host_bound_pool.as_deref(),
+    };
+    candidate.lead(&engine.shutdown, &|fence| work(engine.clone(), fence)).await;
+}
+
+async fn transfers(engine: Arc<Engine>, fence: Fence) {
+    let changes = engine.store.changes().count();
+    let (pulls, deliveries) = (Pulls { engine: engine.clone(), fence: fence.clone() }, Deliveries { engine, fence });
+    tokio::join!(runner::run(&pulls, changes.clone()), runner::run(&deliveries, changes));
+}
+
+async fn searches(engine: Arc<Engine>, fence: Fence) {
+    let changes = engine.store.changes().count();
+    runner::run(&Searches { engine, fence }, changes).await;
+}
+
+/// On every replica, with no lease.
+async fn weights(engine: Arc<Engine>) {
+    let weights = Weights { engine: engine.clone() };
+    engine.shutdown.run_until_cancelled(runner::run(&weights, engine.store.changes().count())).await;
+}

@@ -1,0 +1,165 @@
+//! A search's files: its log, its list of trials, and its best trial's results.
+
+use std::{
+    collections::BTreeSet,
+    fs::{self, File},
+    io,
+    os::unix::fs::FileExt,
+    sync::Arc,
+};
+
+use serde_json::{Value, json};
+
+use crate::{
+    catalog::{self, Files},
+    domain::{
+        cause,
+        failure::Failure,
+        ids::JobId,
+        job::{Job, Task},
+        search::LogTail,
+    },
+    engine::{
+        Engine, Result,
+        search::{BEST, SearchReport},
+    },
+    progress::Progress,
+    storage::Folder,
+    sys::{files::if_present, names::check_relative_name},
+};
+
+/// This name, and the keys in the list, are those that NVIDIA's notebooks read.
+const CONTROLLER: &str = "controller.json";
+
+pub struct SearchFiles<'a> {
+    pub engine: &'a Arc<Engine>,
+}
+
+impl SearchFiles<'_> {
+    /// Whether the story is now in the log. A log that cannot be written must not keep a search from stopping.
+    pub(super) async fn write_log(&self, search: JobId, log_tail: &LogTail) -> bool {
+        let LogTail { offset, text } = log_tail.clone();
+        let written = self.engine.blocking(move |engine| {
+            fs::create_dir_all(engine.layout.job_folder(search))?;
+            let log = File::options().create(true).write(true).truncate(false).open(engine.layout.log(search))?;
+            if log.metadata()?.len() < offset + text.len() as u64 {
+                log.write_all_at(text.as_bytes(), offset)?;
+                log.sync_data()?;
+            }
+            Ok(())
+        });
+        written.await.inspect_err(|error| tracing::warn!(%search, %error, "cannot write the search's log")).is_ok()
+    }
+
+    pub(super) async fn final_progress(&self, trial: Job) -> Result<Arc<Progress>> {
+        self.engine.blocking(move |engine| Ok(engine.read_progress(&trial).unwrap_or_default())).await
+    }
+
+    /// Keeps the list of trials current while the search runs. The database is the record, so a failure can wait.
+    pub(super) async fn write_controller(&self, job: &Job, report: &SearchReport) {
+        let (parent, list) = (job.clone(), controller(report));
+        let written = self.engine.blocking(move |engine| Ok(own_folder(engine, &parent)?.write(CONTROLLER, &list)?));
+        if let Err(error) = written.await {
+            tracing::warn!(search = %job.id, %error, "cannot write the list of trials");
+        }
+    }
+
+    /// Puts the best trial's files in the search's own results, where later jobs and downloads find them.
+    /// Of a network's checkpoints only the best goes there. Safe to repeat.
+    pub(super) async fn publish_best(
+        &self,
+        job: &Job,
+        report: &SearchReport,
+    ) -> Result<std::result::Result<(), Failure>> {
+        let (task, job, report) = (self.engine.stored_work(job.id).await?.task, job.clone(), report.clone());
+        self.engine
+            .blocking(move |engine| {
+                Ok(link_best(engine, &job, &task, &report).map_err(|error| Failure {
+                    cause: cause::STAGING_FAILED.to_owned(),
+                    evidence: format!("cannot put the best trial's files in {BEST}/: {error}"),
+                    remedy: "Check the data folder's free space and permissions, then resume the search.".to_owned(),
+                }))
+            })
+            .await
+    }
+
+    /// Of the trials with these numbers. Spares the best, and any that another job still waits to read.
+    pub(super) async fn remove_losers_checkpoints(
+        &self,
+        report: &SearchReport,
+        mut numbers: BTreeSet<usize>,
+    ) -> Result<()> {
+        let Some((_, best)) = report.best().filter(|_| !report.search.keep_checkpoints) else { return Ok(()) };
+        numbers.remove(&best.number);
+        for trial in numbers.into_iter().map(|number| &report.jobs[number]) {
+            if self.engine.store.read().unended_child(trial.id).await?.is_some() {
+                continue;
+            }
+            let dir = self.engine.layout.results(trial);
+            let removed = self.engine.blocking(move |_| {
+                let Some(folder) = if_present(Folder::open(&dir))? else { return Ok(()) };
+                let names = file_names(&folder)?;
+                Ok(names
+                    .iter()
+                    .filter(|name| catalog::is_checkpoint(name))
+                    .try_for_each(|name| folder.remove_file(name))?)
+            });
+            if let Err(error) = removed.await {
+                tracing::warn!(trial = %trial.id, %error, "cannot remove a trial's checkpoints");
+            }
+        }
+        Ok(())
+    }
+}
+
+fn file_names(folder: &Folder) -> io::Result<Vec<String>> {
+    Ok(folder.list()?.into_iter().filter(|entry| !entry.is_dir).map(|entry| entry.path).collect())
+}
+
+fn controller(report: &SearchReport) -> Vec<u8> {
+    let rows = report.trials().map(|(job, record)| {
+        json!({
+            "id": record.number,
+            "specs": record.trial.params,
+            "job_id": job.id,
+            "status": record.outcome(job.status.state),
+            "result": record.trial.value(),
+            "best_epoch_number": record.best_epoch,
+        })
+    });
+    format!("{:#}\n", rows.collect::<Value>()).into_bytes()
+}
+
+fn own_folder(engine: &Engine, search: &Job) -> io::Result<Folder> {
+    let dir = engine.layout.results(search);
+    fs::create_dir_all(&dir)?;
+    Folder::open(&dir)
+}
+
+fn link_best(engine: &Engine, job: &Job, task: &Task, report: &SearchReport) -> io::Result<()> {
+    let (own, list) = (own_folder(engine, job)?, controller(report));
+    own.write(CONTROLLER, &list)?;
+    let Some((trial, record)) = report.best() else { return Ok(()) };
+    let dir = engine.layout.results(trial);
+    let source = Folder::open(&dir)?;
+    let mut names = file_names(&source)?;
+    if let Task::Action(task) = task {
+        let network = engine.network_of_task(task).map_err(io::Error::other)?;
+        let files = Files { dir, names: names.clone() };
+        let chosen = network.action(&task.action).map_err(io::Error::other)?.checkpoint(&files, record.best_epoch);
+        names.retain(|name| !catalog::is_checkpoint(name) || Some(name.as_str()) == chosen);
+    }
+    own.write(&format!("{BEST}/{CONTROLLER}"), &list)?;
+    let best = own.subfolder(BEST)?;
+    // After a resume, this holds an earlier best.
+    for name in file_names(&best)?.iter().filter(|name| *name != CONTROLLER) {
+        best.remove_file(name)?;
+    }
+    // NVIDIA's notebooks look for a spec in protobuf text by this ending.
+    if matches!(task, Task::Action(_)) && names.iter().any(|name| name == "spec.txt") {
+        best.link_from(&source, "spec.txt", "spec.protobuf")?;
+    }
+    // A name that no request could give, such as one with a control character, is left behind.
+    names.retain(|name| name != CONTROLLER && check_relative_name(name).is_ok());
+    names.iter().try_for_each(|name| best.link_from(&source, name, name))
+}
