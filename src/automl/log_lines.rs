@@ -30,22 +30,22 @@ pub fn opening(search: &Search) -> String {
     text
 }
 
-pub fn started(record: &StoredTrial, job: JobId) -> String {
-    let length = record.epochs.map(|epochs| format!(", to epoch {epochs}")).unwrap_or_default();
-    format!("trial {} is job {job}: {}{length}\n", record.number, values(&record.trial.params))
+pub fn started(stored: &StoredTrial, job: JobId) -> String {
+    let length = stored.epochs.map(|epochs| format!(", to epoch {epochs}")).unwrap_or_default();
+    format!("trial {} is job {job}: {}{length}\n", stored.number, values(&stored.trial.params))
 }
 
-pub fn promoted(record: &StoredTrial, epochs: u32) -> String {
-    format!("trial {} is promoted, and resumes to epoch {epochs}\n", record.number)
+pub fn promoted(stored: &StoredTrial, epochs: u32) -> String {
+    format!("trial {} is promoted, and resumes to epoch {epochs}\n", stored.number)
 }
 
-pub fn ended(search: &Search, record: &StoredTrial, best: Option<&StoredTrial>) -> String {
-    let outcome = match &record.failure {
+pub fn ended(search: &Search, stored: &StoredTrial, best: Option<&StoredTrial>) -> String {
+    let outcome = match &stored.failure {
         Some(failure) => format!("failed ({}): {}", failure.cause, failure.evidence),
-        None => format!("gave {}", result(search, record)),
+        None => format!("gave {}", result(search, stored)),
     };
     let best = best.map(|best| format!("; best so far: trial {} with {}", best.number, result(search, best)));
-    format!("trial {} {outcome}{}\n", record.number, best.unwrap_or_default())
+    format!("trial {} {outcome}{}\n", stored.number, best.unwrap_or_default())
 }
 
 /// `how` is what became of the search, such as "finished".
@@ -56,8 +56,8 @@ pub fn closing(search: &Search, how: &str, best: Option<&StoredTrial>) -> String
     format!("the search {how}\n{}", best.unwrap_or_default())
 }
 
-fn result(search: &Search, record: &StoredTrial) -> String {
-    format!("{} {}", search.metric(), record.trial.value().map(brief).unwrap_or_default())
+fn result(search: &Search, stored: &StoredTrial) -> String {
+    format!("{} {}", search.metric(), stored.trial.value().map(brief).unwrap_or_default())
 }
 
 fn values(params: &Params) -> String {

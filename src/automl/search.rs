@@ -85,11 +85,11 @@ impl Search {
 
     /// Why the search cannot succeed, once that is plain. It looks at the first trials by number, since of trials
     /// that run side by side it is the doomed ones that end first.
-    pub fn hopeless(&self, records: &[StoredTrial]) -> Option<Failure> {
-        if records.iter().any(|record| record.trial.value().is_some()) {
+    pub fn hopeless(&self, stored_trials: &[StoredTrial]) -> Option<Failure> {
+        if stored_trials.iter().any(|stored| stored.trial.value().is_some()) {
             return None;
         }
-        let failures: Vec<&Failure> = records.iter().map_while(|record| record.failure.as_ref()).collect();
+        let failures: Vec<&Failure> = stored_trials.iter().map_while(|stored| stored.failure.as_ref()).collect();
         let alike = |failure: &Failure| failures.iter().filter(|other| other.cause == failure.cause).count();
         let commonest = *failures.iter().rev().max_by_key(|failure| alike(failure))?;
         let first = failures.get(..TELLING_FAILURES).unwrap_or_default();
@@ -100,16 +100,16 @@ impl Search {
     }
 
     /// A job that does not count epochs is taken to have one.
-    pub fn epochs_of(&self, record: &StoredTrial) -> u32 {
-        record.epochs.or(self.epochs).unwrap_or(1).max(1)
+    pub fn epochs_of(&self, stored: &StoredTrial) -> u32 {
+        stored.epochs.or(self.epochs).unwrap_or(1).max(1)
     }
 
     /// Over all trials. For `asha` the plan is an estimate, since promotions depend on the order of results.
-    pub fn epochs_done_and_planned(&self, records: &[StoredTrial]) -> (u64, u64) {
+    pub fn epochs_done_and_planned(&self, stored_trials: &[StoredTrial]) -> (u64, u64) {
         let Searcher { algorithm, ladder, max_trials, .. } = &self.searcher;
-        let done = records.iter().map(|record| match (record.is_running(), record.trial.results.is_empty()) {
-            (false, _) => u64::from(self.epochs_of(record)),
-            (true, false) => u64::from(self.epochs_of(record) / ladder.reduction_factor),
+        let done = stored_trials.iter().map(|stored| match (stored.is_running(), stored.trial.results.is_empty()) {
+            (false, _) => u64::from(self.epochs_of(stored)),
+            (true, false) => u64::from(self.epochs_of(stored) / ladder.reduction_factor),
             (true, true) => 0,
         });
         let planned = match algorithm {
@@ -120,8 +120,8 @@ impl Search {
         (done.sum(), planned)
     }
 
-    pub fn best<'a>(&self, records: &'a [StoredTrial]) -> Option<&'a StoredTrial> {
-        self.searcher.best(records.iter().map(|record| &record.trial)).map(|index| &records[index])
+    pub fn best<'a>(&self, stored_trials: &'a [StoredTrial]) -> Option<&'a StoredTrial> {
+        self.searcher.best(stored_trials.iter().map(|stored| &stored.trial)).map(|index| &stored_trials[index])
     }
 }
 

@@ -152,19 +152,19 @@ fn a_trial_scores_its_best_epoch_unless_the_metric_is_missing_or_diverged() {
 fn a_search_is_hopeless_when_its_first_trials_fail_alike_or_all_fail() {
     // A letter is a cause, `+` a result and `.` a trial that is still running.
     let verdict = |max_trials, outcomes: &str| {
-        let record = |(number, outcome): (usize, char)| {
+        let stored = |(number, outcome): (usize, char)| {
             let trial = Trial { params: Params::new(), state: TrialState::Running, results: Vec::new() };
             let search = JobId::random();
-            let mut record = StoredTrial { search, number, trial, epochs: None, best_epoch: None, failure: None };
+            let mut stored = StoredTrial { search, number, trial, epochs: None, best_epoch: None, failure: None };
             match outcome {
                 '.' => {}
-                '+' => record.finish(1.0, None),
-                cause => record.fail(Some(Failure { cause: cause.into(), evidence: "".into(), remedy: "".into() })),
+                '+' => stored.finish(1.0, None),
+                cause => stored.fail(Some(Failure { cause: cause.into(), evidence: "".into(), remedy: "".into() })),
             }
-            record
+            stored
         };
-        let records: Vec<_> = outcomes.chars().enumerate().map(record).collect();
-        loss_search(max_trials).hopeless(&records).map(|failure| failure.cause)
+        let stored_trials: Vec<_> = outcomes.chars().enumerate().map(stored).collect();
+        loss_search(max_trials).hopeless(&stored_trials).map(|failure| failure.cause)
     };
     assert_eq!(verdict(20, "aaaa..").as_deref(), Some("a"));
     assert_eq!(verdict(3, "abb").as_deref(), Some("b"));

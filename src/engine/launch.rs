@@ -29,7 +29,10 @@ use crate::{
         source::dataset_unavailable,
     },
     storage::Folder,
-    sys::files::{if_present, is_gone},
+    sys::{
+        draft,
+        files::{if_present, is_gone},
+    },
 };
 
 /// A job sees the results of this many generations before it.
@@ -213,9 +216,7 @@ impl Engine {
                     results.write(name, text.as_bytes())?;
                 }
             }
-            let draft = launch.attempt.dir.join("plan.json");
-            fs::write(&draft, serde_json::to_vec(&plan)?)?;
-            fs::rename(draft, self.layout.plan(inputs.job.id))
+            draft::Draft::new(&self.layout.plan(inputs.job.id), &mut &*serde_json::to_vec(&plan)?)?.replace_unflushed()
         };
         write().map_err(unwritable)?;
         Ok(launch)

@@ -54,7 +54,7 @@ pub struct Engine {
     pub diagnoser: Diagnoser,
     pub vault: Vault,
     progress: Cache,
-    /// Has the cleaning up look again soon.
+    /// Has `workers::cleanup` look again soon.
     pub cleanup: Notify,
 }
 

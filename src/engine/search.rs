@@ -24,7 +24,7 @@ pub const BEST: &str = "best_model";
 pub struct SearchReport {
     pub search: Search,
     /// In order of their numbers, like `jobs`.
-    pub records: Vec<StoredTrial>,
+    pub stored_trials: Vec<StoredTrial>,
     pub jobs: Vec<Job>,
 }
 
@@ -32,16 +32,16 @@ impl SearchReport {
     /// `None` if the job is not a search.
     pub async fn read(session: &mut Session, job: &Job) -> Result<Option<Self>> {
         let Some(search) = &job.search else { return Ok(None) };
-        let (jobs, records) = session.trials(job.id).await?.into_iter().unzip();
-        Ok(Some(Self { search: Search::clone(search), records, jobs }))
+        let (jobs, stored_trials) = session.trials(job.id).await?.into_iter().unzip();
+        Ok(Some(Self { search: Search::clone(search), stored_trials, jobs }))
     }
 
     pub fn trials(&self) -> impl DoubleEndedIterator<Item = (&Job, &StoredTrial)> {
-        self.jobs.iter().zip(&self.records)
+        self.jobs.iter().zip(&self.stored_trials)
     }
 
     pub fn best(&self) -> Option<(&Job, &StoredTrial)> {
-        self.search.best(&self.records).map(|record| (&self.jobs[record.number], record))
+        self.search.best(&self.stored_trials).map(|stored| (&self.jobs[stored.number], stored))
     }
 }
 

@@ -13,7 +13,7 @@ impl Engine {
             session.add_to_trash(path).await?;
         }
         session.commit().await?;
-        // The object is gone whatever happens here, and the cleaning up tries again.
+        // The object is gone whatever happens here, and `workers::cleanup` tries again.
         if self.remove_trashed(paths).await.is_err() {
             self.cleanup.notify_one();
         }
@@ -27,7 +27,7 @@ impl Engine {
 
     async fn remove_trashed(self: &Arc<Self>, paths: Vec<String>) -> Result<()> {
         let removed = self.blocking(move |engine| {
-            // A backup may still need them; the cleaning up comes back.
+            // A backup may still need them; `workers::cleanup` comes back.
             let hold = engine.layout.backup_lock()?;
             if hold.try_lock_shared().is_err() {
                 return Ok(Vec::new());

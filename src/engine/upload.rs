@@ -2,7 +2,7 @@
 //!
 //! An upload is a row, which holds back the dataset's jobs, and a folder, whose lock shows that someone is still at
 //! work on it. The archive is unpacked beside the dataset and then renamed to `ready`; that rename is the commit.
-//! Whoever settles an upload, its own request or the cleaning up after a crash, merges `ready` if it exists.
+//! Whoever settles an upload, its own request or `workers::cleanup` after a crash, merges `ready` if it exists.
 
 use std::{
     fs::{self, File},
@@ -65,7 +65,7 @@ impl Upload {
     }
 
     pub async fn settle(mut self) -> Result<()> {
-        // Dropping it now would call the cleaning up, which would fail the same way at once.
+        // Dropping it now would call `workers::cleanup`, which would fail the same way at once.
         let _lock = self.lock.take();
         let (ready, target) = (self.dir.join("ready"), self.engine.layout.dataset(&self.dataset));
         let merged = self.engine.blocking(move |engine| {

@@ -20,7 +20,7 @@ use crate::{
         time::Timestamp,
     },
     storage::archive,
-    sys::files::holds_files,
+    sys::{draft::sync_parent, files::holds_files},
 };
 
 /// Told by name, since a PyTorch checkpoint is itself a zip.
@@ -115,6 +115,6 @@ impl Engine {
         let parent = dir.parent().unwrap_or(dir);
         fs::create_dir_all(parent)?;
         fs::rename(staging, dir)?;
-        Ok(File::open(parent)?.sync_all()?)
+        Ok(sync_parent(dir)?)
     }
 }

@@ -1,8 +1,7 @@
 //! Encrypts users' storage credentials, so that the database alone does not give them away.
 
 use std::{
-    fs::{self, File},
-    io::{self, Write},
+    fs, io,
     path::{Path, PathBuf},
 };
 
@@ -18,7 +17,7 @@ use crate::{
         secret::Secret,
         workspace::{Credentials, Sealed},
     },
-    sys::files::if_present,
+    sys::{draft::Draft, files::if_present},
 };
 
 pub const KEY_FILE: &str = "secret.key";
@@ -98,14 +97,8 @@ impl Vault {
 
     /// Of two that race, the first one's key stays.
     fn make_key_file(&self) -> io::Result<()> {
-        let folder = self.folder();
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        writeln!(draft, "{}", hex::encode(rand::random::<[u8; 32]>()))?;
-        draft.as_file().sync_all()?;
-        match draft.persist_noclobber(&self.file) {
-            Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => Err(failed.error),
-            _ => File::open(folder)?.sync_all(),
-        }
+        let line = hex::encode(rand::random::<[u8; 32]>()) + "\n";
+        Draft::private(&self.file, line.as_bytes())?.create().map(drop)
     }
 }
 

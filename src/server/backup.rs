@@ -16,7 +16,11 @@ use anyhow::{Context, Result, bail, ensure};
 use cap_std::{ambient_authority, fs::Dir};
 
 use super::installation::{Database, Locations};
-use crate::{storage::Layout, store::Store, sys::files::if_present};
+use crate::{
+    storage::Layout,
+    store::Store,
+    sys::{draft::sync_parent, files::if_present},
+};
 
 #[derive(Debug, Default, serde::Serialize)]
 pub struct Copied {
@@ -56,7 +60,7 @@ pub async fn backup(locations: &Locations, target: &Path) -> Result<Copied> {
 
     rustix::fs::syncfs(File::open(draft.path())?)?;
     fs::rename(draft.path(), target).with_context(|| format!("cannot create {}", target.display()))?;
-    File::open(target.with_file_name("").join("."))?.sync_all()?;
+    sync_parent(target)?;
     Ok(copied)
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File, OpenOptions},
-    io::{self, Write},
+    io,
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
     time::Duration,
@@ -16,7 +16,10 @@ use crate::{
     service,
     storage::Layout,
     store::Store,
-    sys::files::if_present,
+    sys::{
+        draft::{Draft, sync_parent},
+        files::if_present,
+    },
 };
 
 const MIN_ADMIN_KEY_CHARS: usize = 16;
@@ -81,7 +84,7 @@ impl Installation {
         session.commit().await?;
         if is_restored {
             if_present(fs::remove_file(layout.restored_marker()))?;
-            File::open(layout.root())?.sync_all()?;
+            sync_parent(&layout.restored_marker())?;
         }
         Ok(Self { id, store, layout, state_dir, lock })
     }
@@ -187,12 +190,7 @@ async fn identify(store: &Store, layout: &Layout) -> Result<InstallationId> {
 }
 
 fn write_private(path: &Path, line: &str) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    writeln!(file, "{line}")?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    File::open(folder)?.sync_all()
+    Draft::private(path, format!("{line}\n").as_bytes())?.replace()
 }
 
 #[cfg(test)]

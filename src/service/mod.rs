@@ -65,23 +65,38 @@ pub struct Access {
     pub caller: Caller,
 }
 
+/// Gives each resource a struct with the parts that its use cases need, and [`Access`] a method that makes it.
 macro_rules! resources {
-    ($($method:ident: $name:ident),*) => {$(
-        #[derive(Clone, Copy)]
+    (@type caller) => { Caller };
+    (@type access) => { Access };
+    (@value caller, $access:expr) => { &$access.caller };
+    (@value access, $access:expr) => { $access };
+    ($($method:ident: $name:ident { $($part:ident),* })*) => {$(
         pub struct $name<'a> {
             engine: &'a Arc<Engine>,
-            caller: &'a Caller,
-            access: &'a Access,
+            $($part: &'a resources!(@type $part),)*
         }
 
         impl Access {
             pub fn $method(&self) -> $name<'_> {
-                $name { engine: &self.service.engine, caller: &self.caller, access: self }
+                $name { engine: &self.service.engine, $($part: resources!(@value $part, self)),* }
             }
         }
     )*};
 }
 
-resources!(
-    datasets: Datasets, jobs: Jobs, models: Models, outputs: Outputs, pools: Pools, sources: Sources, specs: Specs, submissions: Submissions, uploads: Uploads, weights: Weights, users: Users, workspaces: Workspaces, networks: Networks
-);
+resources! {
+    datasets: Datasets { caller, access }
+    jobs: Jobs { caller, access }
+    models: Models { caller, access }
+    networks: Networks {}
+    outputs: Outputs { access }
+    pools: Pools { caller, access }
+    sources: Sources { caller, access }
+    specs: Specs { caller, access }
+    submissions: Submissions { caller, access }
+    uploads: Uploads { caller, access }
+    users: Users { caller }
+    weights: Weights { caller, access }
+    workspaces: Workspaces { caller }
+}

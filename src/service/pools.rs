@@ -1,4 +1,4 @@
-//! Pools: what they hold, taking them out of engine, and what has been used.
+//! Pools: what they hold, taking them out of service, and what has been used.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +25,7 @@ pub struct PoolStatus {
     /// Jobs that name no pool go here.
     pub default: bool,
     pub health: Health,
-    /// Why an admin took it out of engine.
+    /// Why an admin took it out of service.
     pub drained: Option<String>,
     /// Each GPU and MIG slice of a local pool. A cluster places work itself, and lists none.
     pub devices: Vec<DeviceStatus>,
@@ -153,7 +153,7 @@ impl<'a> Pools<'a> {
     }
 
     /// With a reason, nothing new starts on the pool or device, and what runs there goes on. Without, it is back
-    /// in engine.
+    /// in service.
     pub async fn set_drain(&self, pool: &str, device: Option<String>, reason: Option<String>) -> Result<PoolStatus> {
         require_admin(self.caller, "drain a pool or a GPU")?;
         let devices: Vec<_> = self.get(pool).await?.devices.into_iter().map(|device| device.id).collect();

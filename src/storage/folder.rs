@@ -8,6 +8,7 @@ use std::{
     fs::File,
     io::{self, ErrorKind, Read},
     ops::Range,
+    os::fd::AsRawFd,
     path::Path,
     sync::Arc,
 };
@@ -20,7 +21,7 @@ use rustix::{
 
 use crate::{
     domain::time::Timestamp,
-    sys::{files::if_present, names::check_relative_name},
+    sys::{draft::Draft, files::if_present, names::check_relative_name},
 };
 
 #[derive(Clone, Debug)]
@@ -124,13 +125,9 @@ impl Folder {
 
     fn write_from(&self, path: &str, contents: &mut dyn Read) -> io::Result<()> {
         let (Self(parent), name) = self.make_parent(path)?;
-        let draft = format!(".{}.part", uuid::Uuid::new_v4());
-        let mut file = parent.open_with(&draft, OpenOptions::new().write(true).create_new(true))?;
-        io::copy(contents, &mut file)
-            .and_then(|_| file.sync_data())
-            .and_then(|()| parent.rename(&draft, &parent, name))
-            .inspect_err(|_| drop(parent.remove_file(&draft)))?;
-        Ok(rustix::fs::fsync(&*parent)?)
+        // This path leads to the open folder itself, whatever the job has put in its place since.
+        let place = format!("/proc/self/fd/{}/{name}", parent.as_raw_fd());
+        Draft::new(Path::new(&place), contents)?.replace()
     }
 
     /// Gives another folder's file a new name in this one, or a copy where the file system will not link it.

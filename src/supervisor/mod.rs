@@ -40,6 +40,7 @@ use crate::{
     },
     runtime::{self, Runtime, environment::ATTEMPT_MARK},
     sys::{
+        draft::Draft,
         processes,
         tools::{self, Variables},
     },
@@ -109,11 +110,11 @@ fn supervise(attempt_dir: &Path) -> anyhow::Result<()> {
     if !records.take_claim(&claim).with_context(cannot_claim)? {
         return Ok(());
     }
-    let _ = records.reserve_ending();
+    let reserved = records.reserve_ending().ok();
 
     let mut supervisor = Supervisor { plan: &plan, records, family, log, started_at: None, deadline: None };
     let outcome = supervisor.run_program(claim.container.as_ref());
-    supervisor.finish(outcome);
+    supervisor.finish(outcome, reserved);
     Ok(())
 }
 
@@ -283,7 +284,7 @@ impl Supervisor<'_> {
         release_server();
     }
 
-    fn finish(mut self, outcome: Step<Outcome>) {
+    fn finish(mut self, outcome: Step<Outcome>, mut reserved: Option<Draft>) {
         let (Ok(Outcome { exit_code, finding }) | Err(Outcome { exit_code, finding })) = outcome;
         self.family.end(Duration::ZERO);
         release_server();
@@ -295,7 +296,11 @@ impl Supervisor<'_> {
         // A private /tmp may be large, and may be what filled the disk.
         let _ = fs::remove_dir_all(runtime::scratch(&self.plan.launch.attempt));
         // Only this process knows the outcome, so it outwaits a full disk.
-        while self.records.write_ending(&ending).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+        while self
+            .records
+            .write_ending(&ending, reserved.take())
+            .is_err_and(|error| error.kind() != io::ErrorKind::NotFound)
+        {
             std::thread::sleep(Duration::from_secs(1));
         }
     }

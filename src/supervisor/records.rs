@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     domain::{ids::AttemptId, launch::Ending, time::Timestamp},
     runtime::{Runtime, docker::container_name},
-    sys::processes::Identity,
+    sys::{draft::Draft, processes::Identity},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,7 +108,7 @@ impl Records {
     }
 
     pub fn write_phase(&self, phase: &Phase) -> io::Result<()> {
-        self.replace("phase", &serde_json::to_vec(phase)?, false)
+        Draft::new(&self.dir.join("phase"), &mut &*serde_json::to_vec(phase)?)?.replace_unflushed()
     }
 
     pub fn phase(&self) -> io::Result<Phase> {
@@ -124,33 +124,16 @@ impl Records {
     }
 
     /// Sets room aside, so that a job which fills the disk can still be seen to end, and then be deleted.
-    pub fn reserve_ending(&self) -> io::Result<()> {
-        fs::write(self.draft("exit"), [b' '; 4096])
+    pub fn reserve_ending(&self) -> io::Result<Draft> {
+        Draft::new(&self.dir.join("exit"), &mut &[b' '; 4096][..])
     }
 
-    pub fn write_ending(&self, ending: &Ending) -> io::Result<()> {
-        self.replace("exit", &serde_json::to_vec(ending)?, true)
+    pub fn write_ending(&self, ending: &Ending, reserved: Option<Draft>) -> io::Result<()> {
+        reserved.map_or_else(|| self.reserve_ending(), Ok)?.rewrite(&serde_json::to_vec(ending)?)?.replace()
     }
 
     pub fn ending(&self) -> io::Result<Option<Ending>> {
         self.parse("exit")
-    }
-
-    fn draft(&self, name: &str) -> PathBuf {
-        self.dir.join(format!("{name}.{}", std::process::id()))
-    }
-
-    fn replace(&self, name: &str, bytes: &[u8], durably: bool) -> io::Result<()> {
-        let draft = self.draft(name);
-        // Truncating first would give up reserved room.
-        let mut file = OpenOptions::new().write(true).create(true).truncate(false).open(&draft)?;
-        file.write_all(bytes)?;
-        file.set_len(bytes.len() as u64)?;
-        if durably {
-            file.sync_all()?;
-        }
-        fs::rename(draft, self.dir.join(name))?;
-        if durably { File::open(&self.dir)?.sync_all() } else { Ok(()) }
     }
 
     /// A damaged record counts as a missing one.

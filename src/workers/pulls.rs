@@ -32,7 +32,10 @@ use crate::{
     remote::{self, BucketClient, Download, Fault, Meter},
     storage::archive::{self, Piece},
     store::{Fence, Fenced},
-    sys::files::{if_present, remove_tree},
+    sys::{
+        draft::sync_parent,
+        files::{if_present, remove_tree},
+    },
 };
 
 const DOWNLOADS_AT_ONCE: usize = 16;
@@ -267,7 +270,7 @@ fn check_layout(dataset: &Dataset, dir: &Path, check: bool) -> Outcome<()> {
 fn replace(dir: &Path, tree: &Path) -> io::Result<()> {
     if_present(fs::rename(dir, tree.with_extension("replaced")))?;
     fs::rename(tree, dir)?;
-    File::open(dir.parent().unwrap_or(dir))?.sync_all()
+    sync_parent(dir)
 }
 
 /// Blocks.

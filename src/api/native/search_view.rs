@@ -50,21 +50,21 @@ struct TrialView {
 }
 
 impl From<(&Job, &StoredTrial)> for TrialView {
-    fn from((job, record): (&Job, &StoredTrial)) -> Self {
+    fn from((job, stored): (&Job, &StoredTrial)) -> Self {
         Self {
-            number: record.number,
+            number: stored.number,
             job: job.id,
             state: match job.status.state {
-                State::Succeeded if record.failure.is_some() => State::Failed,
+                State::Succeeded if stored.failure.is_some() => State::Failed,
                 // Until its result is on record.
-                State::Succeeded | State::Failed if record.is_running() => State::Running,
+                State::Succeeded | State::Failed if stored.is_running() => State::Running,
                 state => state,
             },
-            params: record.trial.params.clone(),
-            value: record.trial.value(),
-            best_epoch: record.best_epoch,
-            epochs: record.epochs,
-            failure: record.failure.clone(),
+            params: stored.trial.params.clone(),
+            value: stored.trial.value(),
+            best_epoch: stored.best_epoch,
+            epochs: stored.epochs,
+            failure: stored.failure.clone(),
         }
     }
 }

@@ -97,7 +97,7 @@ pub struct NewKey {
 #[derive(Serialize, ToSchema)]
 pub struct CreatedKey {
     #[serde(flatten)]
-    record: Key,
+    stored: Key,
     /// Shown this once.
     key: String,
 }
@@ -110,8 +110,8 @@ pub async fn create_key(
     Path(id): Path<UserId>,
     JsonBody(new): JsonBody<NewKey>,
 ) -> Result<(StatusCode, Json<CreatedKey>)> {
-    let (record, key) = access.users().create_key(id, &new.name.unwrap_or_default()).await?;
-    Ok((StatusCode::CREATED, Json(CreatedKey { record, key: key.expose().to_owned() })))
+    let (stored, key) = access.users().create_key(id, &new.name.unwrap_or_default()).await?;
+    Ok((StatusCode::CREATED, Json(CreatedKey { stored, key: key.expose().to_owned() })))
 }
 
 /// Revoke a key, and every login made with it

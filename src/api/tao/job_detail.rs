@@ -58,8 +58,8 @@ impl JobView {
             }
         }
         if let Some(details) = &mut self.job_details {
-            for (trial, record) in trials.iter().zip(&search.records) {
-                details.entry(trial.job.id).or_insert(JobResult::new(trial)).specs = Some(record.trial.params.clone());
+            for (trial, stored) in trials.iter().zip(&search.stored_trials) {
+                details.entry(trial.job.id).or_insert(JobResult::new(trial)).specs = Some(stored.trial.params.clone());
             }
         }
         Ok(())

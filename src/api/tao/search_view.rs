@@ -52,23 +52,23 @@ impl SearchResult {
 }
 
 fn stats(job: &Job, report: &SearchReport) -> Vec<Stat> {
-    let (done, planned) = report.search.epochs_done_and_planned(&report.records);
+    let (done, planned) = report.search.epochs_done_and_planned(&report.stored_trials);
     // Notebooks take 0 for the end of the search.
     let left = if job.status.state.has_ended() { 0 } else { planned.saturating_sub(done).max(1) };
     let elapsed = job.status.started_at.filter(|_| done > 0).map(|start| Timestamp::now().since(start));
     let minutes = elapsed.map(|elapsed| elapsed.as_secs_f64() / 60.0 * left as f64 / done as f64);
     // A trial that ran more than once has also spent time waiting.
-    let pace = report.trials().rev().find_map(|(Job { status, .. }, record)| {
+    let pace = report.trials().rev().find_map(|(Job { status, .. }, stored)| {
         let took = status.ended_at?.since(status.started_at?).as_secs_f64();
         let is_fair = status.attempts == 1 && status.state == State::Succeeded;
-        is_fair.then(|| took / f64::from(report.search.epochs_of(record)))
+        is_fair.then(|| took / f64::from(report.search.epochs_of(stored)))
     });
     let unknown = || "not known until a trial has finished".to_owned();
     let eta = minutes.map_or_else(unknown, |minutes| format!("about {minutes:.1} minutes"));
     let figures = [
         ("Estimated time for automl completion", Some(eta)),
-        ("Current experiment number", Some(report.records.len().to_string())),
-        ("Current experiment id", report.records.last().map(|latest| latest.number.to_string())),
+        ("Current experiment number", Some(report.stored_trials.len().to_string())),
+        ("Current experiment id", report.stored_trials.last().map(|latest| latest.number.to_string())),
         ("Best experiment id", report.best().map(|(_, best)| best.number.to_string())),
         ("Number of epochs yet to start", Some(left.to_string())),
         ("Time per epoch in seconds", Some(pace.map_or_else(unknown, |seconds| format!("{seconds:.2}")))),
@@ -78,9 +78,11 @@ fn stats(job: &Job, report: &SearchReport) -> Vec<Stat> {
 
 /// In place of a trainer's last message.
 pub fn summary(report: &SearchReport) -> String {
-    let ended = report.records.iter().filter(|record| !record.is_running()).count();
+    let ended = report.stored_trials.iter().filter(|stored| !stored.is_running()).count();
     let mut summary = format!("{ended} of {} trials have ended.", report.search.searcher.max_trials);
-    if let Some((number, failure)) = report.records.iter().rev().find_map(|r| Some((r.number, r.failure.as_ref()?))) {
+    if let Some((number, failure)) =
+        report.stored_trials.iter().rev().find_map(|r| Some((r.number, r.failure.as_ref()?)))
+    {
         summary += &format!(" Trial {number} failed ({}): {}", failure.cause, failure.evidence);
     }
     summary
@@ -121,11 +123,11 @@ struct Experiment {
 
 pub async fn details(call: Call) -> Result<Response> {
     let report = search_of(&call, call.job().await?).await?;
-    let experiments = report.trials().map(|(job, record)| {
-        (record.number, Experiment { result: record.trial.value(), status: record.outcome(job.status.state) })
+    let experiments = report.trials().map(|(job, stored)| {
+        (stored.number, Experiment { result: stored.trial.value(), status: stored.outcome(job.status.state) })
     });
     ok(Details {
-        current_experiment_id: report.records.last().map(|latest| latest.number),
+        current_experiment_id: report.stored_trials.last().map(|latest| latest.number),
         best_experiment_id: report.best().map(|(_, best)| best.number),
         metric: report.search.metric().to_owned(),
         experiments: experiments.collect(),

@@ -3,8 +3,8 @@
 use std::{error::Error as _, io, time::Duration};
 
 use anyhow::Context;
-use axum::http::{Method, Request, header::CONTENT_TYPE};
 use futures_util::{AsyncBufReadExt, Stream};
+use hyper::{Method, Request, header::CONTENT_TYPE};
 use kube::{
     Config,
     config::{KubeConfigOptions, Kubeconfig},

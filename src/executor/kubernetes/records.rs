@@ -5,7 +5,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Write},
+    io::{self, Read},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
@@ -19,7 +19,7 @@ use crate::{
         launch::{AttemptRef, Ending},
         time::Timestamp,
     },
-    sys::files::if_present,
+    sys::{draft::Draft, files::if_present},
 };
 
 const CLAIM: &str = "claim.json";
@@ -161,14 +161,7 @@ fn write_once(dir: &Path, name: &str, record: &impl Serialize) -> io::Result<boo
     if path.exists() {
         return Ok(false);
     }
-    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-    draft.write_all(&serde_json::to_vec(record)?)?;
-    draft.as_file().sync_all()?;
-    match draft.persist_noclobber(path) {
-        Ok(_) => File::open(dir)?.sync_all().map(|()| true),
-        Err(failure) if failure.error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-        Err(failure) => Err(failure.error),
-    }
+    Draft::private(&path, &serde_json::to_vec(record)?)?.create()
 }
 
 /// The start of a file that a program could have replaced with anything, and when it was written.

@@ -43,7 +43,7 @@ pub fn observe(attempt: &AttemptRef, tool_env: &Variables) -> io::Result<(Observ
         if end_orphans(attempt, &claim, tool_env)? {
             let ending = ending_without_supervisor(&records, claim.supervisor.as_ref())?;
             // Any later look comes to the same verdict, so a full disk need not hold the job's GPUs.
-            let _ = records.write_ending(&ending);
+            let _ = records.write_ending(&ending, None);
             return ended(ending);
         }
     }

@@ -4,7 +4,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Seek, SeekFrom, Write},
+    io::{self, Read, Seek, SeekFrom},
     os::unix::fs::symlink,
     path::{Path, PathBuf},
     time::Duration,
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::queue::SlurmId;
 use crate::{
     domain::{failure::Finding, time::Timestamp},
-    sys::files::if_present,
+    sys::{draft::Draft, files::if_present},
 };
 
 pub const SCRIPT: &str = "job.sbatch";
@@ -150,11 +150,7 @@ impl Folder {
 
     /// Whole or not at all, and for the owner's eyes alone.
     pub fn write(&self, name: &str, content: &str) -> io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
-        file.write_all(content.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(self.0.join(name))?;
-        Ok(())
+        Draft::private(&self.0.join(name), content.as_bytes())?.replace()
     }
 
     pub fn node_logs(&self, nodes: u32) -> Vec<PathBuf> {

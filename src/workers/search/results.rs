@@ -36,7 +36,7 @@ pub struct SearchFiles<'a> {
 }
 
 impl SearchFiles<'_> {
-    /// Whether the story is now in the log. A log that cannot be written must not keep a search from stopping.
+    /// Whether the lines are now in the log. A log that cannot be written must not keep a search from stopping.
     pub(super) async fn write_log(&self, search: JobId, log_tail: &LogTail) -> bool {
         let LogTail { offset, text } = log_tail.clone();
         let written = self.engine.blocking(move |engine| {
@@ -117,14 +117,14 @@ fn file_names(folder: &Folder) -> io::Result<Vec<String>> {
 }
 
 fn controller(report: &SearchReport) -> Vec<u8> {
-    let rows = report.trials().map(|(job, record)| {
+    let rows = report.trials().map(|(job, stored)| {
         json!({
-            "id": record.number,
-            "specs": record.trial.params,
+            "id": stored.number,
+            "specs": stored.trial.params,
             "job_id": job.id,
-            "status": record.outcome(job.status.state),
-            "result": record.trial.value(),
-            "best_epoch_number": record.best_epoch,
+            "status": stored.outcome(job.status.state),
+            "result": stored.trial.value(),
+            "best_epoch_number": stored.best_epoch,
         })
     });
     format!("{:#}\n", rows.collect::<Value>()).into_bytes()
@@ -139,14 +139,14 @@ fn own_folder(engine: &Engine, search: &Job) -> io::Result<Folder> {
 fn link_best(engine: &Engine, job: &Job, task: &Task, report: &SearchReport) -> io::Result<()> {
     let (own, list) = (own_folder(engine, job)?, controller(report));
     own.write(CONTROLLER, &list)?;
-    let Some((trial, record)) = report.best() else { return Ok(()) };
+    let Some((trial, stored)) = report.best() else { return Ok(()) };
     let dir = engine.layout.results(trial);
     let source = Folder::open(&dir)?;
     let mut names = file_names(&source)?;
     if let Task::Action(task) = task {
         let network = engine.network_of_task(task).map_err(io::Error::other)?;
         let files = Files { dir, names: names.clone() };
-        let chosen = network.action(&task.action).map_err(io::Error::other)?.checkpoint(&files, record.best_epoch);
+        let chosen = network.action(&task.action).map_err(io::Error::other)?.checkpoint(&files, stored.best_epoch);
         names.retain(|name| !catalog::is_checkpoint(name) || Some(name.as_str()) == chosen);
     }
     own.write(&format!("{BEST}/{CONTROLLER}"), &list)?;

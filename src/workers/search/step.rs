@@ -1,4 +1,4 @@
-//! One step of one search: read the record, decide, and commit one transaction.
+//! One step of one search: read what is stored, decide, and commit one transaction.
 //!
 //! A step remembers nothing from the one before, so the first step after a crash is like any other.
 
@@ -43,7 +43,7 @@ impl<'a> Step<'a> {
         let Some(job) = session.job(id).await?.filter(is_searching) else { return Ok(None) };
         let Some(report) = SearchReport::read(&mut session, &job).await? else { return Ok(None) };
         drop(session);
-        let live = report.trials().filter(|(_, record)| record.is_running()).map(|(trial, _)| trial.id);
+        let live = report.trials().filter(|(_, stored)| stored.is_running()).map(|(trial, _)| trial.id);
         let awaited = live.chain([id]).chain(job.parent).collect();
         let is_logged = SearchFiles { engine }.write_log(id, &report.search.log_tail).await;
         let mut step = Step { engine, fence, job, report, is_logged };
@@ -67,13 +67,13 @@ impl<'a> Step<'a> {
         };
         // To resume a search that found nothing is to say that the cause has been mended.
         let retries_failed = self.report.best().is_none();
-        for (trial, record) in self.report.trials() {
-            let was_stopped = record.is_running() && matches!(trial.status.state, State::Paused | State::Canceled);
-            if was_stopped || (retries_failed && trial.status.state.is_at_rest() && record.failure.is_some()) {
-                self.run_again(&mut session, &work, record.clone()).await?;
+        for (trial, stored) in self.report.trials() {
+            let was_stopped = stored.is_running() && matches!(trial.status.state, State::Paused | State::Canceled);
+            if was_stopped || (retries_failed && trial.status.state.is_at_rest() && stored.failure.is_some()) {
+                self.run_again(&mut session, &work, stored.clone()).await?;
             }
         }
-        let lines = match self.report.records.is_empty() {
+        let lines = match self.report.stored_trials.is_empty() {
             true => log_lines::opening(&self.report.search),
             false => "the search resumes\n".to_owned(),
         };
@@ -86,10 +86,11 @@ impl<'a> Step<'a> {
     async fn store_endings(&mut self) -> Result<Moved> {
         let search = self.report.search.clone();
         // Trials that were canceled with their search have not failed; they go on when it does.
-        let is_stopping = self.job.status.desired != Desired::Run || search.hopeless(&self.report.records).is_some();
+        let is_stopping =
+            self.job.status.desired != Desired::Run || search.hopeless(&self.report.stored_trials).is_some();
         let has_ended = |state: State| state.has_ended() && !(is_stopping && state == State::Canceled);
-        let ended = self.report.trials().filter(|(trial, record)| record.is_running() && has_ended(trial.status.state));
-        let mut ended: Vec<_> = ended.map(|(trial, record)| (trial.clone(), record.number)).collect();
+        let ended = self.report.trials().filter(|(trial, stored)| stored.is_running() && has_ended(trial.status.state));
+        let mut ended: Vec<_> = ended.map(|(trial, stored)| (trial.clone(), stored.number)).collect();
         if ended.is_empty() {
             return Ok(false);
         }
@@ -97,23 +98,23 @@ impl<'a> Step<'a> {
         let mut changed: BTreeSet<usize> = self.report.best().map(|(_, best)| best.number).into_iter().collect();
         let (mut lines, files) = (String::new(), self.files());
         for (trial, number) in ended {
-            let records = &mut self.report.records;
+            let stored_trials = &mut self.report.stored_trials;
             if trial.status.state == State::Succeeded {
                 match search.score(&*files.final_progress(trial).await?) {
-                    Ok((value, best_epoch)) => records[number].finish(value, best_epoch),
-                    Err(failure) => records[number].fail(Some(failure)),
+                    Ok((value, best_epoch)) => stored_trials[number].finish(value, best_epoch),
+                    Err(failure) => stored_trials[number].fail(Some(failure)),
                 }
             } else {
-                records[number].fail(trial.status.failure);
+                stored_trials[number].fail(trial.status.failure);
             }
-            lines += &log_lines::ended(&search, &records[number], search.best(records));
+            lines += &log_lines::ended(&search, &stored_trials[number], search.best(stored_trials));
             changed.insert(number);
         }
         let Some(mut session) = self.write().await? else {
             return Ok(true);
         };
         for number in &changed {
-            session.save_trial(self.report.jobs[*number].id, &self.report.records[*number]).await?;
+            session.save_trial(self.report.jobs[*number].id, &self.report.stored_trials[*number]).await?;
         }
         self.commit(session, lines).await?;
         // Where trials are promoted, one that is behind may yet be resumed from its checkpoint.
@@ -125,7 +126,7 @@ impl<'a> Step<'a> {
     }
 
     async fn go_on(&mut self, attempt: AttemptId) -> Result<Moved> {
-        let hopeless = self.report.search.hopeless(&self.report.records);
+        let hopeless = self.report.search.hopeless(&self.report.stored_trials);
         if self.job.status.desired != Desired::Run || hopeless.is_some() {
             return self.wind_down(attempt, hopeless).await;
         }
@@ -133,7 +134,7 @@ impl<'a> Step<'a> {
             return Ok(false);
         }
         let searcher = self.report.search.searcher.clone();
-        let trials: Vec<_> = self.report.records.iter().map(|record| record.trial.clone()).collect();
+        let trials: Vec<_> = self.report.stored_trials.iter().map(|stored| stored.trial.clone()).collect();
         match self.engine.blocking(move |_| Ok(searcher.next(&trials))).await? {
             Next::Start { params, epochs } => self.start(params, epochs).await,
             Next::Promote { trial, epochs } => self.promote(trial, epochs).await,
@@ -145,7 +146,7 @@ impl<'a> Step<'a> {
     /// With no limit given, one trial is kept waiting in the queue. So the search takes whatever the scheduler will
     /// give it, on any executor, without having to know what is free.
     fn has_room(&self) -> bool {
-        let mut live = self.report.trials().filter(|(_, record)| record.is_running());
+        let mut live = self.report.trials().filter(|(_, stored)| stored.is_running());
         match self.report.search.parallel {
             Some(limit) => live.count() < limit as usize,
             None => live.all(|(trial, _)| trial.status.state != State::Queued),
@@ -153,9 +154,9 @@ impl<'a> Step<'a> {
     }
 
     async fn start(&mut self, params: Params, epochs: Option<u32>) -> Result<Moved> {
-        let (number, now) = (self.report.records.len(), Timestamp::now());
+        let (number, now) = (self.report.stored_trials.len(), Timestamp::now());
         let trial = Trial { params, state: TrialState::Running, results: Vec::new() };
-        let record = StoredTrial { search: self.job.id, number, trial, epochs, best_epoch: None, failure: None };
+        let stored = StoredTrial { search: self.job.id, number, trial, epochs, best_epoch: None, failure: None };
         let job = Job {
             id: JobId::random(),
             name: format!("{} trial {number}", self.job.name.chars().take(100).collect::<String>()),
@@ -163,36 +164,36 @@ impl<'a> Step<'a> {
             status: Status::queued(now),
             ..as_launched(self.job.clone())
         };
-        let work = self.work_for(&self.engine.stored_work(self.job.id).await?, &record);
+        let work = self.work_for(&self.engine.stored_work(self.job.id).await?, &stored);
         let Some(mut session) = self.write_within_queue_limit().await? else { return Ok(false) };
         session.insert_job(&job, &work).await?;
-        session.save_trial(job.id, &record).await?;
-        self.commit(session, log_lines::started(&record, job.id)).await
+        session.save_trial(job.id, &stored).await?;
+        self.commit(session, log_lines::started(&stored, job.id)).await
     }
 
     async fn promote(&mut self, number: usize, epochs: u32) -> Result<Moved> {
-        let record = StoredTrial { epochs: Some(epochs), ..self.report.records[number].clone() };
-        let lines = log_lines::promoted(&record, epochs);
+        let stored = StoredTrial { epochs: Some(epochs), ..self.report.stored_trials[number].clone() };
+        let lines = log_lines::promoted(&stored, epochs);
         let work = self.engine.stored_work(self.job.id).await?;
         let Some(mut session) = self.write_within_queue_limit().await? else { return Ok(false) };
-        self.run_again(&mut session, &work, record).await?;
+        self.run_again(&mut session, &work, stored).await?;
         self.commit(session, lines).await
     }
 
-    async fn run_again(&self, session: &mut Fenced, work: &Work, mut record: StoredTrial) -> Result<()> {
-        let id = self.report.jobs[record.number].id;
-        record.reopen();
+    async fn run_again(&self, session: &mut Fenced, work: &Work, mut stored: StoredTrial) -> Result<()> {
+        let id = self.report.jobs[stored.number].id;
+        stored.reopen();
         transition::apply(session, id, Input::Resume).await?;
-        session.replace_work(id, &self.work_for(work, &record)).await?;
-        Ok(session.save_trial(id, &record).await?)
+        session.replace_work(id, &self.work_for(work, &stored)).await?;
+        Ok(session.save_trial(id, &stored).await?)
     }
 
     fn files(&self) -> SearchFiles<'a> {
         SearchFiles { engine: self.engine }
     }
 
-    fn work_for(&self, work: &Work, record: &StoredTrial) -> Work {
-        Work { task: self.report.search.task_for(&work.task, &record.trial.params, record.epochs), ..work.clone() }
+    fn work_for(&self, work: &Work, stored: &StoredTrial) -> Work {
+        Work { task: self.report.search.task_for(&work.task, &stored.trial.params, stored.epochs), ..work.clone() }
     }
 
     /// A search ends only once its trials have, so that "ended" means for it too that the GPUs are free.
@@ -230,7 +231,9 @@ impl<'a> Step<'a> {
         };
         let succeeded = desired == Desired::Run && failure.is_none();
         if succeeded {
-            self.files().remove_losers_checkpoints(&self.report, (0..self.report.records.len()).collect()).await?;
+            self.files()
+                .remove_losers_checkpoints(&self.report, (0..self.report.stored_trials.len()).collect())
+                .await?;
         }
         // The log is complete before the job is seen to have ended.
         let closing = log_lines::closing(&self.report.search, &how, self.report.best().map(|(_, best)| best));
