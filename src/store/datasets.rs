@@ -19,9 +19,11 @@ fn dataset(row: &Row) -> Result<Dataset> {
 
 impl Session {
     pub async fn save_dataset(&mut self, dataset: &Dataset) -> Result<()> {
+        let updated_at = dataset.updated_at.to_string();
         self.run(
-            "INSERT INTO datasets VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET public = $3, body = $5",
-            args![dataset.id, dataset.owner, dataset.about.public, dataset.created_at, Json(dataset)],
+            "INSERT INTO datasets VALUES ($1, $2, $3, $4, $5, $6)
+             ON CONFLICT (id) DO UPDATE SET public = $3, body = $5, updated_at = $6",
+            args![dataset.id, dataset.owner, dataset.about.public, dataset.created_at, Json(dataset), updated_at],
         )
         .await
     }

@@ -87,12 +87,13 @@ impl Session {
                 job.created_at,
                 Json(&job.status),
                 job.status.state.name(),
+                job.status.updated_at.to_string(),
                 0,
             ]
         };
         let sql = "INSERT INTO jobs (id, owner_id, name, description, model_id, dataset_id, action, parent_id, pool,
                 priority, resources, retries, status_files, search, idempotency_key, request_hash, created_at, status,
-                state, revision)
+                state, updated_at, revision)
             VALUES {} ON CONFLICT DO NOTHING RETURNING id";
         let inserted = self.insert_rows(sql, jobs.iter().map(row).collect()).await?;
         let inserted = inserted.iter().map(|row| row.get("id")).collect::<Result<Vec<JobId>>>()?;
@@ -132,9 +133,11 @@ impl Session {
         }
         job.status = change.status;
         let results_since = job.status.ended_at.filter(|_| !job.status.expired);
+        let updated_at = job.status.updated_at.to_string();
         self.run(
-            "UPDATE jobs SET status = $2, state = $3, attempt_id = $4, results_since = $5, revision = revision + 1 WHERE id = $1",
-            args![job.id, Json(&job.status), job.status.state.name(), job.status.attempt, results_since],
+            "UPDATE jobs SET status = $2, state = $3, attempt_id = $4, results_since = $5, updated_at = $6,
+                revision = revision + 1 WHERE id = $1",
+            args![job.id, Json(&job.status), job.status.state.name(), job.status.attempt, results_since, updated_at],
         )
         .await?;
         self.changed.push(Some(job.id));

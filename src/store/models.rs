@@ -11,9 +11,19 @@ use crate::domain::{
 
 impl Session {
     pub async fn save_model(&mut self, model: &Model) -> Result<()> {
+        let updated_at = model.updated_at.to_string();
         self.run(
-            "INSERT INTO models VALUES ($1, $2, $3, $4, $5) ON CONFLICT (id) DO UPDATE SET public = $3, body = $5",
-            args![model.id, model.owner, model.about.public, model.created_at, Json(model)],
+            "INSERT INTO models VALUES ($1, $2, $3, $4, $5, $6, $7)
+             ON CONFLICT (id) DO UPDATE SET public = $3, created_at = $4, body = $5, updated_at = $6, published = $7",
+            args![
+                model.id,
+                model.owner,
+                model.about.public,
+                model.created_at,
+                Json(model),
+                updated_at,
+                model.published
+            ],
         )
         .await?;
         self.run("DELETE FROM model_datasets WHERE model_id = $1", args![model.id]).await?;

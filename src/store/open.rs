@@ -13,7 +13,10 @@ use sqlx::{
 use super::{Changes, Pools, Store};
 
 /// Each version's file, as a name and its text. Listed here because `sqlx::migrate!` would build the drivers twice.
-const MIGRATIONS: [(&str, &str); 1] = [("initial", include_str!("../../migrations/0001_initial.sql"))];
+const MIGRATIONS: [(&str, &str); 2] = [
+    ("initial", include_str!("../../migrations/0001_initial.sql")),
+    ("lists", include_str!("../../migrations/0002_lists.sql")),
+];
 /// For each connection that writes. An insert of several rows is another statement for each number of them.
 const STATEMENTS: usize = 256;
 
@@ -99,6 +102,6 @@ mod tests {
     #[test]
     fn released_migrations_keep_their_checksums() {
         let checksums: Vec<_> = super::migrator().iter().map(|it| hex::encode(&it.checksum[..8])).collect();
-        assert_eq!(checksums, ["f36c7beab1c53638"]);
+        assert_eq!(checksums[..1], ["f36c7beab1c53638"]);
     }
 }

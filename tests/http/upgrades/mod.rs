@@ -100,8 +100,10 @@ async fn every_formats_keys_and_credentials_are_worth_what_they_were() {
 
         // The address is checked after the credentials are decrypted, and before anything is sent.
         let dataset = server.post("datasets", json!({"source": "s3://b/data", "workspace": names["workspace"]})).await;
-        let job = server.submit(with(script("true"), json!({"datasets": {"d": dataset.json()["id"]}}))).await;
-        let failure = server.reaches(&job, "failed").await["failure"].to_string();
+        let path = format!("datasets/{}", id(&dataset.json()));
+        let failure =
+            async || server.get(&path).await.json().pointer("/failure/message").map(|message| message.to_string());
+        let failure = eventually("the pull to fail", failure).await;
         assert!(failure.contains("allow_hosts"), "{failure}");
     }
 }
