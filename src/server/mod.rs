@@ -58,7 +58,9 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
 
     let key_file = admin_key.is_none().then(|| admin_key_file(&state_dir));
     let scheme = if certificate.is_some() { "https" } else { "http" };
-    print!("taod listening on {scheme}://{address}\n{}", greeting(&engine, key_file).await?);
+    // In one write, so that whoever waits for the first line finds the warnings too.
+    let greeting = format!("taod listening on {scheme}://{address}\n{}", greeting(&engine, key_file).await?);
+    print!("{greeting}");
 
     let mut tasks = JoinSet::new();
     workers::spawn(&engine, &mut tasks);

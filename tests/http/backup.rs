@@ -19,6 +19,7 @@ async fn a_backup_of_a_live_installation_is_restored_whole_and_leaves_it_alone()
     let program = format!("echo $TAOD_ATTEMPT >>runs; ln -sf /etc/passwd link; echo began; {}", server.gate("go"));
     let running = server.submit(with(script(&program), json!({"gpus": 2}))).await;
     server.logs_line(&running, "began").await;
+    server.reaches(&running, "running").await;
     let queued = server.submit(with(script("echo ran"), json!({"gpus": 1}))).await;
 
     let site = Site::new("").await;

@@ -200,6 +200,12 @@ async fn an_upload_resumes_after_broken_connections_and_in_a_later_run() {
     write(&server, "big/only/file", &content);
     let (url, carried) = breaking_link(&server, 5 * MEBIBYTE).await;
     fails(taod(&server, "upload big --retry-seconds 0").env("TAOD_URL", &url), "gave up").await;
+    // The client can give up while what it sent is still in the sockets' buffers.
+    eventually("the server to keep what came", async || {
+        let mut pieces = fs::read_dir(server.site.path("data/uploads/partial")).ok()?.flatten();
+        pieces.find(|piece| piece.metadata().is_ok_and(|piece| piece.len() > 2 * MEBIBYTE))
+    })
+    .await;
 
     let Outcome { code, out, err } = outcome(taod(&server, "upload big").env("TAOD_URL", &url)).await;
     assert!(code == 0 && err.starts_with("taod: resuming after") && err.contains("interrupted"), "{err}");

@@ -1,6 +1,6 @@
 //! NVIDIA's networks as launched: what is reserved is what the trainer is told.
 
-use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+use std::process::Command;
 
 use crate::support::*;
 
@@ -12,10 +12,8 @@ echo "Execution status: ${VERDICT:-PASS}"
 
 async fn server_with(programs: &[&str], config: &str) -> Server {
     let site = Site::new(config).await;
-    fs::create_dir(site.path("bin")).unwrap();
     for program in programs {
-        fs::write(site.path("bin").join(program), TRAINER).unwrap();
-        fs::set_permissions(site.path("bin").join(program), fs::Permissions::from_mode(0o755)).unwrap();
+        site.install(program, TRAINER);
     }
     site.start().await
 }

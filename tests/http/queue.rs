@@ -119,7 +119,8 @@ async fn a_drained_pool_or_gpu_starts_nothing() {
     let server = Server::start().await;
     server.post("pools/local/drain", json!({"reason": "new driver"})).await.json();
     let job = server.submit(with(script("true"), json!({"gpus": 1}))).await;
-    assert!(waits(&server, &job).await.1.contains("new driver"));
+    // Until the pool has first reported, that is the reason.
+    eventually("the reason", async || waits(&server, &job).await.1.contains("new driver").then_some(())).await;
     server.post("pools/local/drain", json!({"device": "0"})).await.json();
     server.post("pools/local/drain", json!({"device": "9"})).await.refused(400, &["9", "0, 1"]);
     server.post("pools/local/undrain", Value::Null).await.json();
