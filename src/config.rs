@@ -29,6 +29,8 @@ pub struct Config {
     pub allow_hosts: AllowHosts,
     /// Folders under which any user may register a dataset in place.
     pub dataset_roots: Vec<PathBuf>,
+    /// The permissions of the data folder's top folders.
+    pub data_mode: u32,
     pub transfer_retries: u32,
     /// From `TAOD_SECRET_KEY`.
     #[serde(skip)]
@@ -55,6 +57,7 @@ impl Default for Config {
             diagnosis_rules: None,
             allow_hosts: AllowHosts::default(),
             dataset_roots: Vec::new(),
+            data_mode: 0o700,
             transfer_retries: 8,
             secret_key: None,
             lease_seconds: 10,
@@ -218,6 +221,9 @@ impl Config {
         }
         if config.retention.results_days.is_some_and(|days| days.is_nan() || days <= 0.0) {
             bail!("`retention.results_days` must be above 0; leave it out to keep results for ever");
+        }
+        if config.data_mode & !0o077 != 0o700 {
+            bail!("`data_mode` must be from 0o700 to 0o777, with its `0o`; 0o750 lets the folders' group read");
         }
         if config.lease_seconds == 0 {
             bail!("`lease_seconds` must be at least 1");

@@ -24,5 +24,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let size = indicatif::HumanBytes(copied.bytes);
         println!("copied the database and {} files ({size}) to {}", copied.files, args.target.display());
     }
+    if let [first, ..] = &copied.unreadable[..] {
+        anyhow::bail!(
+            "the backup is whole but for {} files or folders that this account may not read, such as {first:?}; \
+             `--json` lists them. Give them `chmod u+rX`, or back up as root",
+            copied.unreadable.len()
+        );
+    }
     Ok(())
 }

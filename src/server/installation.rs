@@ -18,7 +18,7 @@ use crate::{
     store::Store,
     sys::{
         draft::{Draft, sync_parent},
-        files::if_present,
+        files::{holds_files, if_present},
     },
 };
 
@@ -167,7 +167,7 @@ async fn identify(store: &Store, layout: &Layout) -> Result<InstallationId> {
     let fresh = InstallationId::random();
     // Of replicas that start together, the others wait here until the first has committed.
     if session.found_installation(fresh).await? {
-        if data_dir.join("users").exists() && read_marker()?.is_some() {
+        if holds_files(&data_dir.join("users")) && read_marker()?.is_some() {
             bail!(
                 "the database is new, but {} holds another installation's data; give the --database or --state-dir \
                  that goes with it, or an empty --data-dir",

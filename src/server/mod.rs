@@ -4,6 +4,7 @@
 pub mod backup;
 mod connections;
 pub mod installation;
+pub mod permissions;
 mod restore;
 mod tls;
 
@@ -41,6 +42,7 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
     let lease = Duration::from_secs(config.lease_seconds.into());
     let Installation { id, store, layout, state_dir, lock: _lock } =
         Installation::open(&locations, lease, admin_key.as_ref()).await?;
+    permissions::close_data_folder(&layout, config.data_mode);
     let vault = Vault::new(&state_dir, config.secret_key.clone())?;
     let certificate = config.tls.clone().map(tls::Certificate::load).transpose()?;
     let mut pools = BTreeMap::new();

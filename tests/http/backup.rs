@@ -1,13 +1,44 @@
-//! Backups, and the removal of old results.
+//! Backups, who may read the data folder, and the removal of old results.
 
-use std::{fs, process::Command};
+use std::{
+    fs::{self, File, Permissions},
+    os::unix::fs::{FileExt, MetadataExt, PermissionsExt, chown},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use rustix::{
+    fs::{Mode, OFlags, mkdirat, openat},
+    process::{Pid, Signal, kill_process},
+};
 
 use crate::support::*;
 
-fn back_up(site: &Site, target: &std::path::Path) -> std::process::Output {
+fn backup_command(site: &Site, target: &Path, database: Option<&str>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_taod"));
     command.current_dir(site.path("")).args(["backup", "--data-dir", "data", "--state-dir", "state"]).arg(target);
-    command.args(site.database.iter().flat_map(|url| ["--database", url])).output().unwrap()
+    command.args(database.iter().flat_map(|url| ["--database", url]));
+    command
+}
+
+fn back_up(site: &Site, target: &Path) -> std::process::Output {
+    backup_command(site, target, site.database.as_deref()).output().unwrap()
+}
+
+/// To `backup` in the test's folder.
+fn backs_up(site: &Site) {
+    let backup = back_up(site, &site.path("backup"));
+    assert!(backup.status.success(), "{backup:?}");
+}
+
+/// Where a command's results are, and where they are in `backup`.
+async fn results(server: &Server, job: &Value) -> [PathBuf; 2] {
+    let path = format!("data/users/{}/commands/{}", server.user_id().await, id(job));
+    [server.site.path(&path), server.site.path("backup").join(path)]
+}
+
+fn mode(path: &Path) -> u32 {
+    path.metadata().unwrap().mode() & 0o7777
 }
 
 #[tokio::test]
@@ -85,4 +116,117 @@ async fn retention_removes_old_results_but_not_logs_or_what_a_waiting_job_needs(
     eventually("the removal", async || server.get(&events).await.text().contains("retention").then_some(())).await;
     assert!(!has_result(&server, &old).await && has_result(&server, &parent).await);
     assert_eq!((server.log(&old).await.as_str(), &server.job(&old).await["state"]), ("logged\n", &json!("succeeded")));
+}
+
+#[tokio::test]
+async fn no_other_account_can_read_the_data_or_a_backup_unless_the_site_says_so() {
+    let mut server = Server::start().await;
+    let model = server.classification_model(json!({})).await;
+    server.run(json!({"model": model["id"], "action": "train"})).await;
+    let (data, state) = (server.site.path("data"), server.site.path("state"));
+    let open_to_others = || -> Vec<_> {
+        let entries = [&data, &state].into_iter().flat_map(|folder| fs::read_dir(folder).unwrap());
+        entries.map(|entry| entry.unwrap().path()).filter(|path| mode(path) & 0o077 != 0).collect()
+    };
+    assert_eq!(open_to_others(), [""; 0].map(PathBuf::from));
+    backs_up(&server.site);
+    assert_eq!(mode(&server.site.path("backup")), 0o700);
+
+    // As the first release left them, at a site that hands its group down.
+    for (name, mode) in [("users", 0o2755), ("jobs", 0o755), ("backup.lock", 0o444)] {
+        fs::set_permissions(data.join(name), Permissions::from_mode(mode)).unwrap();
+    }
+    server.restart().await;
+    assert_eq!(open_to_others(), [""; 0].map(PathBuf::from));
+    server.dataset(json!({}), tar_gz(&[("file", "")])).await;
+
+    fs::write(server.site.path("taod.toml"), "data_mode = 0o750").unwrap();
+    server.restart().await;
+    assert_eq!([mode(&data.join("users")), mode(&data.join("jobs"))], [0o2750, 0o750]);
+    assert!(Site::new("data_mode = 750").await.refusal().contains("0o750"));
+}
+
+#[tokio::test]
+async fn a_lock_that_a_backup_makes_is_the_servers_whoever_runs_it() {
+    let mut server = Server::start().await;
+    server.kill();
+    let [marker, lock] = ["data/installation", "data/backup.lock"].map(|name| server.site.path(name));
+    let _ = fs::remove_file(&lock);
+    if rustix::process::geteuid().is_root() {
+        chown(&marker, Some(65534), None).unwrap();
+    }
+    backs_up(&server.site);
+    assert_eq!(lock.metadata().unwrap().uid(), marker.metadata().unwrap().uid());
+}
+
+#[tokio::test]
+async fn holes_and_hard_links_take_no_room_in_a_backup() {
+    let server = Server::start().await;
+    let program = "printf a >sparse; truncate -s 100M sparse; printf b >>sparse; truncate -s 200M sparse
+        seq 1000 >one; chmod 750 one; mkdir in; ln one in/two; cp one other";
+    let [_, copy] = results(&server, &server.run(script(program)).await).await;
+    backs_up(&server.site);
+
+    let sparse = File::open(copy.join("sparse")).unwrap();
+    let byte_at = |offset| {
+        let mut byte = [9];
+        sparse.read_exact_at(&mut byte, offset).map(|()| byte[0]).ok()
+    };
+    let offsets = [0, 1, 100 << 20, (200 << 20) - 1, 200 << 20];
+    assert_eq!(offsets.map(byte_at), [Some(b'a'), Some(0), Some(b'b'), Some(0), None]);
+    assert!(sparse.metadata().unwrap().blocks() * 512 < 10 << 20);
+    let [one, two, other] = ["one", "in/two", "other"].map(|name| copy.join(name).metadata().unwrap());
+    assert_eq!((one.ino(), one.nlink(), one.len(), one.mode() & 0o777), (two.ino(), 2, other.len(), 0o750));
+    assert_ne!(one.ino(), other.ino());
+}
+
+/// The standard library would overflow its stack in removing these.
+struct DeepFolders([PathBuf; 2]);
+
+impl Drop for DeepFolders {
+    fn drop(&mut self) {
+        let _ = Command::new("rm").arg("-rf").args(&self.0).status();
+    }
+}
+
+#[tokio::test]
+async fn results_of_any_depth_are_backed_up() {
+    let open = |folder: &File, name, flags| File::from(openat(folder, name, flags, Mode::RWXU).unwrap());
+    for depth in [2_100, 20_000] {
+        let server = Server::start().await;
+        let folders = DeepFolders(results(&server, &server.run(script("mkdir beside; touch beside/file")).await).await);
+        let mut bottom = File::open(&folders.0[0]).unwrap();
+        for _ in 0..depth {
+            mkdirat(&bottom, "d", Mode::RWXU).unwrap();
+            bottom = open(&bottom, "d", OFlags::CLOEXEC);
+        }
+        open(&bottom, "file", OFlags::CLOEXEC | OFlags::CREATE | OFlags::WRONLY).write_all_at(b"deep", 0).unwrap();
+        backs_up(&server.site);
+
+        let top = File::open(&folders.0[1]).unwrap();
+        let bottom = (0..depth).fold(top, |folder, _| open(&folder, "d", OFlags::CLOEXEC));
+        assert_eq!(std::io::read_to_string(open(&bottom, "file", OFlags::CLOEXEC)).unwrap(), "deep");
+        assert!(folders.0[1].join("beside/file").exists());
+    }
+}
+
+#[tokio::test]
+async fn a_backup_that_is_stopped_leaves_nothing_and_one_that_is_killed_is_cleared_by_the_next() {
+    let server = Server::start().await;
+    let (site, dumping) = (&server.site, server.site.path("dumping"));
+    // It holds the backup at one known point, and connects to nothing.
+    site.install("pg_dump", &format!("#!/bin/sh\ntouch '{}'\n{}", dumping.display(), server.gate("never")));
+    fs::create_dir(site.path("backups")).unwrap();
+    let left = || fs::read_dir(site.path("backups")).unwrap().count();
+    for (signal, folders) in [(Signal::TERM, 0), (Signal::KILL, 1)] {
+        let mut command = backup_command(site, &site.path("backups/first"), Some("postgres://127.0.0.1/unused"));
+        let mut backup =
+            command.env("PATH", format!("{}:{}", site.path("bin").display(), env!("PATH"))).spawn().unwrap();
+        eventually("the dump", async || fs::remove_file(&dumping).ok()).await;
+        kill_process(Pid::from_child(&backup), signal).unwrap();
+        assert!(!backup.wait().unwrap().success());
+        assert_eq!(left(), folders);
+    }
+    assert!(back_up(site, &site.path("backups/second")).status.success());
+    assert_eq!(left(), 1);
 }

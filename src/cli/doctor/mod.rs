@@ -46,7 +46,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     let make_folder = || {
         fs::create_dir_all(&args.site.data_dir)?;
         let data_dir = args.site.data_dir.canonicalize()?;
-        tempfile::Builder::new().prefix("doctor-").tempdir_in(&data_dir).map(|folder| (Layout::new(data_dir), folder))
+        let folder = tempfile::Builder::new().prefix("doctor-").tempdir_in(&data_dir)?;
+        // As closed as the folders of real jobs, which an engine or another account may be unable to enter.
+        crate::server::permissions::set_mode(folder.path(), config.data_mode).map(|()| (Layout::new(data_dir), folder))
     };
     let (layout, folder) =
         make_folder().with_context(|| format!("cannot write to {} (--data-dir)", args.site.data_dir.display()))?;
