@@ -157,6 +157,14 @@ pub struct Attempt {
     pub status_offset: u64,
 }
 
+impl Attempt {
+    /// As if the job had written nothing yet.
+    pub fn next(job: &Job, devices: Vec<Device>) -> Self {
+        let (number, nodes) = (job.status.attempts + 1, job.resources.nodes);
+        Self { id: AttemptId::random(), job: job.id, number, nodes, devices, log_offset: 0, status_offset: 0 }
+    }
+}
+
 /// One line of a job's timeline.
 #[derive(Clone, Debug, Serialize, utoipa::ToSchema)]
 pub struct Event {

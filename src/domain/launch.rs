@@ -75,7 +75,11 @@ pub struct Ending {
 impl Ending {
     /// Of an attempt that was begun, but whose folder holds no trace of that.
     pub fn records_deleted() -> Self {
-        let finding = Finding::new(cause::LOST, "the job's records were deleted from the data folder while it ran");
+        Self::unstarted(Finding::new(cause::LOST, "the job's records were deleted from the data folder while it ran"))
+    }
+
+    /// Of an attempt whose program was never seen to run.
+    pub fn unstarted(finding: Finding) -> Self {
         Self { exit_code: None, finding: Some(finding), started_at: None, ended_at: Timestamp::now() }
     }
 }
@@ -88,7 +92,7 @@ pub struct Surroundings {
 }
 
 /// The executor's part of a launch plan.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Description {
     /// `process`, `docker`, `apptainer` or `pod`.
     pub runtime: String,

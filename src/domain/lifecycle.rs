@@ -127,6 +127,8 @@ pub enum AttemptState {
     Pending(String),
     Preparing(String),
     Running(Timestamp),
+    /// Why it cannot be seen. Its job stays as it is.
+    Unknown(String),
     Ended(Outcome),
 }
 
@@ -338,6 +340,7 @@ impl Status {
     fn see(&mut self, seen: AttemptState, now: Timestamp) -> String {
         let (state, note) = match seen {
             AttemptState::Ended(outcome) => return self.end(outcome, now),
+            AttemptState::Unknown(why) => (self.state, Some(why)),
             _ if self.state == State::Stopping => return String::new(),
             AttemptState::Pending(reason) => (State::Queued, Some(reason)),
             AttemptState::Preparing(step) => (State::Starting, Some(step)),

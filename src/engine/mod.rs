@@ -1,6 +1,7 @@
 //! What use cases and background work both need: the parts of a running server, and the steps of a job's life
 //! that have no caller.
 
+pub mod capacity;
 mod error;
 pub mod launch;
 pub mod metrics;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 
-use super::{Engine, Error, Result};
+use super::{Engine, Error, Result, capacity::CapacityWatch};
 use crate::{
     config::{Backend, PoolConfig},
     domain::ids::InstallationId,
@@ -21,6 +21,7 @@ pub struct Pool {
     pub executor: Arc<dyn Executor>,
     /// The executor's way to wake the pool's scheduler.
     pub wake: Arc<Notify>,
+    pub capacity: Arc<CapacityWatch>,
     queue: Arc<QueueReader>,
 }
 
@@ -41,7 +42,12 @@ impl Pool {
                 Arc::new(crate::executor::kubernetes::Kubernetes::new(*settings, site).await?)
             }
         };
-        Ok(Self { name: name.to_owned(), config: config.clone().into(), executor, wake, queue: Arc::default() })
+        Ok(Self::new(name, config, executor, wake))
+    }
+
+    pub fn new(name: &str, config: &PoolConfig, executor: Arc<dyn Executor>, wake: Arc<Notify>) -> Self {
+        let (name, config) = (name.to_owned(), config.clone().into());
+        Self { name, config, executor, wake, capacity: Arc::default(), queue: Arc::default() }
     }
 }
 

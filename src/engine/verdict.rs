@@ -67,6 +67,12 @@ impl Engine {
         .await
     }
 
+    /// For an attempt that has ended, but whose job is too damaged to say how.
+    pub fn verdict_without_judging(&self, error: &Error) -> Verdict {
+        let finding = Finding::new(cause::LOST, format!("cannot tell how the job ended: {error:#}"));
+        Verdict { failure: Some(self.explain_finding(finding)), ..Verdict::default() }
+    }
+
     fn failure(&self, job: &Job, attempt: &Attempt, task: &Task, ending: &Ending) -> Option<Failure> {
         let log = || from_offset(File::open(self.layout.log(job.id)).ok(), attempt.log_offset);
         let finding = match (&ending.finding, task, ending.exit_code) {

@@ -103,7 +103,7 @@ impl BucketSettings<'_> {
         let is_bare = |url: &Url| {
             !url.authority().contains('@')
                 && url.query().or(url.fragment()).is_none()
-                && url.as_str().parse::<axum::http::Uri>().is_ok()
+                && url.as_str().parse::<hyper::http::Uri>().is_ok()
         };
         Url::parse(&text).ok().filter(is_bare).ok_or_else(|| {
             Fault::new("the endpoint must be a URL such as https://minio.example.org:9000, with no user or query")

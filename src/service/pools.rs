@@ -6,7 +6,6 @@ use serde::Serialize;
 
 use super::{Error, Pools, Result, rules::require_admin};
 use crate::{
-    config::Backend,
     domain::{
         ids::{JobId, UserId},
         lifecycle::State,
@@ -139,17 +138,13 @@ impl<'a> Pools<'a> {
         })
     }
 
-    /// What the pool's scheduler last saw, with this host's own devices as they are now.
+    /// The stored report, with what this host has learnt since, if it is the one that reports or none does yet.
     async fn pool_report(&self, pool: &Pool) -> Result<PoolReport> {
-        let mut report = self.engine.store.read().pool_report(&pool.name).await?;
-        let is_own_host = matches!(pool.config.backend, Backend::Local(_)) && report.host == self.engine.identity.host;
-        if is_own_host || report == PoolReport::default() {
-            match pool.executor.capacity().await {
-                Ok(capacity) => report.capacity = Some(capacity),
-                Err(unreachable) => report.problem = Some(unreachable.0),
-            }
+        let (stored, own) = (self.engine.store.read().pool_report(&pool.name).await?, pool.capacity.latest());
+        if stored.host != self.engine.identity.host && stored != PoolReport::default() {
+            return Ok(stored);
         }
-        Ok(report)
+        Ok(PoolReport { capacity: own.capacity.or(stored.capacity), problem: stored.problem.or(own.problem), ..stored })
     }
 
     /// With a reason, nothing new starts on the pool or device, and what runs there goes on. Without, it is back

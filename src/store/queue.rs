@@ -1,5 +1,7 @@
 //! What the planner needs to know of the queue, without the rest of each job.
 
+use std::collections::BTreeMap;
+
 use super::{
     Result, Row, Session, args,
     jobs::state,
@@ -7,6 +9,7 @@ use super::{
 };
 use crate::domain::{
     ids::{DatasetId, JobId, UserId},
+    job::Job,
     lifecycle::{State, Status},
     resources::Resources,
     source::Pull,
@@ -88,15 +91,25 @@ impl Session {
         Ok(jobs)
     }
 
-    /// Locks the job's datasets, so that no upload begins until this transaction ends.
-    pub async fn job_awaits_upload(&mut self, job: JobId) -> Result<bool> {
-        let sql = "SELECT dataset_id FROM job_datasets WHERE job_id = $1 ORDER BY dataset_id";
-        for id in self.all(sql, args![job], |row| row.get("dataset_id")).await? {
-            if self.lock_dataset(id).await?.is_some_and(|dataset| dataset.arriving) {
-                return Ok(true);
+    /// Locks the jobs and then their datasets, in the order that every transaction keeps, so that no upload begins
+    /// until this one ends. Gives the jobs that have a dataset still arriving.
+    pub async fn lock_for_dispatch(&mut self, mut jobs: Vec<&Job>) -> Result<Vec<JobId>> {
+        jobs.sort_by_key(|job| (job.created_at, job.id));
+        let mut readers: BTreeMap<DatasetId, Vec<JobId>> = BTreeMap::new();
+        for job in jobs {
+            self.lock_job(job.id).await?;
+            let sql = "SELECT dataset_id FROM job_datasets WHERE job_id = $1";
+            for dataset in self.all(sql, args![job.id], |row| row.get("dataset_id")).await? {
+                readers.entry(dataset).or_default().push(job.id);
             }
         }
-        Ok(false)
+        let mut waiting = Vec::new();
+        for (dataset, jobs) in readers {
+            if self.lock_dataset(dataset).await?.is_some_and(|dataset| dataset.arriving) {
+                waiting.extend(jobs);
+            }
+        }
+        Ok(waiting)
     }
 
     /// Pool, state and count of the jobs that have not ended.

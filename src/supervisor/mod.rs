@@ -15,6 +15,7 @@ mod port;
 pub mod records;
 
 use std::{
+    ffi::OsString,
     fs,
     io::{self, Seek, Write},
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
@@ -57,29 +58,22 @@ pub struct Plan {
     pub tool_env: Variables,
 }
 
+/// What makes this binary a supervisor of the attempt in a folder.
+pub type Arguments = fn(&Path) -> Vec<OsString>;
+pub const SUPERVISE: Arguments = |dir| vec!["supervise".into(), dir.into()];
+
 /// The command that starts a supervisor for `plan`.
-pub fn command(plan: &Plan) -> io::Result<Command> {
+pub fn command(plan: &Plan, arguments: Arguments) -> io::Result<Command> {
     let mut input = tools::memory_file()?;
     input.write_all(&serde_json::to_vec(plan)?)?;
     input.rewind()?;
     // This path stays good after an upgrade has replaced the file that the server was started from.
     let mut command = Command::new("/proc/self/exe");
     std::os::unix::process::CommandExt::arg0(&mut command, "taod");
-    #[cfg(not(test))]
-    command.arg("supervise").arg(&plan.launch.attempt.dir);
-    #[cfg(test)]
-    command.args(["--exact", "--ignored", "supervisor::unit_test_binary_as_supervisor"]);
+    command.args(arguments(&plan.launch.attempt.dir));
     command.current_dir(&plan.launch.attempt.dir).env_clear();
     command.stdin(input).stdout(Stdio::null()).stderr(Stdio::piped());
     Ok(command)
-}
-
-#[test]
-#[ignore = "not a test: unit tests start their own binary here, where the server starts `taod supervise`"]
-fn unit_test_binary_as_supervisor() {
-    if std::env::vars_os().next().is_none() {
-        assert_eq!(run(Path::new(".")), ExitCode::SUCCESS);
-    }
 }
 
 /// The whole life of `taod supervise DIR`.

@@ -13,25 +13,20 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::task::JoinSet;
 
-use self::{
-    cleanup::Cleanup, deliveries::Deliveries, pool::Reconciler, pulls::Pulls, search::Searches, weights::Weights,
-};
+use self::{cleanup::Cleanup, deliveries::Deliveries, pulls::Pulls, search::Searches, weights::Weights};
 use crate::{
-    config::Backend,
-    engine::Engine,
+    engine::{Engine, Pool},
     store::{Candidate, Fence},
 };
 
 /// Starts every loop; they end at shutdown.
 pub fn spawn(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) {
     for pool in engine.pools.values().cloned() {
-        let host_bound = matches!(pool.config.backend, Backend::Local(_)).then(|| pool.name.clone());
-        let lease = format!("pool/{}", pool.name);
-        let reconcile = move |engine, fence| {
-            let pool = pool.clone();
-            async move { Reconciler::new(&engine, &pool, fence).run().await }.boxed()
-        };
-        tasks.spawn(lead(engine.clone(), lease, host_bound, Box::new(reconcile)));
+        tasks.spawn(watch_capacity(engine.clone(), pool.clone()));
+        let (lease, host_bound) =
+            (format!("pool/{}", pool.name), pool.executor.traits().is_host_bound.then(|| pool.name.clone()));
+        let schedule = move |engine, fence| pool::run(engine, pool.clone(), fence).boxed();
+        tasks.spawn(lead(engine.clone(), lease, host_bound, Box::new(schedule)));
     }
     tasks.spawn(lead(
         engine.clone(),
@@ -61,6 +56,11 @@ async fn lead(engine: Arc<Engine>, lease: String, host_bound_pool: Option<String
         host_bound_pool: host_bound_pool.as_deref(),
     };
     candidate.lead(&engine.shutdown, &|fence| work(engine.clone(), fence)).await;
+}
+
+/// On every replica, since each checks its own submissions.
+async fn watch_capacity(engine: Arc<Engine>, pool: Pool) {
+    engine.shutdown.run_until_cancelled(pool.capacity.keep_current(&*pool.executor)).await;
 }
 
 async fn transfers(engine: Arc<Engine>, fence: Fence) {

@@ -203,3 +203,22 @@ async fn jobs_that_run_together_have_ports_of_their_own() {
         assert!(ports.insert(server.log(&job).await.trim().parse::<u16>().unwrap()));
     }
 }
+
+#[tokio::test]
+async fn a_hanging_nvidia_smi_holds_up_no_job() {
+    let site = Site::new(DISCOVERING_POOL).await;
+    let hang = r#"#!/bin/sh
+        case $1 in
+            -L) echo 'GPU 0: Tesla T4 (UUID: GPU-a)' ;;
+            --query-compute-apps=*) while [ -e "$HOME/hang" ]; do echo $$ >"$HOME/hanging"; sleep 0.05; done ;;
+        esac"#;
+    site.install("nvidia-smi", hang);
+    let server = site.start().await;
+    server.open("hang");
+    let hangs =
+        async || server.get("pools").await.json().as_object().and(fs::metadata(server.site.path("hanging")).ok());
+    eventually("a call that hangs", hangs).await;
+    server.run(script("true")).await;
+    server.run(with(script("true"), json!({"gpus": 1}))).await;
+    assert!(server.site.path("hang").exists());
+}

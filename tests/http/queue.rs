@@ -1,6 +1,7 @@
 //! Who runs when, why the others wait, and what follows a fault.
 
 use futures_util::future::join_all;
+use sqlx::{Connection, PgConnection};
 
 use crate::support::*;
 
@@ -231,5 +232,42 @@ async fn pools_that_dispatch_at_one_moment_share_one_quota() {
     let requests = ["a", "b"].repeat(5).into_iter().map(|pool| with(script(&alone), json!({"gpus": 1, "pool": pool})));
     for job in join_all(requests.map(|request| server.submit(request))).await {
         server.reaches(&job, "succeeded").await;
+    }
+}
+
+/// A submission locks its user and then its datasets, so a dispatch that took them the other way round could deadlock.
+#[tokio::test]
+async fn a_dispatch_that_waits_for_a_user_holds_no_dataset() {
+    let server = Server::with_config("[limits]\nmax_gpus_per_user = 2").await;
+    let other = server.new_user("other", json!({"trusted": true})).await;
+    let dataset = server.dataset(json!({"type": "files", "public": true}), tar_gz(&[("a", "a")])).await;
+    let request = with(script("true"), json!({"gpus": 1, "datasets": {"data": id(&dataset)}}));
+    server.post("pools/local/drain", json!({})).await.json();
+    let jobs = [server.submit(request.clone()).await, other.submit(request).await];
+
+    // SQLite has one writer, and so no order of locks.
+    let mut submission = None;
+    if let Some(url) = &server.site.database {
+        let mut connection = PgConnection::connect(url).await.unwrap();
+        sqlx::raw_sql("BEGIN; SELECT 1 FROM users WHERE name = 'other' FOR NO KEY UPDATE")
+            .execute(&mut connection)
+            .await
+            .unwrap();
+        submission = Some(connection);
+    }
+    server.post("pools/local/undrain", json!({})).await.json();
+    if let Some(mut connection) = submission {
+        let blocked = "SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))";
+        eventually("the dispatch to wait", async || {
+            sqlx::query(blocked).fetch_optional(&mut connection).await.unwrap()
+        })
+        .await;
+        sqlx::raw_sql("SELECT 1 FROM datasets FOR NO KEY UPDATE NOWAIT; COMMIT")
+            .execute(&mut connection)
+            .await
+            .unwrap();
+    }
+    for job in &jobs {
+        server.reaches(job, "succeeded").await;
     }
 }

@@ -7,6 +7,7 @@ mod logs;
 mod models;
 mod networks;
 mod outputs;
+mod plan_view;
 mod pools;
 mod search_view;
 mod session;

@@ -8,11 +8,12 @@ use axum::{
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::plan_view::PlanView;
 use crate::{
     api::{extract::Path, routes::Binary, transfer},
     domain::{ids::JobId, time::Timestamp},
     progress::Progress,
-    service::{Access, Error, Plan, Result},
+    service::{Access, Error, Result},
     storage::{Bundle, Entry},
     sys::files::blocking,
 };
@@ -26,9 +27,9 @@ pub async fn metrics(access: Access, Path(id): Path<JobId>) -> Result<Response> 
 
 /// How a job was launched, or would be
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/plan", tag = "jobs", params(("id" = JobId, Path)),
-    responses((status = 200, body = Plan)))]
-pub async fn plan(access: Access, Path(id): Path<JobId>) -> Result<Json<Plan>> {
-    access.outputs().plan(id).await.map(Json)
+    responses((status = 200, body = PlanView)))]
+pub async fn plan(access: Access, Path(id): Path<JobId>) -> Result<Json<PlanView>> {
+    access.outputs().plan(id).await.map(|plan| Json(plan.into()))
 }
 
 #[derive(Serialize, ToSchema)]

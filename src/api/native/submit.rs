@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 use utoipa::{IntoParams, ToSchema};
 
-use super::job_view::JobView;
+use super::{job_view::JobView, plan_view::PlanView};
 use crate::{
     api::extract::{Query, parse_json, read_text},
     automl::SearchRequest,
@@ -21,7 +21,7 @@ use crate::{
         ids::{DatasetId, JobId, ModelId},
         job::{CommandTask, Subject},
     },
-    service::{Access, Error, JobRequest, Plan, Result, TaskRequest},
+    service::{Access, Error, JobRequest, Result, TaskRequest},
     store::Receipt,
 };
 
@@ -87,7 +87,7 @@ pub struct Options {
     params(Options, ("Idempotency-Key" = Option<String>, Header, description = "Makes a retry give the same job")),
     responses(
         (status = 201, description = "Queued, and on disk", body = JobView),
-        (status = 200, description = "The launch plan of a dry run", body = Plan)))]
+        (status = 200, description = "The launch plan of a dry run", body = PlanView)))]
 pub async fn submit(
     access: Access,
     Query(options): Query<Options>,
@@ -97,7 +97,7 @@ pub async fn submit(
     let text = read_text(body).await?;
     let request = parse_json::<NewJob>(&text)?.into_request().map_err(Error::Invalid)?;
     if options.dry_run == Some(true) {
-        return Ok(Json(access.submissions().dry_run(request).await?).into_response());
+        return Ok(Json(PlanView::from(access.submissions().dry_run(request).await?)).into_response());
     }
     let job = access.submissions().submit(request, receipt(&headers, &text)?).await?;
     let location = [(header::LOCATION, format!("/taod/v1/jobs/{}", job.id))];

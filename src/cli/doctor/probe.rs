@@ -12,7 +12,7 @@ use crate::{
         program::{Program, Tasks},
         resources::Resources,
     },
-    executor::{Executor, Observation, StartError},
+    executor::{Executor, Observation},
 };
 
 const SCRIPT: &str = include_str!("probe.sh");
@@ -88,11 +88,8 @@ impl Probe {
         let attempt = &self.launch.attempt;
         let mut last_seen = "starting".to_owned();
         let run = async {
-            match executor.start(&self.launch).await {
-                Ok(()) => self.watch(executor, &mut last_seen).await,
-                Err(StartError::Rejected(finding)) => bail!("{}", finding.evidence),
-                Err(StartError::Unreachable(unreachable)) => Err(unreachable.into()),
-            }
+            executor.start(&self.launch).await?;
+            self.watch(executor, &mut last_seen).await
         };
         let (ended, interrupted) = tokio::select! {
             ended = run => (Some(ended), false),
@@ -121,8 +118,11 @@ impl Probe {
         loop {
             let seen = match executor.observe(std::slice::from_ref(&self.launch.attempt)).await?.pop() {
                 Some(Observation::Ended(ending)) => return Ok(ending),
-                Some(Observation::Pending(doing) | Observation::Preparing(doing)) => doing,
+                Some(Observation::Pending(doing) | Observation::Preparing(doing) | Observation::Unknown(doing)) => {
+                    doing
+                }
                 Some(Observation::Running { .. }) => "running".to_owned(),
+                Some(Observation::NoAnswerYet) => last_seen.clone(),
                 Some(Observation::NotStarted) | None => bail!("the job vanished before it started"),
             };
             if seen != *last_seen {

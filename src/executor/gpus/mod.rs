@@ -19,7 +19,6 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(20);
 /// The list changes only when an admin divides a card anew.
 const LIST_LIFE: Duration = Duration::from_secs(60);
-const USE_LIFE: Duration = Duration::from_secs(2);
 
 /// An entry of a pool's `gpus`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -43,7 +42,7 @@ pub struct Snapshot {
     pub trouble: Option<String>,
 }
 
-/// Asks `nvidia-smi` no more often than its answers go stale. Its calls block.
+/// What `nvidia-smi` has said. Asking it blocks.
 pub struct Inventory {
     /// `None` takes every GPU that is found.
     listed: Option<Vec<Listed>>,
@@ -52,14 +51,13 @@ pub struct Inventory {
     cards: Vec<Card>,
     snapshot: Snapshot,
     list_expires: Instant,
-    use_expires: Instant,
 }
 
 impl Inventory {
     pub fn new(listed: Option<Vec<Listed>>, watches_use: bool, env: Variables) -> anyhow::Result<Self> {
         let now = Instant::now();
         let (cards, snapshot) = Default::default();
-        let mut inventory = Self { listed, watches_use, env, cards, snapshot, list_expires: now, use_expires: now };
+        let mut inventory = Self { listed, watches_use, env, cards, snapshot, list_expires: now };
         inventory.refresh_list();
         if let Some(listed) = &inventory.listed {
             check_listed(listed, &inventory.cards)?;
@@ -67,34 +65,21 @@ impl Inventory {
         Ok(inventory)
     }
 
-    /// As [`Self::snapshot`], if that would not block.
-    pub fn fresh_snapshot(&self) -> Option<Snapshot> {
-        (self.list_expires > Instant::now() && !self.use_is_stale()).then(|| self.snapshot.clone())
+    pub fn last(&self) -> Snapshot {
+        self.snapshot.clone()
     }
 
-    fn use_is_stale(&self) -> bool {
-        self.watches_use && !self.cards.is_empty() && self.use_expires <= Instant::now()
-    }
-
-    pub fn snapshot(&mut self) -> Snapshot {
+    pub fn refresh(&mut self) -> Snapshot {
         if self.list_expires <= Instant::now() {
             self.refresh_list();
         }
-        if self.use_is_stale() {
-            let began = Instant::now();
+        if self.watches_use && !self.cards.is_empty() {
             match self.find_busy() {
                 Ok(busy) => self.snapshot.busy = busy,
                 Err(error) => tracing::warn!(%error, "cannot tell which GPUs are in use"),
             }
-            // A slow or hanging nvidia-smi must not take up all of the scheduler's time.
-            self.use_expires = Instant::now() + USE_LIFE.max(began.elapsed() * 4);
         }
-        self.snapshot.clone()
-    }
-
-    /// The last look may have caught a job of ours that has now ended.
-    pub fn forget_use(&mut self, ids: &[String]) {
-        self.snapshot.busy.retain(|id| !ids.contains(id));
+        self.last()
     }
 
     fn refresh_list(&mut self) {

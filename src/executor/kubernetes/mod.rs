@@ -35,7 +35,7 @@ use self::{
     records::{Claim, Halt, Records},
     verdict::{Evidence, Verdict},
 };
-use super::{Executor, Observation, Site, StartError, Unreachable};
+use super::{Executor, Observation, Site, StartError, Traits, Trouble, Unreachable, on_disk};
 use crate::{
     domain::{
         cause,
@@ -86,23 +86,27 @@ impl Kubernetes {
     async fn look(&self, attempts: &[AttemptRef]) -> Result<Vec<Observation>, Unreachable> {
         let mut all_records = Vec::new();
         for attempt in attempts {
-            all_records.push(on_disk(attempt, records::read).await?);
+            all_records.push(on_disk(attempt, records::read).await);
         }
         let query = [("labelSelector", self.monitor.selector.as_str())];
         let pods: Vec<Pod> = self.client.list(Kind::Pods, &query).await?;
         let jobs: Vec<Job> = self.client.list(Kind::Jobs, &query).await?;
 
         let mut observations = Vec::new();
-        for (attempt, before) in attempts.iter().zip(&all_records) {
-            observations.push(match (&before.ending, &before.claim) {
-                (Some(ending), _) => Observation::Ended(ending.clone()),
-                (None, None) => Observation::NotStarted,
-                (None, Some(claim)) => {
-                    let holds = |uid: &str| claim.is_held_by(uid);
-                    let pods: Vec<_> = pods.iter().filter(|pod| pod.job_uid().is_some_and(holds)).collect();
-                    self.look_at(attempt, before, &pods, jobs.iter().find(|job| holds(&job.metadata.uid))).await?
+        for (attempt, before) in attempts.iter().zip(all_records) {
+            let observe = async {
+                let before = before?;
+                match (&before.ending, &before.claim) {
+                    (Some(ending), _) => Ok(Observation::Ended(ending.clone())),
+                    (None, None) => Ok(Observation::NotStarted),
+                    (None, Some(claim)) => {
+                        let holds = |uid: &str| claim.is_held_by(uid);
+                        let pods: Vec<_> = pods.iter().filter(|pod| pod.job_uid().is_some_and(holds)).collect();
+                        self.look_at(attempt, &before, &pods, jobs.iter().find(|job| holds(&job.metadata.uid))).await
+                    }
                 }
-            });
+            };
+            observations.push(observe.await.or_else(Trouble::into_observation)?);
         }
         Ok(observations)
     }
@@ -113,7 +117,7 @@ impl Kubernetes {
         before: &Records,
         pods: &[&Pod],
         job: Option<&Job>,
-    ) -> Result<Observation, Unreachable> {
+    ) -> Result<Observation, Trouble> {
         let nodes = on_disk(attempt, |attempt| Ok(records::read_nodes(attempt))).await?;
         let has_begun = nodes.iter().any(|node| node.began.is_some());
         if job.is_some() && !before.launched && before.halt.is_none() && !has_begun {
@@ -176,7 +180,7 @@ impl Kubernetes {
     }
 
     /// Records that the attempt is to end. The next look ends its pods.
-    async fn halt(&self, attempt: &AttemptRef, why: Halt) -> Result<(), Unreachable> {
+    async fn halt(&self, attempt: &AttemptRef, why: Halt) -> Result<(), Trouble> {
         if on_disk(attempt, move |attempt| records::halt(attempt, &why)).await? {
             self.monitor.note_change();
         }
@@ -194,7 +198,7 @@ impl Executor for Kubernetes {
 
     async fn start(&self, launch: &Launch) -> Result<(), StartError> {
         let attempt = &launch.attempt;
-        let records = on_disk(attempt, records::read).await.map_err(StartError::Unreachable)?;
+        let records = on_disk(attempt, records::read).await?;
         if records.launched || records.halt.is_some() || records.ending.is_some() {
             return Ok(());
         }
@@ -206,9 +210,7 @@ impl Executor for Kubernetes {
             None => {
                 // In a task, which goes on to delete a late Job even if this server is deposed and the call dropped.
                 let create = create_job(self.client.clone(), self.site.installation, attempt.clone(), manifests.job);
-                tokio::spawn(create)
-                    .await
-                    .map_err(|error| StartError::Unreachable(Unreachable(error.to_string())))??
+                tokio::spawn(create).await.map_err(|error| StartError::from(Unreachable(error.to_string())))??
             }
         };
         let Claim::Job { uid } = claim else { return Ok(()) };
@@ -217,7 +219,7 @@ impl Executor for Kubernetes {
         for (kind, object) in rest {
             self.client.create(kind, &manifest::owned_by_job(object, &uid)).await.map_err(start_error)?;
         }
-        on_disk(attempt, records::mark_launched).await.map_err(StartError::Unreachable)?;
+        on_disk(attempt, records::mark_launched).await?;
         self.monitor.note_change();
         Ok(())
     }
@@ -248,11 +250,11 @@ impl Executor for Kubernetes {
         Ok(observations)
     }
 
-    async fn stop(&self, attempt: &AttemptRef) -> Result<(), Unreachable> {
+    async fn stop(&self, attempt: &AttemptRef) -> Result<(), Trouble> {
         self.halt(attempt, Halt::Asked).await
     }
 
-    async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Unreachable> {
+    async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Trouble> {
         on_disk(attempt, |attempt| records::claim(attempt, &Claim::Nobody)).await?;
         if let Some(job) = own_job(&self.client, self.site.installation, attempt).await? {
             self.client.delete_job(&job.name, &job.uid).await?;
@@ -267,7 +269,7 @@ impl Executor for Kubernetes {
 
     async fn admit(&self, program: &Program, resources: &Resources) -> Result<(), String> {
         manifest::image_for(program, &self.settings, &self.site.pool)?;
-        self.monitor.cluster().await.nodes.admit(&self.site.pool, self.settings.max_gpus_per_node, resources)
+        self.monitor.nodes().admit(&self.site.pool, self.settings.max_gpus_per_node, resources)
     }
 
     fn describe(&self, launch: &Launch) -> Result<Description, String> {
@@ -286,6 +288,10 @@ impl Executor for Kubernetes {
 
     fn poll_interval(&self) -> Duration {
         POLL_INTERVAL
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::CLUSTER
     }
 }
 
@@ -306,16 +312,15 @@ async fn create_job(
     attempt: AttemptRef,
     manifest: Value,
 ) -> Result<Claim, StartError> {
-    on_disk(&attempt, records::make_pods_dir).await.map_err(StartError::Unreachable)?;
+    on_disk(&attempt, records::make_pods_dir).await?;
     let job = match client.create(Kind::Jobs, &manifest).await.map_err(start_error)? {
         Some(job) => Some(job),
         None => own_job(&client, installation, &attempt).await.map_err(start_error)?,
     };
-    let taken = || StartError::Unreachable(Unreachable(format!("the name {} is taken", manifest::name(&attempt))));
+    let taken = || StartError::from(Unreachable(format!("the name {} is taken", manifest::name(&attempt))));
     let job = job.ok_or_else(taken)?;
     let ours = Claim::Job { uid: job.uid.clone() };
-    let holder =
-        on_disk(&attempt, move |attempt| records::claim(attempt, &ours)).await.map_err(StartError::Unreachable)?;
+    let holder = on_disk(&attempt, move |attempt| records::claim(attempt, &ours)).await?;
     if !holder.is_held_by(&job.uid) {
         client.delete_job(&job.name, &job.uid).await.map_err(start_error)?;
     }
@@ -340,21 +345,17 @@ fn merge_output(attempt: &AttemptRef, finish: bool) -> io::Result<()> {
     logs::merge(attempt, &files, finish)
 }
 
+impl From<client::Error> for Trouble {
+    fn from(error: client::Error) -> Self {
+        Self::Backend(error.into())
+    }
+}
+
 fn start_error(error: client::Error) -> StartError {
     match error {
         client::Error::Answer { code: 400 | 403 | 404 | 413 | 422, message } if !waiting::is_quota_full(&message) => {
             StartError::Rejected(Finding::new(cause::LAUNCH_REJECTED, message))
         }
-        error => StartError::Unreachable(error.into()),
+        error => Unreachable::from(error).into(),
     }
-}
-
-/// The data folder is usually on a network file system, where any call can block.
-async fn on_disk<T: Send + 'static>(
-    attempt: &AttemptRef,
-    work: impl FnOnce(&AttemptRef) -> io::Result<T> + Send + 'static,
-) -> Result<T, Unreachable> {
-    let owned = attempt.clone();
-    let result = tokio::task::spawn_blocking(move || work(&owned)).await.map_err(io::Error::other).flatten();
-    result.map_err(|error| Unreachable(format!("cannot use {}: {error}", attempt.dir.display())))
 }

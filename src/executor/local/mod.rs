@@ -11,16 +11,17 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
-use tokio::{io::AsyncReadExt, net::unix::pipe};
+use tokio::{io::AsyncReadExt, net::unix::pipe, task::JoinHandle};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Executor, Observation, Site, StartError, Unreachable,
+    Executor, Observation, Site, StartError, Traits, Trouble, Unreachable,
     gpus::{Inventory, Snapshot},
+    on_disk,
 };
 use crate::{
     domain::{
@@ -32,14 +33,22 @@ use crate::{
         resources::{Capacity, Resources},
     },
     runtime::{self, Runtime, environment},
-    supervisor::{self, Plan, records::Claim},
-    sys::tools::{self, Variables},
+    supervisor::{
+        self, Plan,
+        records::{Claim, Records},
+    },
+    sys::{
+        files::blocking,
+        tools::{self, Variables},
+    },
 };
 
 pub use self::settings::Settings;
 
 /// How long `start` waits for a supervisor to report; only a stalled disk takes this long.
 const START_PATIENCE: Duration = Duration::from_secs(30);
+/// A look that takes longer, as at a container whose engine hangs, goes on by itself.
+const LOOK_PATIENCE: Duration = Duration::from_millis(250);
 /// Stands in a dry run for the port that the supervisor would pick.
 const EXAMPLE_PORT: u16 = 20000;
 
@@ -50,11 +59,18 @@ pub struct Local {
     pass_env: Vec<String>,
     server_env: Variables,
     tool_env: Variables,
-    gpus: Arc<Mutex<Inventory>>,
+    supervisor: supervisor::Arguments,
+    inventory: Arc<Mutex<Inventory>>,
+    /// As last found, for those who must not wait for `nvidia-smi`.
+    gpus: Mutex<Snapshot>,
+    /// Observations that an earlier call did not wait for.
+    slow_looks: Mutex<HashMap<AttemptId, Look>>,
     live: Mutex<HashMap<AttemptId, Live>>,
     /// A supervisor does not say when its preparation ends, so the scheduler then looks more often.
     any_preparing: AtomicBool,
 }
+
+type Look = JoinHandle<Result<(Observation, Option<Claim>), Trouble>>;
 
 /// What is remembered of a live attempt. The next observation finds it again after a restart.
 #[derive(Default)]
@@ -79,7 +95,10 @@ impl Local {
             pass_env: settings.pass_env,
             server_env,
             tool_env,
-            gpus: Arc::new(Mutex::new(gpus)),
+            supervisor: supervisor::SUPERVISE,
+            gpus: Mutex::new(gpus.last()),
+            inventory: Arc::new(Mutex::new(gpus)),
+            slow_looks: Mutex::default(),
             live: Mutex::default(),
             any_preparing: AtomicBool::new(false),
         })
@@ -100,17 +119,10 @@ impl Local {
         Plan { launch: launch.clone(), runtime, inherited, tool_env }
     }
 
-    async fn gpus(&self) -> Result<Snapshot, Unreachable> {
-        if let Some(snapshot) = self.gpus.try_lock().ok().and_then(|gpus| gpus.fresh_snapshot()) {
-            return Ok(snapshot);
-        }
-        let gpus = self.gpus.clone();
-        blocking(move || Ok(locked(&gpus).snapshot())).await
-    }
-
     /// Starts a supervisor and returns what it complained of, if anything.
     async fn spawn_supervisor(&self, launch: &Launch) -> io::Result<String> {
-        let mut child = tokio::process::Command::from(supervisor::command(&self.plan(launch))?).spawn()?;
+        let mut child =
+            tokio::process::Command::from(supervisor::command(&self.plan(launch), self.supervisor)?).spawn()?;
         let errors = child.stderr.take();
         let wake = self.site.wake.clone();
         // Not held in `live`, where a second start's short-lived supervisor would displace the real one's watcher.
@@ -146,20 +158,41 @@ impl Local {
         })));
     }
 
-    async fn forget(&self, attempt: AttemptId) -> Result<(), Unreachable> {
-        let devices = locked(&self.live).remove(&attempt).map(|live| live.devices).unwrap_or_default();
-        if devices.is_empty() {
-            return Ok(());
-        }
-        let gpus = self.gpus.clone();
-        blocking(move || {
-            locked(&gpus).forget_use(&devices);
-            Ok(())
-        })
-        .await
+    fn held_devices(&self) -> Vec<String> {
+        locked(&self.live).values().flat_map(|live| live.devices.clone()).collect()
     }
 
-    fn check_runtime(&self, image: &str) -> Result<(), String> {
+    async fn look_at(&self, attempt: &AttemptRef) -> Result<Observation, Trouble> {
+        let earlier = locked(&self.slow_looks).remove(&attempt.id);
+        let patience = if earlier.is_some() { Duration::ZERO } else { LOOK_PATIENCE };
+        let mut look = earlier.unwrap_or_else(|| {
+            let (attempt, env, wake) = (attempt.clone(), self.tool_env.clone(), self.site.wake.clone());
+            let began = Instant::now();
+            tokio::spawn(async move {
+                let found = on_disk(&attempt, move |attempt| attempts::observe(attempt, &env)).await;
+                if began.elapsed() >= LOOK_PATIENCE {
+                    wake.notify_one();
+                }
+                found
+            })
+        });
+        let Ok(found) = tokio::time::timeout(patience, &mut look).await else {
+            locked(&self.slow_looks).insert(attempt.id, look);
+            return Ok(Observation::NoAnswerYet);
+        };
+        let (observation, claim) = found.map_err(|error| Trouble::Attempt(error.to_string()))??;
+        match claim {
+            Some(claim) => self.track(attempt.id, claim),
+            None => drop(locked(&self.live).remove(&attempt.id)),
+        }
+        // A wake-up that came while an earlier look was under way tells of something newer than this answer.
+        if patience.is_zero() {
+            self.site.wake.notify_one();
+        }
+        Ok(observation)
+    }
+
+    async fn check_runtime(&self, image: &str) -> Result<(), String> {
         let program = match &self.runtime {
             Runtime::Process => return Ok(()),
             Runtime::Docker(_) if image.starts_with('/') => {
@@ -168,7 +201,8 @@ impl Local {
             Runtime::Docker(engine) => &engine.program,
             Runtime::Apptainer(engine) => &engine.program,
         };
-        if !tools::is_installed(program, &self.tool_env) {
+        let (name, env) = (program.clone(), self.tool_env.clone());
+        if !blocking(move || Ok(tools::is_installed(&name, &env))).await.unwrap_or(true) {
             return Err(format!(
                 "pool `{}` runs images with `{program}`, which the server cannot find; install it, or change the \
                  pool's `runtime`",
@@ -182,10 +216,15 @@ impl Local {
 #[async_trait]
 impl Executor for Local {
     async fn capacity(&self) -> Result<Capacity, Unreachable> {
-        let Snapshot { devices, busy: mut used_outside, .. } = self.gpus().await?;
-        // Told apart by device, not by pid: in a container, nvidia-smi's pids are not the server's.
-        let live = locked(&self.live);
-        used_outside.retain(|id| !live.values().any(|live| live.devices.contains(id)));
+        // Ours are told apart by device, not by pid: in a container, nvidia-smi's pids are not the server's.
+        let (mut ours, inventory) = (self.held_devices(), self.inventory.clone());
+        let found = blocking(move || Ok(locked(&inventory).refresh())).await;
+        let found = found.map_err(|error| Unreachable(error.to_string()))?;
+        locked(&self.gpus).clone_from(&found);
+        // A job may have ended, or begun, while `nvidia-smi` ran.
+        ours.extend(self.held_devices());
+        let Snapshot { devices, busy: mut used_outside, .. } = found;
+        used_outside.retain(|id| !ours.contains(id));
         Ok(Capacity::Host { devices, used_outside, max_cpu_jobs: self.max_cpu_jobs })
     }
 
@@ -195,13 +234,13 @@ impl Executor for Local {
         let reason = match self.spawn_supervisor(launch).await {
             Ok(complaint) if complaint.is_empty() => return Ok(()),
             Err(error) if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock) => {
-                return Err(StartError::Unreachable(Unreachable(format!("cannot start a supervisor: {error}"))));
+                return Err(Unreachable(format!("cannot start a supervisor: {error}")).into());
             }
             Ok(complaint) => complaint,
             Err(error) => error.to_string(),
         };
         // An earlier start may be running the attempt, and then this failure must not release its GPUs.
-        if supervisor::records::Records::of(&launch.attempt.dir).supervisor_lives().unwrap_or(false) {
+        if on_disk(&launch.attempt, |attempt| Records::of(&attempt.dir).supervisor_lives()).await.unwrap_or(false) {
             return Ok(());
         }
         locked(&self.live).remove(&launch.attempt.id);
@@ -209,42 +248,35 @@ impl Executor for Local {
     }
 
     async fn observe(&self, attempts: &[AttemptRef]) -> Result<Vec<Observation>, Unreachable> {
-        let (asked, env) = (attempts.to_vec(), self.tool_env.clone());
-        let found: Vec<_> = blocking(move || asked.iter().map(|one| attempts::observe(one, &env)).collect()).await?;
-        let mut observations = Vec::with_capacity(found.len());
-        for (attempt, (observation, claim)) in attempts.iter().zip(found) {
-            match claim {
-                Some(claim) => self.track(attempt.id, claim),
-                None => self.forget(attempt.id).await?,
-            }
-            observations.push(observation);
+        let mut observations = Vec::with_capacity(attempts.len());
+        for attempt in attempts {
+            observations.push(self.look_at(attempt).await.or_else(Trouble::into_observation)?);
         }
         let any_preparing = observations.iter().any(|observation| matches!(observation, Observation::Preparing(_)));
         self.any_preparing.store(any_preparing, Ordering::Relaxed);
         Ok(observations)
     }
 
-    async fn stop(&self, attempt: &AttemptRef) -> Result<(), Unreachable> {
-        let attempt = attempt.clone();
-        if blocking(move || attempts::stop(&attempt)).await? {
+    async fn stop(&self, attempt: &AttemptRef) -> Result<(), Trouble> {
+        if on_disk(attempt, attempts::stop).await? {
             self.site.wake.notify_one();
         }
         Ok(())
     }
 
-    async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Unreachable> {
-        let (attempt, env, runtime) = (attempt.clone(), self.tool_env.clone(), self.runtime.clone());
-        blocking(move || attempts::cleanup(&attempt, &runtime, &env)).await
+    async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Trouble> {
+        locked(&self.live).remove(&attempt.id);
+        let (env, runtime) = (self.tool_env.clone(), self.runtime.clone());
+        on_disk(attempt, move |attempt| attempts::cleanup(attempt, &runtime, &env)).await
     }
 
     async fn admit(&self, program: &Program, resources: &Resources) -> Result<(), String> {
-        if let Ok(gpus) = self.gpus().await {
-            admit::check(&self.site.pool, resources, &gpus, self.max_cpu_jobs)?;
-        }
+        admit::check(&self.site.pool, resources, &locked(&self.gpus), self.max_cpu_jobs)?;
         if program.tasks == Tasks::OnePerGpu && resources.gpus > 1 {
             return Err(format!("pool `{}` cannot start one task for each GPU; use a Slurm pool", self.site.pool));
         }
-        program.image.as_deref().map_or(Ok(()), |image| self.check_runtime(image))
+        let Some(image) = &program.image else { return Ok(()) };
+        self.check_runtime(image).await
     }
 
     fn describe(&self, launch: &Launch) -> Result<Description, String> {
@@ -263,11 +295,10 @@ impl Executor for Local {
     fn poll_interval(&self) -> Duration {
         Duration::from_millis(if self.any_preparing.load(Ordering::Relaxed) { 250 } else { 2000 })
     }
-}
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T, Unreachable> {
-    let outcome = tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(error.into()));
-    outcome.map_err(|error| Unreachable(error.to_string()))
+    fn traits(&self) -> Traits {
+        Traits::HOST
+    }
 }
 
 /// What these mutexes guard is only a cache, still usable after a panic.

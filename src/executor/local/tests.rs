@@ -19,7 +19,20 @@ const DEADLINE: Duration = Duration::from_secs(60);
 fn server(dir: &Path) -> Local {
     let settings = Settings { runtime: Choice::Process, gpus: Some(Vec::new()), ..Settings::default() };
     let (installation, wake) = (InstallationId::random(), Arc::default());
-    Local::new(settings, Site { installation, pool: "local".to_owned(), data_dir: dir.to_owned(), wake }).unwrap()
+    let local =
+        Local::new(settings, Site { installation, pool: "local".to_owned(), data_dir: dir.to_owned(), wake }).unwrap();
+    Local {
+        supervisor: |_| ["--exact", "--ignored", "executor::local::tests::as_supervisor"].map(Into::into).into(),
+        ..local
+    }
+}
+
+#[test]
+#[ignore = "not a test: these tests start their own binary here, where the server starts `taod supervise`"]
+fn as_supervisor() {
+    if std::env::vars_os().next().is_none() {
+        assert_eq!(supervisor::run(Path::new(".")), std::process::ExitCode::SUCCESS);
+    }
 }
 
 struct Rig {
@@ -54,7 +67,12 @@ impl Rig {
     }
 
     async fn observe(&self) -> Observation {
-        self.local.observe(std::slice::from_ref(&self.launch.attempt)).await.unwrap().remove(0)
+        loop {
+            match self.local.observe(std::slice::from_ref(&self.launch.attempt)).await.unwrap().remove(0) {
+                Observation::NoAnswerYet => {}
+                observation => return observation,
+            }
+        }
     }
 
     /// Looks again only when woken, so a missing wake-up fails the test.

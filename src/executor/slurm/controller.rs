@@ -83,6 +83,11 @@ impl Controller {
         self.is_down.load(Ordering::Relaxed)
     }
 
+    /// Until a query is answered, nobody who is in a hurry asks.
+    pub fn note_silence(&self) {
+        self.is_down.store(true, Ordering::Relaxed);
+    }
+
     /// Runs a query, which Slurm has no reason to refuse.
     pub async fn ask(&self, argv: &[&str]) -> Result<String, Unreachable> {
         let answer = self.run(argv, "").await;

@@ -32,13 +32,13 @@ use self::{
     request::Request,
     script::Script,
 };
-use super::{Executor, Observation, Site, StartError, Unreachable};
+use super::{Executor, Observation, Site, StartError, Traits, Trouble, Unreachable, on_disk};
 use crate::{
     domain::{
         cause,
         failure::Finding,
         ids::AttemptId,
-        launch::{AttemptRef, Description, Launch, Surroundings},
+        launch::{AttemptRef, Description, Ending, Launch, Surroundings},
         program::{GpuView, Program, Tasks},
         resources::{Capacity, Resources},
         time::Timestamp,
@@ -57,7 +57,7 @@ const FACTS_LIFETIME: Duration = Duration::from_secs(60);
 /// How long a job may take to tidy up after its grace, before it is canceled outright.
 const TIDY_TIME: Duration = Duration::from_secs(30);
 /// A submission does not wait longer for Slurm's opinion.
-const ADMIT_PATIENCE: Duration = Duration::from_secs(10);
+const ADMIT_PATIENCE: Duration = Duration::from_secs(3);
 
 pub struct Slurm {
     settings: Settings,
@@ -66,10 +66,13 @@ pub struct Slurm {
     memory: Mutex<Memory>,
 }
 
+/// The error says that Slurm has no such partition.
+type Partitions = Result<Arc<[Partition]>, String>;
+
 /// Answers that need not be asked for again yet.
 #[derive(Default)]
 struct Memory {
-    partitions: Option<(Instant, Arc<[Partition]>)>,
+    partitions: Option<(Instant, Partitions)>,
     listed_at: Option<Instant>,
     listing: Listing,
     /// A job has been submitted or canceled since the listing.
@@ -98,16 +101,15 @@ impl Slurm {
         Script { settings: &self.settings, image_cache: &self.image_cache, launch }
     }
 
-    /// The inner error says that Slurm has no such partition.
-    async fn partitions(&self) -> Result<Result<Arc<[Partition]>, String>, Unreachable> {
+    async fn partitions(&self) -> Result<Partitions, Unreachable> {
         let known = self.memory().partitions.clone();
-        if let Some((_, partitions)) =
+        if let Some((_, Ok(partitions))) =
             known.filter(|(at, _)| at.elapsed() < FACTS_LIFETIME && !self.controller.is_down())
         {
             return Ok(Ok(partitions));
         }
         let partitions = partition::parse(&self.controller.ask(partition::SINFO).await?, &self.settings).map(Arc::from);
-        self.memory().partitions = partitions.clone().ok().map(|partitions| (Instant::now(), partitions));
+        self.memory().partitions = Some((Instant::now(), partitions.clone()));
         Ok(partitions)
     }
 
@@ -142,12 +144,11 @@ impl Slurm {
             let memory = self.memory();
             let age = memory.listed_at.map_or(Duration::MAX, |at| at.elapsed());
             let is_live = |id| memory.listing.get(id).is_some_and(|jobs| jobs.iter().any(|job| !job.is_over()));
-            let asked_about = || attempts.iter().filter(|(_, records)| !records.is_untouched());
             let is_changing =
-                memory.is_outdated || asked_about().any(|(_, records)| records.is_about_to_end(Timestamp::now()));
+                memory.is_outdated || attempts.iter().any(|(_, records)| records.is_about_to_end(Timestamp::now()));
             let lifetime = if is_changing { TICK } else { Duration::from_secs(self.settings.poll_seconds) };
-            let suffices = age < lifetime && !self.controller.is_down() && asked_about().all(|(id, _)| is_live(id));
-            if suffices || asked_about().next().is_none() {
+            let suffices = age < lifetime && !self.controller.is_down() && attempts.iter().all(|(id, _)| is_live(id));
+            if suffices || attempts.is_empty() {
                 return Ok(pick(&memory.listing));
             }
             age
@@ -185,7 +186,7 @@ impl Slurm {
         }
     }
 
-    async fn submit(&self, launch: &Launch) -> Result<Result<(), String>, Unreachable> {
+    async fn submit(&self, launch: &Launch) -> Result<Result<(), String>, Trouble> {
         let attempt = &launch.attempt;
         let files = match self.script(launch).files(&download_settings()) {
             Ok(files) => files,
@@ -202,7 +203,7 @@ impl Slurm {
             Ok(output) => queue::parse_submitted(&output)
                 .ok_or_else(|| Unreachable(format!("`sbatch` printed no job id: {:?}", output.trim())))?,
             Err(CommandError::Refused(why)) => return Ok(Err(why)),
-            Err(CommandError::Unanswered(error)) => return Err(error),
+            Err(CommandError::Unanswered(error)) => return Err(error.into()),
         };
         {
             let mut memory = self.memory();
@@ -213,13 +214,28 @@ impl Slurm {
         Ok(Ok(()))
     }
 
+    /// A submission is noted before it is made, so Slurm's having a job with no such note means that someone has
+    /// deleted the records.
+    async fn end_without_records(&self, attempt: &AttemptRef, jobs: &[SlurmJob]) -> Result<Observation, Trouble> {
+        // Unless another server has submitted it since they were read.
+        if in_folder(attempt, Folder::records).await?.submission.is_some() {
+            return Ok(Observation::NoAnswerYet);
+        }
+        let live: Vec<_> = jobs.iter().filter(|job| !job.is_over()).map(|job| job.id).collect();
+        if live.is_empty() {
+            return Ok(Observation::Ended(Ending::records_deleted()));
+        }
+        self.scancel(&[], &live).await?;
+        Ok(Observation::Unknown("ending a job whose records were deleted".to_owned()))
+    }
+
     /// For an attempt of which Slurm holds nothing live. `None` if it turns out to have only just started.
     async fn conclude(
         &self,
         attempt: &AttemptRef,
         seen: Option<Claim>,
         jobs: Vec<SlurmJob>,
-    ) -> Result<Option<Observation>, Unreachable> {
+    ) -> Result<Option<Observation>, Trouble> {
         let copy = attempt.clone();
         in_folder(attempt, move |folder| {
             // A claim taken since the listing may be that of a late second submission, which is running now.
@@ -252,27 +268,27 @@ impl Executor for Slurm {
 
     async fn start(&self, launch: &Launch) -> Result<(), StartError> {
         let attempt = &launch.attempt;
-        let records = in_folder(attempt, Folder::records).await.map_err(StartError::Unreachable)?;
+        let records = in_folder(attempt, Folder::records).await?;
         if records.claim.is_some() || records.slurm_id().is_some() {
             return Ok(());
         }
         // An earlier sbatch whose answer was lost may have been accepted all the same.
-        let earlier = self.jobs_of(&[(attempt.id, &records)]).await.map_err(StartError::Unreachable)?;
-        if earlier.iter().any(|jobs| !jobs.is_empty()) {
+        if !records.is_untouched() && self.jobs_of(&[(attempt.id, &records)]).await?.iter().any(|jobs| !jobs.is_empty())
+        {
             return Ok(());
         }
-        let Err(why) = self.submit(launch).await.map_err(StartError::Unreachable)? else { return Ok(()) };
+        let Err(why) = self.submit(launch).await? else { return Ok(()) };
         let finding = Finding::new(cause::SLURM_REJECTED, why);
         let refusal = in_folder(attempt, move |folder| match folder.bar()? {
             Claim::Nobody => folder.note_finding(&finding).map(|()| Some(finding)),
             Claim::Job(_) => Ok(None),
         });
-        refusal.await.map_err(StartError::Unreachable)?.map_or(Ok(()), |finding| Err(StartError::Rejected(finding)))
+        refusal.await?.map_or(Ok(()), |finding| Err(StartError::Rejected(finding)))
     }
 
     async fn observe(&self, attempts: &[AttemptRef]) -> Result<Vec<Observation>, Unreachable> {
         // Read before the query, so that a job which these records know of is in the listing unless it is over.
-        let mut all_records = Vec::new();
+        let (mut readable, mut all_records, mut observations) = (Vec::new(), Vec::new(), HashMap::new());
         for attempt in attempts {
             let copy = attempt.clone();
             let read = move |folder: &Folder| {
@@ -284,9 +300,15 @@ impl Executor for Slurm {
                 }
                 Ok(records)
             };
-            all_records.push(in_folder(attempt, read).await?);
+            match in_folder(attempt, read).await {
+                Ok(records) => {
+                    readable.push(attempt);
+                    all_records.push(records);
+                }
+                Err(trouble) => _ = observations.insert(attempt.id, trouble.into_observation()?),
+            }
         }
-        let known: Vec<_> = attempts.iter().map(|attempt| attempt.id).zip(&all_records).collect();
+        let known: Vec<_> = readable.iter().map(|attempt| attempt.id).zip(&all_records).collect();
         let all_jobs = self.jobs_of(&known).await?;
         let both = || all_records.iter().zip(&all_jobs);
 
@@ -299,22 +321,30 @@ impl Executor for Slurm {
         let mut recalled =
             self.recall(&forgotten.filter_map(|(records, _)| records.slurm_id()).collect::<Vec<_>>()).await;
 
-        let mut observations = Vec::new();
-        for (attempt, (records, jobs)) in attempts.iter().zip(both()) {
+        for (attempt, (records, jobs)) in readable.into_iter().zip(both()) {
             let observation = match outcome::while_live(records, jobs) {
+                _ if records.submission.is_none() && !jobs.is_empty() => {
+                    Some(self.end_without_records(attempt, jobs).await.or_else(Trouble::into_observation)?)
+                }
                 Some(live) => Some(live),
                 None => {
                     let jobs = recalled.remove(&attempt.id).filter(|_| jobs.is_empty()).unwrap_or_else(|| jobs.clone());
-                    self.conclude(attempt, records.claim, jobs).await?
+                    self.conclude(attempt, records.claim, jobs)
+                        .await
+                        .or_else(|trouble| trouble.into_observation().map(Some))?
                 }
             };
-            observations.push(observation.unwrap_or_else(|| Observation::Preparing("starting".to_owned())));
+            observations
+                .insert(attempt.id, observation.unwrap_or_else(|| Observation::Preparing("starting".to_owned())));
         }
-        Ok(observations)
+        Ok(attempts
+            .iter()
+            .map(|attempt| observations.remove(&attempt.id).unwrap_or(Observation::NoAnswerYet))
+            .collect())
     }
 
     /// First TERM to the steps alone, so that the script lives to give the job's own grace and to tidy up.
-    async fn stop(&self, attempt: &AttemptRef) -> Result<(), Unreachable> {
+    async fn stop(&self, attempt: &AttemptRef) -> Result<(), Trouble> {
         let (claim, records) = in_folder(attempt, |folder| {
             let records = folder.records()?;
             if records.stop.is_none() {
@@ -340,7 +370,7 @@ impl Executor for Slurm {
         in_folder(attempt, move |folder| folder.note_stop(done)).await
     }
 
-    async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Unreachable> {
+    async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Trouble> {
         let nodes = attempt.nodes;
         in_folder(attempt, move |folder| match folder.bar() {
             // The job has been deleted.
@@ -359,19 +389,18 @@ impl Executor for Slurm {
                 .to_owned());
         }
         let request = Request::new(&self.settings, program.tasks, resources)?;
-        if self.controller.is_down() {
-            return Ok(());
+        let known = self.memory().partitions.clone().filter(|_| !self.controller.is_down());
+        let Some((_, partitions)) = known else { return Ok(()) };
+        let partitions = partitions?;
+        let refusals: Vec<String> = partitions.iter().filter_map(|one| one.check(&request).err()).collect();
+        if refusals.len() == partitions.len() {
+            return Err(refusals.join(". Also, "));
         }
-        let ask = async {
-            let Ok(partitions) = self.partitions().await else { return Ok(()) };
-            let partitions = partitions?;
-            let refusals: Vec<String> = partitions.iter().filter_map(|one| one.check(&request).err()).collect();
-            if refusals.len() == partitions.len() {
-                return Err(refusals.join(". Also, "));
-            }
-            self.ask_opinion(&request, &partitions).await
-        };
-        tokio::time::timeout(ADMIT_PATIENCE, ask).await.unwrap_or(Ok(()))
+        let opinion = tokio::time::timeout(ADMIT_PATIENCE, self.ask_opinion(&request, &partitions)).await;
+        opinion.unwrap_or_else(|_| {
+            self.controller.note_silence();
+            Ok(())
+        })
     }
 
     fn describe(&self, launch: &Launch) -> Result<Description, String> {
@@ -385,6 +414,10 @@ impl Executor for Slurm {
 
     fn poll_interval(&self) -> Duration {
         TICK
+    }
+
+    fn traits(&self) -> Traits {
+        Traits::CLUSTER
     }
 }
 
@@ -402,12 +435,9 @@ fn download_settings() -> Variables {
     settings
 }
 
-/// A shared file system can stall, so it is used off the async threads.
 async fn in_folder<T: Send + 'static>(
     attempt: &AttemptRef,
     work: impl FnOnce(&Folder) -> io::Result<T> + Send + 'static,
-) -> Result<T, Unreachable> {
-    let folder = Folder(attempt.dir.clone());
-    let done = tokio::task::spawn_blocking(move || work(&folder)).await.unwrap_or_else(|error| Err(error.into()));
-    done.map_err(|error| Unreachable(format!("cannot use {}: {error}", attempt.dir.display())))
+) -> Result<T, Trouble> {
+    on_disk(attempt, |attempt| work(&Folder(attempt.dir.clone()))).await
 }

@@ -25,7 +25,7 @@ use crate::{
     },
     engine::{
         Pool,
-        launch::Draft,
+        launch::{Draft, Inputs},
         search::{first_work, into_parent},
     },
     store::Receipt,
@@ -111,8 +111,9 @@ impl Submissions<'_> {
 
     /// Makes every check, and queues nothing.
     pub async fn dry_run(&self, request: JobRequest) -> Result<Plan> {
-        let Draft { job, work } = self.draft(request, &[]).await?;
-        self.engine.first_plan(job, &work).await
+        let (Draft { job, work }, inputs) = self.check(request, &[]).await?;
+        let work = job.search.as_ref().map_or_else(|| work.clone(), |search| first_work(search, &work));
+        self.engine.plan(&inputs, &work).map_err(|finding| Error::Invalid(finding.evidence))
     }
 
     async fn job_for_receipt(&self, receipt: Option<&Receipt>) -> Result<Option<Job>> {
@@ -128,6 +129,10 @@ impl Submissions<'_> {
 
     /// Checks a request. Its parent may be one of the `earlier` drafts.
     pub async fn draft(&self, request: JobRequest, earlier: &[Draft]) -> Result<Draft> {
+        Ok(self.check(request, earlier).await?.0)
+    }
+
+    async fn check(&self, request: JobRequest, earlier: &[Draft]) -> Result<(Draft, Inputs)> {
         check_request(self.caller, &request)?;
         let pool = self.engine.pool_for(request.pool.as_deref())?;
         let parent = match (request.after, earlier.iter().find(|draft| Some(draft.job.id) == request.after)) {
@@ -170,19 +175,25 @@ impl Submissions<'_> {
             request.stop_grace.unwrap_or(Duration::from_secs(self.engine.config.jobs.stop_grace_seconds.into()));
         let work = Work { task: resolved.task, env: resolved.env, stop_grace };
         if let Some(search) = self.search_for((&job, &work), request.search, resolved.automl, parent.as_ref())? {
-            self.admit(pool, &job, &first_work(&search, &work), earlier).await?;
-            return Ok(Draft { job: into_parent(job, search), work });
+            let inputs = self.admit(pool, &job, &first_work(&search, &work), earlier).await?;
+            return Ok((Draft { job: into_parent(job, search), work }, inputs));
         }
-        self.admit(pool, &job, &work, earlier).await?;
-        Ok(Draft { job, work })
+        let inputs = self.admit(pool, &job, &work, earlier).await?;
+        Ok((Draft { job, work }, inputs))
     }
 
-    pub(in crate::service) async fn admit(&self, pool: &Pool, job: &Job, work: &Work, earlier: &[Draft]) -> Result<()> {
-        let built = self.engine.dry_launch(pool, job, work, earlier).await?;
+    pub(in crate::service) async fn admit(
+        &self,
+        pool: &Pool,
+        job: &Job,
+        work: &Work,
+        earlier: &[Draft],
+    ) -> Result<Inputs> {
+        let (inputs, launch) = self.engine.dry_launch(pool, job, work, earlier).await?;
         // The owner, not the caller: an admin may submit to a model whose `env` an untrusted user wrote.
         let owner = self.access.users().get(job.owner).await?;
-        check_trust(&owner, pool, work, built.launch.program.image.as_deref())?;
-        pool.executor.admit(&built.launch.program, &job.resources).await.map_err(Error::Invalid)?;
+        check_trust(&owner, pool, work, launch.program.image.as_deref())?;
+        pool.executor.admit(&launch.program, &job.resources).await.map_err(Error::Invalid)?;
         let wanted = job.resources.total_gpus();
         if let Some(limit) =
             owner.max_gpus.or(self.engine.config.limits.max_gpus_per_user).filter(|limit| wanted > *limit)
@@ -191,7 +202,7 @@ impl Submissions<'_> {
                 "the job needs {wanted} GPUs, but you may use {limit} at once (`max_gpus`); ask for fewer"
             )));
         }
-        pool.executor.describe(&built.launch).map(drop).map_err(Error::Invalid)
+        pool.executor.describe(&launch).map(|_| inputs).map_err(Error::Invalid)
     }
 
     async fn resolve(&self, pool: &Pool, request: &JobRequest, parent: Option<&Job>) -> Result<Resolved> {
@@ -246,10 +257,10 @@ impl Submissions<'_> {
         let action = network.action(&task.action).map_err(Error::Invalid)?;
         let class_sources: Vec<_> = task.datasets.train.iter().copied().chain(task.target).collect();
         let classes = self.access.specs().visible_classes(&class_sources).await?;
-        let pool_has_gpus = match pool.executor.capacity().await {
-            Ok(Capacity::Host { devices, .. }) => !devices.is_empty(),
-            Ok(Capacity::Cluster { gpus, .. }) => gpus.is_empty() || gpus.values().any(|count| *count > 0),
-            Err(_) => true,
+        let pool_has_gpus = match pool.capacity.latest().capacity {
+            Some(Capacity::Host { devices, .. }) => !devices.is_empty(),
+            Some(Capacity::Cluster { gpus, .. }) => gpus.is_empty() || gpus.values().any(|count| *count > 0),
+            None => true,
         };
         let submission = Submission {
             spec: &task.spec,

@@ -1,10 +1,14 @@
-//! The attempts that are being handed to a pool's executor, each in a task of its own.
+//! Hands committed attempts to the executor, in order, each in a task of its own.
 
-use std::collections::HashMap;
+use std::{
+    collections::{HashSet, VecDeque},
+    sync::Arc,
+};
 
-use tokio::task::{self, JoinSet};
+use parking_lot::Mutex;
+use tokio::{sync::Notify, task::JoinSet, time::Instant};
 
-use super::writer::{Update, Writer};
+use super::{Context, updates::Update};
 use crate::{
     domain::{
         cause,
@@ -12,76 +16,132 @@ use crate::{
         ids::AttemptId,
         job::{Attempt, Job},
         launch::Ending,
-        time::Timestamp,
+        lifecycle::{AttemptState, Desired},
     },
     engine::{Error, Result},
-    executor::{StartError, Unreachable},
+    executor::{StartError, Trouble, Unreachable},
 };
-
-const AT_ONCE: usize = 4;
-
-/// With `Unreachable` or an error, a later look tells whether the attempt has started.
-pub type Started = Result<Option<Unreachable>>;
 
 #[derive(Default)]
 pub struct Starts {
-    tasks: JoinSet<Started>,
-    attempts: HashMap<task::Id, AttemptId>,
+    reserved: Arc<Mutex<HashSet<AttemptId>>>,
+    waiting: Mutex<VecDeque<Start>>,
+    added: Notify,
+    /// An attempt has been started, and is worth a look.
+    pub started: Notify,
+    /// After a failure, when to try those that were found not started again.
+    retry_at: Mutex<Option<Instant>>,
+}
+
+/// While it exists its attempt is not observed: it would be found not started.
+pub struct Start {
+    job: Job,
+    attempt: Attempt,
+    reserved: Arc<Mutex<HashSet<AttemptId>>>,
+}
+
+impl Drop for Start {
+    fn drop(&mut self) {
+        self.reserved.lock().remove(&self.attempt.id);
+    }
 }
 
 impl Starts {
-    /// Such an attempt must not be observed yet: it would be found not started, and be started again.
-    pub fn contains(&self, attempt: AttemptId) -> bool {
-        self.attempts.values().any(|starting| *starting == attempt)
+    pub fn reserve(&self, job: Job, attempt: Attempt) -> Start {
+        self.reserved.lock().insert(attempt.id);
+        Start { job, attempt, reserved: self.reserved.clone() }
     }
 
-    /// Begins them all, unless the backend turns out to be unreachable.
-    pub async fn begin(&mut self, writer: &Writer, attempts: Vec<(Job, Attempt)>) -> Started {
-        for (job, attempt) in attempts {
-            if let Some(unreachable) = self.dwindle_to(AT_ONCE - 1).await? {
-                return Ok(Some(unreachable));
-            }
-            let id = attempt.id;
-            self.attempts.insert(self.tasks.spawn(start(writer.clone(), job, attempt)).id(), id);
-        }
-        Ok(None)
+    pub fn is_reserved(&self, attempt: AttemptId) -> bool {
+        self.reserved.lock().contains(&attempt)
     }
 
-    /// Waits until no more than this many are under way, or one has gone wrong.
-    pub async fn dwindle_to(&mut self, most: usize) -> Started {
-        while self.tasks.len() > most {
-            if let Some(unreachable) = self.next().await? {
-                return Ok(Some(unreachable));
-            }
-        }
-        Ok(None)
+    pub fn begin(&self, starts: Vec<Start>) {
+        self.waiting.lock().extend(starts);
+        self.added.notify_one();
     }
 
-    /// Waits for one to be over; with none under way, for ever.
-    pub async fn next(&mut self) -> Started {
-        let Some(joined) = self.tasks.join_next_with_id().await else { return std::future::pending().await };
-        self.attempts.remove(&joined.as_ref().map_or_else(|error| error.id(), |(id, _)| *id));
-        joined.map_err(anyhow::Error::from)?.1
+    /// Gives up the turn of an attempt that is to be stopped.
+    pub fn withdraw(&self, attempt: AttemptId) {
+        self.waiting.lock().retain(|start| start.attempt.id != attempt);
+    }
+
+    pub fn may_retry(&self) -> bool {
+        self.retry_at.lock().is_none_or(|at| at <= Instant::now())
+    }
+
+    fn next(&self) -> Option<Start> {
+        self.waiting.lock().pop_front()
     }
 }
 
-async fn start(writer: Writer, job: Job, attempt: Attempt) -> Started {
-    let Writer { engine, pool, fence } = &writer;
-    let prepared = engine.prepare_launch(pool, &job, &attempt).await;
+pub(super) async fn run(context: &Arc<Context>) {
+    let (starts, mut tasks, mut failures) = (&context.starts, JoinSet::new(), 0);
+    loop {
+        while tasks.len() < context.pool.executor.traits().starts_at_once
+            && let Some(next) = starts.next()
+        {
+            tasks.spawn(start(context.clone(), next));
+        }
+        let outcome = tokio::select! {
+            () = starts.added.notified() => continue,
+            Some(joined) = tasks.join_next() => joined.unwrap_or_else(|error| Err(anyhow::Error::from(error).into())),
+        };
+        match outcome {
+            Ok(Outcome::Started) => {
+                failures = 0;
+                context.set_problem(|problems| problems.starting = None);
+                starts.started.notify_one();
+                continue;
+            }
+            Ok(Outcome::LeftForLater) => continue,
+            Ok(Outcome::Unreachable(problem)) => context.set_problem(|problems| problems.starting = Some(problem.0)),
+            Err(error) => {
+                tracing::warn!(pool = context.pool.name, error = format!("{error:#}"), "cannot start a job yet")
+            }
+        }
+        // The rest would fare no better. A later look finds them not started, in their order.
+        *starts.retry_at.lock() = Some(Instant::now() + context.back_off(failures));
+        starts.waiting.lock().clear();
+        failures += 1;
+    }
+}
+
+enum Outcome {
+    /// Or ended, since it never can.
+    Started,
+    /// For a reason of its own. A later look tells whether it has started.
+    LeftForLater,
+    Unreachable(Unreachable),
+}
+
+async fn start(context: Arc<Context>, start: Start) -> Result<Outcome> {
+    let (Context { engine, pool, fence, .. }, Start { job, attempt, .. }) = (&*context, &start);
+    // It may have been stopped, or have ended, since it was read.
+    let is_wanted = |job: Job| job.status.attempt == Some(attempt.id) && job.status.desired == Desired::Run;
+    if !engine.store.read().job(job.id).await?.is_some_and(is_wanted) {
+        pool.wake.notify_one();
+        return Ok(Outcome::LeftForLater);
+    }
+    let prepared = engine.prepare_launch(pool, job, attempt).await;
     // A server that stalled may just have made a deleted job's folders anew, without the claim that was in them.
     engine.store.check_fence(fence).await?;
     let finding = match prepared {
         Ok(Ok(launch)) => match pool.executor.start(&launch).await {
-            Ok(()) => return Ok(None),
-            Err(StartError::Unreachable(unreachable)) => return Ok(Some(unreachable)),
+            Ok(()) => return Ok(Outcome::Started),
             Err(StartError::Rejected(finding)) => finding,
+            Err(StartError::Unsure(Trouble::Backend(unreachable))) => return Ok(Outcome::Unreachable(unreachable)),
+            Err(StartError::Unsure(Trouble::Attempt(why))) => {
+                let update = Update::of_life(job.clone(), attempt.clone(), AttemptState::Unknown(why));
+                return context.store(update.into_iter().collect()).await.map(|()| Outcome::LeftForLater);
+            }
         },
         Ok(Err(finding)) => finding,
         Err(error @ Error::Unavailable(_)) => return Err(error),
         // One job's trouble must not stop the pool.
         Err(error) => Finding::new(cause::LAUNCH_REJECTED, format!("{error:#}")),
     };
-    let ending = Ending { exit_code: None, finding: Some(finding), started_at: None, ended_at: Timestamp::now() };
-    let verdict = engine.judge(&job, &attempt, ending.clone()).await?;
-    writer.saw(vec![Update::of_end(job, attempt, &ending, verdict)]).await.map(|_| None)
+    let ending = Ending::unstarted(finding);
+    let verdict = engine.judge(job, attempt, ending.clone()).await?;
+    context.store(vec![Update::of_end(job.clone(), attempt.clone(), &ending, verdict)]).await.map(|()| Outcome::Started)
 }

@@ -1,0 +1,195 @@
+//! Everything that a launch depends on, read once from the store and the data folder.
+
+use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc};
+
+use super::{Draft, Refusable, files_in, rejected};
+use crate::{
+    catalog::{self, Ancestor, DatasetInput, Files, Network, Role, Weights},
+    domain::{
+        cause,
+        dataset::Dataset,
+        failure::Finding,
+        ids::DatasetId,
+        job::{ActionTask, Attempt, Job, Task, Work},
+        launch::{Mount, MountKind},
+        model::CheckpointMethod,
+        source::dataset_unavailable,
+    },
+    engine::{Engine, Error, Pool, Result, search},
+    sys::files::is_gone,
+};
+
+/// A job sees the results of this many generations before it.
+const MAX_ANCESTORS: usize = 16;
+
+/// The part that is in the store.
+pub(super) struct Stored {
+    pub pool: Pool,
+    pub job: Job,
+    pub attempt: Attempt,
+    pub datasets: BTreeMap<DatasetId, Dataset>,
+    /// Parent first.
+    pub ancestors: Vec<(Job, Work)>,
+}
+
+/// From these, a launch is a pure function of the job's work.
+pub struct Inputs {
+    pub(super) stored: Stored,
+    pub(super) mounts: Vec<Mount>,
+    pub(super) action: Option<ActionInputs>,
+}
+
+pub(super) struct ActionInputs {
+    pub network: Arc<Network>,
+    pub results: Files,
+    pub ancestors: Vec<Ancestor>,
+    /// In a dry run, the ancestors and the weights may have no files yet.
+    pub is_dry_run: bool,
+    pub pretrained: Vec<Weights>,
+    pub datasets: Vec<DatasetInput>,
+    pub trainer_dir: PathBuf,
+}
+
+impl Engine {
+    pub(super) async fn read_stored(
+        &self,
+        pool: &Pool,
+        job: &Job,
+        work: &Work,
+        attempt: Attempt,
+        earlier: &[Draft],
+    ) -> Result<Stored> {
+        let mut session = self.store.read();
+        let mut datasets = BTreeMap::new();
+        for id in work.task.datasets() {
+            datasets.insert(id, session.dataset(id).await?.ok_or_else(|| Error::missing("dataset", id))?);
+        }
+        let mut ancestors: Vec<(Job, Work)> = Vec::new();
+        while let Some(id) = ancestors.last().map_or(job.parent, |(job, _)| job.parent) {
+            let ancestor = match earlier.iter().find(|draft| draft.job.id == id) {
+                Some(draft) => Some((draft.job.clone(), draft.work.clone())),
+                None => match session.job(id).await? {
+                    Some(job) => search::work_for_children(&mut session, &job).await?.map(|work| (job, work)),
+                    None => None,
+                },
+            };
+            match ancestor {
+                Some(ancestor) if ancestors.len() < MAX_ANCESTORS => ancestors.push(ancestor),
+                _ => break,
+            }
+        }
+        Ok(Stored { pool: pool.clone(), job: job.clone(), attempt, datasets, ancestors })
+    }
+
+    /// Blocks.
+    pub(super) fn gather(&self, stored: Stored, work: &Work, is_dry_run: bool) -> Refusable<Inputs> {
+        let parent = stored.ancestors.first().map(|(parent, _)| parent);
+        if let Some(parent) = parent.filter(|parent| !is_dry_run && is_gone(&self.layout.results(parent))) {
+            let evidence = format!("job {} holds this job's input, and its results have been deleted", parent.id);
+            return Err(Finding::new(cause::PARENT_FAILED, evidence));
+        }
+        self.check_layouts(&stored, work)?;
+        let action = match &work.task {
+            Task::Action(task) => Some(self.gather_for_action(&stored, task, is_dry_run)?),
+            Task::Command(_) => None,
+        };
+        Ok(Inputs { mounts: self.mounts(&stored, is_dry_run), stored, action })
+    }
+
+    fn gather_for_action(&self, stored: &Stored, task: &ActionTask, is_dry_run: bool) -> Refusable<ActionInputs> {
+        let network = self.network_of_task(task).map_err(rejected)?;
+        let pretrained = task.pretrained.iter().map(|id| self.weights(*id, &task.release, is_dry_run));
+        Ok(ActionInputs {
+            results: files_in(self.layout.results(&stored.job)).map_err(rejected)?,
+            ancestors: self.ancestors(stored, task, &network).map_err(rejected)?,
+            is_dry_run,
+            pretrained: pretrained.collect::<Refusable<_>>()?,
+            datasets: stored.datasets_by_role(task).map(|(role, set)| self.dataset_input(role, set)).collect(),
+            trainer_dir: catalog::trainer::install(&self.layout.cache()).map_err(rejected)?,
+            network,
+        })
+    }
+
+    /// A dataset that is still arriving is checked at launch.
+    fn check_layouts(&self, stored: &Stored, work: &Work) -> Refusable<()> {
+        for dataset in stored.datasets.values() {
+            self.check_source(dataset).map_err(|why| dataset_unavailable(dataset.id, &why))?;
+            if dataset.filled && !dataset.arriving && is_gone(&self.layout.dataset(dataset)) {
+                let evidence = format!("dataset {}: its folder has been deleted; upload or pull it again", dataset.id);
+                return Err(Finding::new(cause::DATASET_NOT_FOUND, evidence));
+            }
+        }
+        let task = match &work.task {
+            Task::Action(task) if task.spec_text.is_none() => task,
+            Task::Action(_) | Task::Command(_) => return Ok(()),
+        };
+        for (role, dataset) in stored.datasets_by_role(task).filter(|(_, dataset)| !dataset.arriving) {
+            catalog::layout::check(&dataset.kind, &dataset.format, role, &self.layout.dataset(dataset))
+                .map_err(|why| Finding::new(cause::DATASET_NOT_FOUND, format!("dataset {}: {why}", dataset.id)))?;
+        }
+        Ok(())
+    }
+
+    fn mounts(&self, stored: &Stored, is_dry_run: bool) -> Vec<Mount> {
+        let mut mounts = Vec::new();
+        for dataset in stored.datasets.values() {
+            mounts.push(Mount { path: self.layout.dataset(dataset), kind: MountKind::Dataset });
+            let derived = self.layout.derived(dataset);
+            if stored.job.dataset() == Some(dataset.id) {
+                mounts.push(Mount { path: derived, kind: MountKind::Writable });
+            } else if derived.exists() {
+                mounts.push(Mount { path: derived, kind: MountKind::Dataset });
+            }
+        }
+        let results = stored.ancestors.iter().map(|(job, _)| self.layout.results(job));
+        // An earlier ancestor's results may have expired. A job that needs them fails by name, and no other does.
+        mounts.extend(
+            results.filter(|path| is_dry_run || !is_gone(path)).map(|path| Mount { path, kind: MountKind::ReadOnly }),
+        );
+        mounts
+    }
+
+    /// The unbroken line of catalogue jobs above this one. A command's results are never taken for a checkpoint.
+    fn ancestors(&self, stored: &Stored, task: &ActionTask, network: &Network) -> io::Result<Vec<Ancestor>> {
+        let mut ancestors = Vec::new();
+        for (job, work) in &stored.ancestors {
+            let Task::Action(theirs) = &work.task else { break };
+            ancestors.push(Ancestor {
+                action: theirs.action.clone(),
+                files: files_in(self.layout.results(job))?,
+                spec: theirs.spec.clone(),
+                epoch: self.chosen_epoch(job, task, network),
+            });
+        }
+        Ok(ancestors)
+    }
+
+    /// `None` means the latest.
+    fn chosen_epoch(&self, ancestor: &Job, task: &ActionTask, network: &Network) -> Option<u32> {
+        match task.checkpoint.method {
+            CheckpointMethod::Latest => None,
+            CheckpointMethod::Epoch => task.checkpoint.epochs.get(&ancestor.id).copied(),
+            CheckpointMethod::Best => self.best_epoch(ancestor, task.metric.as_deref(), network),
+        }
+    }
+
+    fn dataset_input(&self, role: Role, dataset: &Dataset) -> DatasetInput {
+        let dir = self.layout.dataset(dataset);
+        let (format, entries) = (dataset.format.clone(), catalog::layout::entries(&dir));
+        DatasetInput { role, format, dir, derived: self.layout.derived(dataset), entries }
+    }
+}
+
+impl Stored {
+    fn datasets_by_role<'a>(&'a self, task: &'a ActionTask) -> impl Iterator<Item = (Role, &'a Dataset)> {
+        let sets = &task.datasets;
+        let single = [
+            (Role::Eval, sets.eval),
+            (Role::Inference, sets.inference),
+            (Role::Calibration, sets.calibration),
+            (Role::Own, task.target),
+        ];
+        let all = sets.train.iter().map(|id| (Role::Train, Some(*id))).chain(single);
+        all.filter_map(|(role, id)| Some((role, self.datasets.get(&id?)?)))
+    }
+}

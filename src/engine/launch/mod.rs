@@ -1,0 +1,183 @@
+//! Gathers a job's inputs and turns them into a launch.
+//!
+//! One path serves the real launch, the check at submission and the dry run, so a plan shows what will happen.
+
+mod inputs;
+mod render;
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+
+use self::{inputs::Stored, render::Rendered};
+use super::{Engine, Error, Pool, Result, search};
+use crate::{
+    automl::PARAMS_FILE,
+    catalog::Files,
+    domain::{
+        cause,
+        failure::Finding,
+        job::{Attempt, Job, Task, Work},
+        launch::{Description, Launch, MountKind},
+        resources::{Capacity, Device, Resources},
+        secret::HIDDEN,
+    },
+    storage::Folder,
+    sys::{draft, files::if_present},
+};
+
+pub use self::inputs::Inputs;
+
+/// Unlike [`HIDDEN`], fit for a trainer's command line.
+const HIDDEN_KEY: &str = "hidden";
+
+/// How a job is launched, with its secrets hidden. Stored as `plan.json`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub pool: String,
+    pub gpus: u32,
+    pub nodes: u32,
+    /// In a dry run, an example of what the job could get.
+    pub devices: Vec<String>,
+    pub image: Option<String>,
+    /// The spec file that the trainer reads.
+    pub spec_text: Option<String>,
+    #[serde(flatten)]
+    pub description: Description,
+}
+
+/// A job that has passed every check and is not yet stored.
+#[derive(Clone, Debug)]
+pub struct Draft {
+    pub job: Job,
+    pub work: Work,
+}
+
+/// Why the job cannot be launched.
+pub type Refusable<T> = std::result::Result<T, Finding>;
+
+fn rejected(why: impl ToString) -> Finding {
+    Finding::new(cause::LAUNCH_REJECTED, why.to_string())
+}
+
+impl Engine {
+    /// The plan of a job that has had no attempt; for a search, that of its first trial.
+    pub async fn first_plan(self: &Arc<Self>, job: Job, work: &Work) -> Result<Plan> {
+        let work = job.search.as_ref().map_or_else(|| work.clone(), |search| search::first_work(search, work));
+        let (inputs, _) =
+            self.dry_launch(self.pool_for(Some(&job.pool))?, &search::as_launched(job), &work, &[]).await?;
+        self.plan(&inputs, &work).map_err(|finding| Error::Invalid(finding.evidence))
+    }
+
+    /// The launch as it would be, with nothing written.
+    pub async fn dry_launch(
+        self: &Arc<Self>,
+        pool: &Pool,
+        job: &Job,
+        work: &Work,
+        earlier: &[Draft],
+    ) -> Result<(Inputs, Launch)> {
+        let attempt = Attempt::next(job, example_devices(pool.capacity.latest().capacity, &job.resources));
+        let (stored, work) = (self.read_stored(pool, job, work, attempt, earlier).await?, work.clone());
+        self.blocking(move |engine| {
+            let inputs = engine.gather(stored, &work, true);
+            let built =
+                inputs.and_then(|inputs| engine.render(&inputs, &work).map(|rendered| (inputs, rendered.launch)));
+            built.map_err(|finding| Error::Invalid(finding.evidence))
+        })
+        .await
+    }
+
+    /// Builds the launch and puts its folders and files in place. Safe to repeat.
+    pub async fn prepare_launch(
+        self: &Arc<Self>,
+        pool: &Pool,
+        job: &Job,
+        attempt: &Attempt,
+    ) -> Result<Refusable<Launch>> {
+        let work = self.store.read().work(job.id).await?.ok_or_else(|| Error::missing("job", job.id))?;
+        let stored = self.read_stored(pool, job, &work, attempt.clone(), &[]).await?;
+        self.blocking(move |engine| Ok(engine.stage(stored, &work))).await
+    }
+
+    /// Notes where the log and the status file end, so that the new attempt is judged by its own lines alone.
+    /// Blocks.
+    pub fn next_attempt(&self, job: &Job, devices: Vec<Device>) -> Result<Refusable<Attempt>> {
+        let log = self.layout.log(job.id);
+        let log_offset = match if_present(fs::metadata(&log)) {
+            Ok(log) => log.map_or(0, |log| log.len()),
+            Err(error) => {
+                let evidence = format!("cannot read {}: {error}", log.display());
+                return match Error::from(error) {
+                    passing @ Error::Unavailable(_) => Err(passing),
+                    _ => Ok(Err(Finding::new(cause::STAGING_FAILED, evidence))),
+                };
+            }
+        };
+        let status = self.open_status_file(job).and_then(|file| file.metadata().ok());
+        Ok(Ok(Attempt {
+            log_offset,
+            status_offset: status.map_or(0, |status| status.len()),
+            ..Attempt::next(job, devices)
+        }))
+    }
+
+    fn stage(&self, stored: Stored, work: &Work) -> Refusable<Launch> {
+        let attempt = self.layout.attempt_ref(&stored.attempt);
+        self.layout.create_attempt(&attempt).map_err(|error| unwritable(&attempt.dir, &error))?;
+        let inputs = self.gather(stored, work, false)?;
+        let (Rendered { launch, files, .. }, job) = (self.render(&inputs, work)?, &inputs.stored.job);
+        let plan = self.plan(&inputs, work)?;
+        let write = || {
+            // Never another job's results, which would then seem to be there, and empty.
+            let own = launch.mounts.iter().filter(|mount| mount.kind != MountKind::ReadOnly);
+            for folder in own.map(|mount| &mount.path).chain([&launch.results_dir]) {
+                fs::create_dir_all(folder)?;
+            }
+            let results = Folder::open(&launch.results_dir)?;
+            for (name, text) in &files {
+                // A command may have edited its own files in an earlier attempt.
+                let is_ours = matches!(work.task, Task::Action(_)) || (job.trial.is_some() && name == PARAMS_FILE);
+                if is_ours || results.open_file(name).is_err() {
+                    results.write(name, text.as_bytes())?;
+                }
+            }
+            draft::Draft::new(&self.layout.plan(job.id), &mut &*serde_json::to_vec(&plan)?)?.replace_unflushed()
+        };
+        write().map_err(|error| unwritable(&launch.results_dir, &error))?;
+        Ok(launch)
+    }
+}
+
+pub fn files_in(dir: PathBuf) -> io::Result<Files> {
+    let entries = if_present(Folder::open(&dir))?.map(|folder| folder.list()).transpose()?.unwrap_or_default();
+    Ok(Files { dir, names: entries.into_iter().filter(|entry| !entry.is_dir).map(|entry| entry.path).collect() })
+}
+
+pub fn without_secrets(work: &Work) -> Work {
+    let mut work = work.clone();
+    work.env.values_mut().for_each(|value| *value = HIDDEN.to_owned().into());
+    if let Task::Action(task) = &mut work.task {
+        task.encryption_key = HIDDEN_KEY.to_owned().into();
+    }
+    work
+}
+
+fn unwritable(folder: &Path, error: &io::Error) -> Finding {
+    let full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+    let evidence = format!("cannot write the job's files in {}: {error}", folder.display());
+    Finding::new(if full { cause::DISK_FULL } else { cause::STAGING_FAILED }, evidence)
+}
+
+/// What the job would get on an idle host.
+fn example_devices(capacity: Option<Capacity>, resources: &Resources) -> Vec<Device> {
+    let Some(Capacity::Host { mut devices, .. }) = capacity else { return Vec::new() };
+    devices.retain(|device| resources.gpu_type.as_deref().is_none_or(|wanted| device.is_of_type(wanted)));
+    devices.sort_by_key(Device::is_slice);
+    devices.truncate(resources.gpus as usize);
+    devices
+}

@@ -1,0 +1,127 @@
+//! Turns a job's inputs and work into a launch, with no I/O.
+
+use std::path::Path;
+
+use super::{
+    Plan, Refusable,
+    inputs::{ActionInputs, Inputs, Stored},
+    rejected, without_secrets,
+};
+use crate::{
+    catalog::{Context, Invocation},
+    domain::{
+        job::{ActionTask, CommandTask, Task, Work},
+        launch::{Launch, Mount, MountKind},
+        program::Program,
+    },
+    engine::Engine,
+};
+
+pub struct Rendered {
+    pub launch: Launch,
+    /// To be written into the results folder.
+    pub(super) files: Vec<(String, String)>,
+    spec_text: Option<String>,
+}
+
+impl Engine {
+    /// Rendered from work that never held the secrets, so that no form of one can show.
+    pub fn plan(&self, inputs: &Inputs, work: &Work) -> Refusable<Plan> {
+        let (Rendered { launch, spec_text, .. }, pool) =
+            (self.render(inputs, &without_secrets(work))?, &inputs.stored.pool);
+        Ok(Plan {
+            pool: pool.name.clone(),
+            gpus: launch.resources.gpus,
+            nodes: launch.resources.nodes,
+            description: pool.executor.describe(&launch).map_err(rejected)?,
+            devices: launch.devices.into_iter().map(|device| device.id).collect(),
+            image: launch.program.image,
+            spec_text,
+        })
+    }
+
+    pub fn render(&self, inputs: &Inputs, work: &Work) -> Refusable<Rendered> {
+        let Stored { job, attempt, ancestors, .. } = &inputs.stored;
+        let (results_dir, mut mounts) = (self.layout.results(job), inputs.mounts.clone());
+        let Invocation { mut program, files, spec_text } = match (&work.task, &inputs.action) {
+            (Task::Command(task), _) => self.command(&inputs.stored, task),
+            (Task::Action(task), Some(gathered)) => self.action(&inputs.stored, gathered, task, &mut mounts)?,
+            (Task::Action(_), None) => return Err(rejected("the inputs were gathered for a command")),
+        };
+        for (name, value) in &work.env {
+            // A trainer's launch depends on the catalogue's variables; its NCCL settings are only defaults.
+            if name.starts_with("NCCL_") || !program.env.contains_key(name) {
+                program.env.insert(name.clone(), value.expose().to_owned());
+            }
+        }
+        let own = [
+            ("TAOD_JOB_ID", job.id.to_string()),
+            ("TAOD_ATTEMPT", attempt.number.to_string()),
+            ("TAOD_RESULTS_DIR", text(&results_dir)),
+            ("TAOD_GPUS", job.resources.gpus.to_string()),
+            ("TAOD_NODES", job.resources.nodes.to_string()),
+        ];
+        let parent = ancestors.first().map(|(parent, _)| ("TAOD_PARENT_DIR", text(&self.layout.results(parent))));
+        program.env.extend(own.into_iter().chain(parent).map(|(name, value)| (name.to_owned(), value)));
+        let launch = Launch {
+            attempt: self.layout.attempt_ref(attempt),
+            job_name: job.name.clone(),
+            program,
+            resources: job.resources.clone(),
+            devices: attempt.devices.clone(),
+            results_dir,
+            mounts,
+            stop_grace: work.stop_grace,
+        };
+        Ok(Rendered { launch, files, spec_text })
+    }
+
+    fn command(&self, stored: &Stored, task: &CommandTask) -> Invocation {
+        let variable = |(name, id): (&String, _)| {
+            Some((CommandTask::dataset_variable(name), text(&self.layout.dataset(stored.datasets.get(id)?))))
+        };
+        let env = task.datasets.iter().filter_map(variable).collect();
+        Invocation {
+            program: Program { argv: task.argv.clone(), image: task.image.clone(), env, ..Program::default() },
+            files: task.files.clone().into_iter().collect(),
+            spec_text: None,
+        }
+    }
+
+    fn action(
+        &self,
+        stored: &Stored,
+        inputs: &ActionInputs,
+        task: &ActionTask,
+        mounts: &mut Vec<Mount>,
+    ) -> Refusable<Invocation> {
+        let action = inputs.network.action(&task.action).map_err(rejected)?;
+        let context = Context {
+            spec: &task.spec,
+            spec_text: task.spec_text.as_deref(),
+            resources: &stored.job.resources,
+            gpu_view: stored.pool.executor.surroundings(action.image.as_deref()).gpu_view,
+            devices: &stored.attempt.devices,
+            encryption_key: task.encryption_key.expose(),
+            results: &inputs.results,
+            ancestors: &inputs.ancestors,
+            ancestors_pending: inputs.is_dry_run,
+            pretrained: &inputs.pretrained,
+            datasets: &inputs.datasets,
+            trainer_dir: &inputs.trainer_dir,
+            python: self.config.python.as_deref(),
+            mpirun_args: &stored.pool.config.mpirun_args,
+        };
+        let invocation = action.launch(&context).map_err(rejected)?;
+        let is_bundled = invocation.program.argv.iter().any(|word| Path::new(word).starts_with(&inputs.trainer_dir));
+        let folders =
+            inputs.pretrained.iter().map(|weights| &weights.files.dir).chain(is_bundled.then_some(&inputs.trainer_dir));
+        mounts.extend(folders.map(|path| Mount { path: path.clone(), kind: MountKind::ReadOnly }));
+        Ok(invocation)
+    }
+}
+
+/// The data folder's path is checked to be UTF-8 at start-up.
+fn text(path: &Path) -> String {
+    path.to_string_lossy().into_owned()
+}
