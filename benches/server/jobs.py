@@ -106,6 +106,7 @@ def repeat_ended_job(server: Taod, job: str) -> None:
     numbers = f"WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {ENDED_JOBS})"
     new_id = "'00000000-0000-4000-8000-' || (100000000000 + i)"
     kept = "owner_id, name, description, pool, priority, resources, retries, status_files, status, state, revision"
+    kept += ", updated_at"
     attempt = "number, owner_id, pool, nodes, total_gpus, devices, log_offset, status_offset, outcome, cleaned"
     for table, columns, values, match in [
         ("jobs", f"id, created_at, {kept}", f"created_at - i, {kept}", "id"),

@@ -5,8 +5,9 @@ import sys
 
 import data
 import jobs
+import lists
 
-MEASUREMENTS = [jobs.api, jobs.dispatch, jobs.scale]
+MEASUREMENTS = [jobs.api, jobs.dispatch, jobs.scale, lists.lists]
 MEASUREMENTS += [data.upload, data.download, data.log_latency, data.followers, data.memory]
 
 

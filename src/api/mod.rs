@@ -7,6 +7,7 @@ mod dashboard;
 mod documents;
 mod extract;
 mod fields;
+mod long_list;
 mod native;
 mod operations;
 mod problem;

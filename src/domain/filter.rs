@@ -1,6 +1,8 @@
-//! Which jobs a list shows.
+//! Which jobs, models or datasets a list shows.
 
 use std::{fmt, str::FromStr};
+
+use uuid::Uuid;
 
 use super::{
     ids::{JobId, UserId},
@@ -27,13 +29,52 @@ pub struct JobFilter {
     pub limit: Option<u32>,
 }
 
-/// A place in the newest-first order of jobs, which stays valid as jobs come and go.
+#[derive(Clone, Debug)]
+pub enum List {
+    /// Without trials.
+    Jobs(JobFilter),
+    Models {
+        owner: Option<UserId>,
+    },
+    PublishedModels,
+    Datasets {
+        owner: Option<UserId>,
+    },
+}
+
+/// By default the whole list, newest first.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Page {
+    /// In the order of the last change, not of creation.
+    pub by_change: bool,
+    pub oldest_first: bool,
+    pub older_than: Option<Cursor>,
+    pub skip: u64,
+    pub limit: Option<u64>,
+}
+
+/// What one read takes from a list.
+#[derive(Clone, Copy)]
+pub enum Part<'a> {
+    Page(&'a List, Page),
+    /// Those that still exist, in this order.
+    These(&'a [Uuid]),
+}
+
+/// How many models or datasets are in memory at once when a whole list is read.
+pub const AT_ONCE: usize = 100;
+
+/// A place in the order of creation, which stays valid as items come and go.
 #[derive(Clone, Copy, Debug)]
-pub struct Cursor(pub Timestamp, pub JobId);
+pub struct Cursor(pub Timestamp, pub Uuid);
+
+pub fn ids(places: &[Cursor]) -> Vec<Uuid> {
+    places.iter().map(|Cursor(_, id)| *id).collect()
+}
 
 impl From<&Job> for Cursor {
     fn from(job: &Job) -> Self {
-        Self(job.created_at, job.id)
+        Self(job.created_at, job.id.0)
     }
 }
 

@@ -6,6 +6,7 @@
 mod datasets;
 mod guessing;
 mod jobs;
+mod lists;
 mod logins;
 mod models;
 mod networks;
@@ -88,6 +89,7 @@ macro_rules! resources {
 resources! {
     datasets: Datasets { caller, access }
     jobs: Jobs { caller, access }
+    lists: Lists { caller }
     models: Models { caller, access }
     networks: Networks {}
     outputs: Outputs { access }

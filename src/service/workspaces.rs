@@ -102,7 +102,7 @@ impl Workspaces<'_> {
         let mut session = self.engine.store.write().await?;
         let workspace = visible(self.caller, id, session.lock_workspace(id).await?)?;
         require_deletable(&workspace.about, "workspace")?;
-        if let Some(model) = session.models(None).await?.iter().find(|model| model.workspace == Some(id)) {
+        if let Some(model) = session.find_model(&|model| model.workspace == Some(id)).await? {
             return Err(Error::Conflict(format!(
                 "model {} uses the workspace; delete that model or give it another workspace first",
                 model.id

@@ -1,8 +1,9 @@
 //! Datasets, and the uploads on their way into them.
 
-use super::{Result, Row, Session, args, sql::Json};
+use super::{Result, Row, Session, args, lists::Table, sql::Json};
 use crate::domain::{
     dataset::Dataset,
+    filter::{List, Part},
     ids::{DatasetId, UploadId, UserId},
     source::Pull,
 };
@@ -10,6 +11,7 @@ use crate::domain::{
 const SELECT: &str =
     "SELECT body, pull, (SELECT COUNT(*) FROM uploads WHERE uploads.dataset_id = datasets.id) AS uploads
     FROM datasets LEFT JOIN pulls ON pulls.dataset_id = datasets.id";
+const DATASETS: Table<Dataset> = Table { select: SELECT, read: dataset, id: |dataset| dataset.id.0 };
 
 fn dataset(row: &Row) -> Result<Dataset> {
     let pull: Option<Pull> = row.optional("pull")?.map(|Json(pull)| pull);
@@ -38,11 +40,17 @@ impl Session {
         self.dataset(id).await
     }
 
-    /// Newest first: one user's and the public ones, or everyone's.
-    pub async fn datasets(&mut self, visible_to: Option<UserId>) -> Result<Vec<Dataset>> {
-        let sql =
-            format!("{SELECT} WHERE owner_id = COALESCE($1, owner_id) OR public = 1 ORDER BY created_at DESC, id");
-        self.all(&sql, args![visible_to], dataset).await
+    pub async fn listed_datasets(&mut self, part: Part<'_>, viewer: Option<UserId>) -> Result<Vec<Dataset>> {
+        self.part(&DATASETS, part, viewer).await
+    }
+
+    /// The newest of one user's that passes the test.
+    pub async fn find_dataset(
+        &mut self,
+        owner: UserId,
+        test: &(dyn Fn(&Dataset) -> bool + Sync),
+    ) -> Result<Option<Dataset>> {
+        self.find(&DATASETS, &List::Datasets { owner: Some(owner) }, test).await
     }
 
     pub async fn delete_dataset(&mut self, id: DatasetId) -> Result<()> {

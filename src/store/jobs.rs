@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 
 use super::{
     Result, Row, Session, args,
-    sql::{Arg, Json, ToArg},
+    lists::{Conditions, Table},
+    sql::Json,
 };
 use crate::domain::{
-    filter::{Cursor, JobFilter},
+    filter::{JobFilter, Page, Part},
     ids::{JobId, UserId},
     job::{Event, Job, Subject, Task, Work},
     lifecycle::{Change, State},
@@ -18,6 +19,7 @@ use crate::domain::{
 
 pub(super) const UNENDED: &str = "state IN ('queued', 'starting', 'running', 'stopping', 'paused')";
 
+const JOBS: Table<Job> = Table { select: "SELECT * FROM jobs", read: job, id: |job| job.id.0 };
 const DATASETS_AT_ONCE: usize = 32;
 
 /// Lets a repeated request find the job that it already made.
@@ -179,43 +181,13 @@ impl Session {
 
     /// Newest first.
     pub async fn jobs(&mut self, filter: &JobFilter) -> Result<Vec<Job>> {
-        let mut args = Vec::new();
-        let mut bind = |value: Arg| {
-            args.push(value);
-            format!("${}", args.len())
-        };
-        let mut conditions = vec!["1 = 1".to_owned()];
-        let subject_column = if let Some(Subject::Model(_)) = filter.subject { "model_id" } else { "dataset_id" };
-        let equalities = [
-            ("owner_id", filter.owner.to_arg()),
-            (subject_column, filter.subject.map(Subject::uuid).to_arg()),
-            ("parent_id", filter.parent.to_arg()),
-            ("search_id", filter.search.to_arg()),
-            ("pool", filter.pool.to_arg()),
-            ("action", filter.action.to_arg()),
-            ("name", filter.name.to_arg()),
-        ];
-        for (column, value) in equalities {
-            if !matches!(value, Arg::Text(None)) {
-                conditions.push(format!("{column} = {}", bind(value)));
-            }
-        }
-        if !filter.states.is_empty() {
-            let states: Vec<_> = filter.states.iter().map(|state| bind(state.name().to_arg())).collect();
-            conditions.push(format!("state IN ({})", states.join(", ")));
-        }
-        if let Some(prefix) = &filter.id_prefix {
-            conditions.push(format!("substr(id, 1, length({0})) = {0}", bind(prefix.to_arg())));
-        }
-        if let Some(Cursor(at, id)) = filter.older_than {
-            conditions.push(format!("(created_at, id) < ({}, {})", bind(at.to_arg()), bind(id.to_arg())));
-        }
-        let sql = format!(
-            "SELECT * FROM jobs WHERE {} ORDER BY created_at DESC, id DESC LIMIT {}",
-            conditions.join(" AND "),
-            bind(filter.limit.unwrap_or(u32::MAX).to_arg())
-        );
+        let page = Page { older_than: filter.older_than, limit: filter.limit.map(u64::from), ..Page::default() };
+        let (sql, args) = Conditions::of_jobs(filter).page(JOBS.select, page);
         self.recall_all(&sql, args, job).await
+    }
+
+    pub async fn listed_jobs(&mut self, part: Part<'_>, viewer: Option<UserId>) -> Result<Vec<Job>> {
+        self.part(&JOBS, part, viewer).await
     }
 
     pub async fn unended_child(&mut self, parent: JobId) -> Result<Option<JobId>> {

@@ -11,6 +11,7 @@ mod datasets;
 mod jobs;
 mod leader;
 mod leases;
+mod lists;
 mod memo;
 mod models;
 mod open;

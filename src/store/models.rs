@@ -3,11 +3,15 @@
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::{Result, Session, args, sql::Json};
+use super::{Result, Session, args, lists::Table, sql::Json};
 use crate::domain::{
+    filter::{List, Part},
     ids::{ModelId, UserId},
     model::Model,
 };
+
+const MODELS: Table<Model> =
+    Table { select: "SELECT body FROM models", read: |row| row.json("body"), id: |model| model.id.0 };
 
 impl Session {
     pub async fn save_model(&mut self, model: &Model) -> Result<()> {
@@ -43,14 +47,13 @@ impl Session {
         self.recall(&sql, args![id], |row| row.json("body")).await
     }
 
-    /// Newest first: one user's and the public ones, or everyone's.
-    pub async fn models(&mut self, visible_to: Option<UserId>) -> Result<Vec<Model>> {
-        self.all(
-            "SELECT body FROM models WHERE owner_id = COALESCE($1, owner_id) OR public = 1 ORDER BY created_at DESC, id",
-            args![visible_to],
-            |row| row.json("body"),
-        )
-        .await
+    pub async fn listed_models(&mut self, part: Part<'_>, viewer: Option<UserId>) -> Result<Vec<Model>> {
+        self.part(&MODELS, part, viewer).await
+    }
+
+    /// The newest of anyone's that passes the test.
+    pub async fn find_model(&mut self, test: &(dyn Fn(&Model) -> bool + Sync)) -> Result<Option<Model>> {
+        self.find(&MODELS, &List::Models { owner: None }, test).await
     }
 
     pub async fn delete_model(&mut self, id: ModelId) -> Result<()> {

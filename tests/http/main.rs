@@ -13,6 +13,7 @@ mod datasets;
 mod doctor;
 mod jobs;
 mod limits;
+mod lists;
 mod local;
 mod logs;
 mod networks;

@@ -10,19 +10,22 @@ use axum::{
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
+use uuid::Uuid;
 
-use super::{AboutChanges, outputs::FileList};
+use super::{AboutChanges, outputs::FileList, paging};
 use crate::{
     api::{
-        extract::{JsonBody, Path, chunks},
+        extract::{JsonBody, Path, Query, chunks},
         fields::{set, variables},
+        long_list::Items,
         routes::Binary,
         transfer,
     },
     domain::{
         about::About,
         dataset::{Dataset, PLAIN_FILES},
+        filter::{List, Part},
         ids::{DatasetId, UserId, WorkspaceId},
         job::Subject,
         source::{PullFailure, Source, TransferProgress},
@@ -156,16 +159,36 @@ pub async fn create(
     Ok((StatusCode::CREATED, Json(view(&access, dataset))))
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it describes a reply that is written in batches")]
 pub struct DatasetList {
     datasets: Vec<DatasetView>,
+    /// The cursor of the next page; null on the last.
+    next: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Filters {
+    owner: Option<UserId>,
+    /// The `next` of the page before.
+    cursor: Option<String>,
+    /// By default all of them.
+    #[param(minimum = 1, maximum = 1000)]
+    limit: Option<u32>,
 }
 
 /// List your own and the public datasets, newest first
-#[utoipa::path(get, path = "/taod/v1/datasets", tag = "datasets", responses((status = 200, body = DatasetList)))]
-pub async fn list(access: Access) -> Result<Json<DatasetList>> {
-    let datasets = access.datasets().list().await?.into_iter().map(|dataset| view(&access, dataset));
-    Ok(Json(DatasetList { datasets: datasets.collect() }))
+#[utoipa::path(get, path = "/taod/v1/datasets", tag = "datasets", params(Filters),
+    responses((status = 200, body = DatasetList)))]
+pub async fn list(access: Access, Query(Filters { owner, cursor, limit }): Query<Filters>) -> Result<Response> {
+    let places = access.lists().places(&List::Datasets { owner }, paging::page(cursor.as_deref(), limit)?).await?;
+    paging::reply("datasets", &places, limit, move |ids| Box::pin(show(access.clone(), ids))).await
+}
+
+async fn show(access: Access, ids: Vec<Uuid>) -> Result<Items> {
+    Items::of(access.lists().datasets(Part::These(&ids)).await?.into_iter().map(|dataset| view(&access, dataset)))
 }
 
 /// Get a dataset

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::{IntoParams, ToSchema};
 
-use super::{job_view::JobView, submit::seconds};
+use super::{job_view::JobView, paging, submit::seconds};
 use crate::{
     api::extract::{JsonBody, Path, Query},
     domain::{
@@ -18,7 +18,6 @@ use crate::{
 };
 
 const DEFAULT_PAGE: u32 = 100;
-const LARGEST_PAGE: u32 = 1000;
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
@@ -45,24 +44,17 @@ pub struct Filters {
 
 impl Filters {
     /// Asks for one more than the page, which shows whether another follows.
-    fn into_filter(self, page: u32) -> std::result::Result<JobFilter, String> {
-        if !(1..=LARGEST_PAGE).contains(&page) {
-            return Err(format!("`limit` must be from 1 to {LARGEST_PAGE}"));
-        }
+    fn into_filter(self, page: u32) -> Result<JobFilter> {
+        let older_than = paging::page(self.cursor.as_deref(), Some(page))?.older_than;
         if self.model.is_some() && self.dataset.is_some() {
-            return Err("give `model` or `dataset`, not both".to_owned());
+            return Err(Error::Invalid("give `model` or `dataset`, not both".to_owned()));
         }
         let state = |name: &str| {
-            serde_json::from_value::<lifecycle::State>(name.into()).map_err(|why| format!("`state`: {why}"))
+            serde_json::from_value::<lifecycle::State>(name.into())
+                .map_err(|why| Error::Invalid(format!("`state`: {why}")))
         };
-        let cursor = |text: String| text.parse().map_err(|()| "`cursor` must be the `next` of an earlier page");
         Ok(JobFilter {
-            states: self
-                .state
-                .iter()
-                .flat_map(|names| names.split(','))
-                .map(state)
-                .collect::<std::result::Result<_, _>>()?,
+            states: self.state.iter().flat_map(|names| names.split(',')).map(state).collect::<Result<_>>()?,
             owner: self.owner,
             subject: self.model.map(Subject::Model).or(self.dataset.map(Subject::Dataset)),
             parent: self.after,
@@ -71,7 +63,7 @@ impl Filters {
             action: self.action,
             name: self.name,
             id_prefix: self.id_prefix.map(|prefix| prefix.to_lowercase()),
-            older_than: self.cursor.map(cursor).transpose()?,
+            older_than,
             limit: Some(page + 1),
         })
     }
@@ -88,7 +80,7 @@ pub struct JobPage {
 #[utoipa::path(get, path = "/taod/v1/jobs", tag = "jobs", params(Filters), responses((status = 200, body = JobPage)))]
 pub async fn list(access: Access, Query(filters): Query<Filters>) -> Result<Json<JobPage>> {
     let page = filters.limit.unwrap_or(DEFAULT_PAGE);
-    let mut jobs = access.jobs().list(filters.into_filter(page).map_err(Error::Invalid)?).await?;
+    let mut jobs = access.jobs().list(filters.into_filter(page)?).await?;
     let more = jobs.len() > page as usize;
     jobs.truncate(page as usize);
     let next = jobs.last().filter(|_| more).map(|last| Cursor::from(last).to_string());

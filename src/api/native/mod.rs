@@ -8,6 +8,7 @@ mod models;
 mod networks;
 mod outputs;
 mod plan_view;
+mod paging;
 mod pools;
 mod search_view;
 mod session;

@@ -2,19 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use axum::{Json, body::Body, http::StatusCode};
+use axum::{Json, body::Body, http::StatusCode, response::Response};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
+use uuid::Uuid;
 
-use super::AboutChanges;
+use super::{AboutChanges, paging};
 use crate::{
     api::{
         extract::{JsonBody, Path, Query, chunks},
         fields::{set, variables},
+        long_list::{Items, LongList},
         routes::Binary,
     },
     domain::{
+        filter::{self, Cursor, List, Page, Part},
         ids::{DatasetId, JobId, ModelId, UserId, WorkspaceId},
         job::Subject,
         model::{BuiltIn, CheckpointMethod, Model},
@@ -158,9 +161,12 @@ pub async fn create(
     Ok((StatusCode::CREATED, Json(view(&access, model))))
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it describes a reply that is written in batches")]
 pub struct ModelList {
     models: Vec<ModelView>,
+    /// The cursor of the next page; null on the last.
+    next: Option<String>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -173,20 +179,55 @@ pub struct Filters {
     /// List the catalogue's pretrained models instead.
     #[serde(default)]
     built_in: bool,
+    /// The `next` of the page before.
+    cursor: Option<String>,
+    /// By default all of them.
+    #[param(minimum = 1, maximum = 1000)]
+    limit: Option<u32>,
 }
 
-/// List your own and the public models
+impl Filters {
+    fn passes(&self, model: &Model) -> bool {
+        self.release.as_ref().is_none_or(|release| *release == model.release)
+            && self.network.as_ref().is_none_or(|network| *network == model.network)
+            && self.owner.is_none_or(|owner| owner == model.owner)
+    }
+
+    async fn places(&self, access: &Access) -> Result<Vec<Cursor>> {
+        let (list, page) = (List::Models { owner: self.owner }, paging::page(self.cursor.as_deref(), self.limit)?);
+        if self.network.is_none() && self.release.is_none() {
+            return access.lists().places(&list, page).await;
+        }
+        let mut kept = Vec::new();
+        for some in access.lists().places(&list, Page { limit: None, ..page }).await?.chunks(filter::AT_ONCE) {
+            let mut models = access.lists().models(Part::These(&filter::ids(some))).await?;
+            models.retain(|model| self.passes(model));
+            kept.extend(some.iter().filter(|Cursor(_, id)| models.iter().any(|model| model.id.0 == *id)));
+            if page.limit.is_some_and(|limit| kept.len() as u64 >= limit) {
+                break;
+            }
+        }
+        Ok(kept)
+    }
+}
+
+/// List your own and the public models, newest first
 #[utoipa::path(get, path = "/taod/v1/models", tag = "models", params(Filters), responses((status = 200, body = ModelList)))]
-pub async fn list(access: Access, Query(filters): Query<Filters>) -> Result<Json<ModelList>> {
-    let mut models = if filters.built_in {
-        access.networks().releases().iter().flat_map(|release| access.networks().pretrained(release)).collect()
-    } else {
-        access.models().list().await?
-    };
-    models.retain(|model| filters.release.as_ref().is_none_or(|release| *release == model.release));
-    models.retain(|model| filters.network.as_ref().is_none_or(|network| *network == model.network));
-    models.retain(|model| filters.owner.is_none_or(|owner| owner == model.owner));
-    Ok(Json(ModelList { models: models.into_iter().map(|model| view(&access, model)).collect() }))
+pub async fn list(access: Access, Query(filters): Query<Filters>) -> Result<Response> {
+    if !filters.built_in {
+        let places = filters.places(&access).await?;
+        return paging::reply("models", &places, filters.limit, move |ids| Box::pin(show(access.clone(), ids))).await;
+    }
+    if filters.cursor.is_some() || filters.limit.is_some() {
+        return Err(Error::Invalid("the built-in models have no pages; leave out `limit` and `cursor`".to_owned()));
+    }
+    let all = access.networks().releases().into_iter().flat_map(|release| access.networks().pretrained(&release));
+    let items = Items::of(all.filter(|model| filters.passes(model)).map(|model| view(&access, model)))?;
+    LongList::new(items).reply(r#"{"models":["#, r#"],"next":null}"#.to_owned()).await
+}
+
+async fn show(access: Access, ids: Vec<Uuid>) -> Result<Items> {
+    Items::of(access.lists().models(Part::These(&ids)).await?.into_iter().map(|model| view(&access, model)))
 }
 
 /// Get a model

@@ -12,6 +12,8 @@ use crate::{
     domain::{about::About, ids::UserId, time::Timestamp},
 };
 
+pub const DEFAULT_VERSION: &str = "1.0.0";
+
 /// Stored and shown again; they change nothing.
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 #[schema(as = TaoLabels)]
@@ -89,7 +91,7 @@ impl AboutView {
             public: about.public,
             read_only: about.read_only,
             docker_env_vars: variables(&about.env, &call.caller, owner),
-            version: label(&about.labels, "version", "1.0.0".to_owned()),
+            version: label(&about.labels, "version", DEFAULT_VERSION.to_owned()),
             logo: label(&about.labels, "logo", String::new()),
             tags: label(&about.labels, "tags", Vec::new()),
             shared: label(&about.labels, "shared", false),

@@ -10,11 +10,10 @@ use super::{
     about::store_labels,
     call::{Call, Result, say},
     listing,
-    model_view::ModelView,
 };
 use crate::{
     catalog::ALIASES,
-    domain::{about::About, model::Model},
+    domain::{about::About, filter::List, model::Model},
 };
 
 /// The catalogue's, of the release that a new model of the network in the query would have.
@@ -33,10 +32,8 @@ pub fn built_in(call: &Call) -> Vec<Model> {
 }
 
 pub async fn list(call: Call) -> Result<Response> {
-    let published = call.models().list().await?.into_iter().filter(|model| model.published);
-    let views: Vec<_> =
-        built_in(&call).into_iter().chain(published).map(|model| ModelView::new(&call, &model)).collect();
-    listing::reply(&call, "experiments", &views)
+    let built_in = built_in(&call);
+    listing::reply(call, "experiments", built_in, List::PublishedModels).await
 }
 
 #[derive(Deserialize, ToSchema)]

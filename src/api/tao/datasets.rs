@@ -15,18 +15,20 @@ use super::{
     about::{AboutFields, AboutView, label, store_labels},
     call::{Call, Message, Refusal, Result, created, invalid, ok},
     job_view::{self, Jobs},
-    listing,
+    listing::{self, Listed, Paged},
+    selection::Facets,
 };
 use crate::{
-    api::fields::set,
+    api::{fields::set, long_list::Items},
     domain::{
         about::About,
         dataset::Dataset,
+        filter::{List, Part},
         ids::{DatasetId, WorkspaceId},
         job::Subject,
         source::{Place, PullFailure, Source},
     },
-    service::{Error, NewDataset, SourceRequest},
+    service::{self, Error, NewDataset, SourceRequest},
 };
 
 #[derive(Deserialize, ToSchema)]
@@ -143,18 +145,11 @@ pub struct DatasetView {
 
 impl DatasetView {
     fn new(call: &Call, dataset: Dataset, jobs: Option<Jobs>) -> Self {
-        let pulls = call.dialect >= Dialect::Orgs;
         let validation_details = ValidationDetails::of(&dataset);
         let source = dataset.source.as_ref().filter(|_| call.caller.user.acts_for(dataset.owner));
         let is_url = |source: &&Source| matches!(source.place, Place::Url(_));
         let url = source.filter(is_url).map(shown_source);
-        let status = match dataset {
-            _ if pulls && validation_details.is_some() => "invalid_pull",
-            Dataset { arriving: true, .. } => "in_progress",
-            Dataset { filled: true, .. } if pulls => "pull_complete",
-            Dataset { filled: true, .. } => "present",
-            _ => "not_present",
-        };
+        let status = status(call.dialect, &dataset);
         let actions = call.networks().of_dataset(&dataset).map(|kind| kind.action_names_for(&dataset.format));
         Self {
             id: dataset.id,
@@ -179,10 +174,40 @@ impl DatasetView {
     }
 }
 
+fn status(dialect: Dialect, dataset: &Dataset) -> &'static str {
+    let pulls = dialect >= Dialect::Orgs;
+    match dataset {
+        _ if pulls && ValidationDetails::of(dataset).is_some() => "invalid_pull",
+        Dataset { arriving: true, .. } => "in_progress",
+        Dataset { filled: true, .. } if pulls => "pull_complete",
+        Dataset { filled: true, .. } => "present",
+        _ => "not_present",
+    }
+}
+
+impl Listed for Dataset {
+    fn facets(&self, dialect: Dialect) -> Facets<'_> {
+        Facets {
+            data_type: Some(&self.kind),
+            format: Some(&self.format),
+            status: Some(status(dialect, self)),
+            ..Facets::new(self.id.0, &self.about, self.owner, self.created_at, self.updated_at)
+        }
+    }
+
+    async fn show(call: &Call, datasets: Vec<Self>) -> service::Result<Items> {
+        Items::of(datasets.into_iter().map(|dataset| DatasetView::new(call, dataset, None)))
+    }
+}
+
+impl Paged for Dataset {
+    async fn read(call: &Call, part: Part<'_>) -> service::Result<Vec<Self>> {
+        call.lists().datasets(part).await
+    }
+}
+
 pub async fn list(call: Call) -> Result<Response> {
-    let datasets = call.datasets().list().await?;
-    let views: Vec<_> = datasets.into_iter().map(|dataset| DatasetView::new(&call, dataset, None)).collect();
-    listing::reply(&call, "datasets", &views)
+    listing::reply::<Dataset>(call, "datasets", Vec::new(), List::Datasets { owner: None }).await
 }
 
 pub async fn create(mut call: Call) -> Result<Response> {

@@ -13,13 +13,16 @@ use super::{
 };
 use crate::{
     domain::{
-        filter::JobFilter,
+        filter::{JobFilter, List, Page, Part},
         ids::{DatasetId, JobId, ModelId, UserId},
         job::{Job, Subject},
         lifecycle::{Desired, State},
     },
     service::JobReport,
 };
+
+/// The action of a job that runs a command.
+pub const COMMAND: &str = "command";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema)]
 #[schema(as = TaoJobStatus)]
@@ -35,18 +38,47 @@ pub enum JobStatus {
 }
 
 impl JobStatus {
-    /// Notebooks poll for ever on a word that their version lacks.
     pub fn of(dialect: Dialect, job: &Job) -> Self {
-        match (job.status.state, dialect) {
+        Self::of_state(dialect, job.status.state, job.status.desired)
+    }
+
+    /// Notebooks poll for ever on a word that their version lacks.
+    fn of_state(dialect: Dialect, state: State, desired: Desired) -> Self {
+        match (state, dialect) {
             (State::Queued, _) => Self::Pending,
             (State::Starting | State::Running, _) | (State::Stopping, Dialect::User | Dialect::Users) => Self::Running,
-            (State::Stopping, _) if job.status.desired == Desired::Pause => Self::Pausing,
+            (State::Stopping, _) if desired == Desired::Pause => Self::Pausing,
             (State::Stopping, _) => Self::Canceling,
             (State::Succeeded, _) => Self::Done,
             (State::Failed, _) | (State::Paused | State::Canceled, Dialect::User) => Self::Error,
             (State::Paused, Dialect::Users) | (State::Canceled, _) => Self::Canceled,
             (State::Paused, _) => Self::Paused,
         }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pending => "Pending",
+            Self::Running => "Running",
+            Self::Done => "Done",
+            Self::Error => "Error",
+            Self::Canceling => "Canceling",
+            Self::Canceled => "Canceled",
+            Self::Pausing => "Pausing",
+            Self::Paused => "Paused",
+        }
+    }
+
+    /// The states in which a job may have the status of this name.
+    pub fn states_shown_as(dialect: Dialect, name: &str) -> Vec<State> {
+        use State::*;
+        let may_show = |state: &State| {
+            [Desired::Pause, Desired::Cancel].into_iter().any(|aim| Self::of_state(dialect, *state, aim).name() == name)
+        };
+        [Queued, Starting, Running, Stopping, Paused, Succeeded, Failed, Canceled]
+            .into_iter()
+            .filter(may_show)
+            .collect()
     }
 
     /// An experiment's status, from those of its jobs.
@@ -107,43 +139,34 @@ impl JobView {
     pub fn new(dialect: Dialect, report: &JobReport) -> Self {
         let (job, result) = (&report.job, JobResult::new(report));
         Self {
-            job_details: (dialect >= Dialect::Orgs).then(|| [(job.id, result.clone())].into()),
-            result: (dialect < Dialect::V2).then_some(result),
-            ..Self::outline(dialect, job)
-        }
-    }
-
-    /// Without anything that needs a file to be read.
-    pub fn outline(dialect: Dialect, job: &Job) -> Self {
-        Self {
             id: job.id,
             parent_id: job.parent,
             user_id: job.owner,
             name: job.name.clone(),
             description: job.description.clone(),
-            action: job.action.clone().unwrap_or_else(|| "command".to_owned()),
-            kind: if job.dataset().is_some() { "dataset" } else { "experiment" },
+            action: job.action.clone().unwrap_or_else(|| COMMAND.to_owned()),
+            kind: kind(job),
             experiment_id: job.model(),
             dataset_id: job.dataset(),
             created_on: dialect.time(job.created_at),
             last_modified: dialect.time(job.status.updated_at),
             status: JobStatus::of(dialect, job),
-            result: None,
-            job_details: None,
+            job_details: (dialect >= Dialect::Orgs).then(|| [(job.id, result.clone())].into()),
+            result: (dialect < Dialect::V2).then_some(result),
             specs: None,
             job_tar_stats: None,
         }
     }
 }
 
-/// Newest first; of everything if there is no subject. To TAO a trial is not a job.
-pub async fn jobs_of(call: &Call, subject: Option<Subject>) -> Result<Vec<Job>> {
-    let jobs = call.jobs().list(JobFilter { subject, ..JobFilter::default() }).await?;
-    Ok(jobs.into_iter().filter(|job| job.trial.is_none()).collect())
+pub fn kind(job: &Job) -> &'static str {
+    if job.dataset().is_some() { "dataset" } else { "experiment" }
 }
 
+/// Newest first.
 pub async fn reports_of(call: &Call, subject: Subject) -> Result<Vec<JobReport>> {
-    Ok(call.jobs().reports(jobs_of(call, Some(subject)).await?).await?)
+    let list = List::Jobs(JobFilter { subject: Some(subject), ..JobFilter::default() });
+    Ok(call.jobs().reports(call.lists().jobs(Part::Page(&list, Page::default())).await?).await?)
 }
 
 /// The jobs of a model or a dataset: an array, and from 5.5 a map by id.

@@ -1,6 +1,6 @@
 //! Reading and steering the jobs that exist.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use axum::{http::StatusCode, response::Response};
 use serde::Deserialize;
@@ -11,14 +11,14 @@ use super::{
     Dialect,
     about::label,
     call::{Call, Refusal, Result, created, invalid, ok, say},
-    job_view::{self, JobView},
-    listing,
+    job_view::JobView,
     models::ModelFields,
     submit::{MADE_FOR_A_JOB, given},
 };
 use crate::{
     domain::{
-        job::{Job, Subject},
+        filter::{JobFilter, List},
+        job::Job,
         lifecycle::State,
         model::Model,
     },
@@ -38,27 +38,6 @@ async fn once_stopped(call: &Call) -> Result<Job> {
         }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
-}
-
-pub async fn list(call: Call) -> Result<Response> {
-    let Call { dialect, .. } = &call;
-    let scope = call.scope()?;
-    match scope {
-        Some(Subject::Model(id)) => drop(call.models().get(id).await?),
-        Some(Subject::Dataset(id)) => drop(call.datasets().get(id).await?),
-        None => {}
-    }
-    let jobs = job_view::jobs_of(&call, scope).await?;
-    let models = if *dialect == Dialect::V2 { call.models().list().await? } else { Vec::new() };
-    let models: HashMap<_, _> = models.iter().map(|model| (Some(model.id), model)).collect();
-    let show = |view: JobView, job: &Job| view.over(&call, models.get(&job.model()).copied());
-    let page = listing::select_jobs(&call, jobs, |job| show(JobView::outline(*dialect, job), job))?;
-    let reports = call.jobs().reports(page.items).await?;
-    let views = reports.iter().map(|report| JobView::new(*dialect, report));
-    if models.is_empty() {
-        return Ok(page.counts.reply(*dialect, "jobs", views.collect()));
-    }
-    Ok(page.counts.reply(*dialect, "jobs", views.zip(&reports).map(|(view, report)| show(view, &report.job)).collect()))
 }
 
 pub async fn show(call: Call) -> Result<Response> {
@@ -103,7 +82,7 @@ pub async fn delete(call: Call) -> Result<Response> {
     call.jobs().delete(job.id).await?;
     // Version 2 cannot name the model that it made, which would keep its datasets from being deleted.
     if let Some(model) = model
-        && job_view::jobs_of(&call, job.subject).await?.is_empty()
+        && call.lists().count(&List::Jobs(JobFilter { subject: job.subject, ..JobFilter::default() })).await? == 0
     {
         call.models().delete(model.id).await?;
     }

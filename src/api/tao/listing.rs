@@ -1,16 +1,24 @@
-//! Filtering, sorting and paging a list, by the fields that its items show.
+//! Replying with a list: filtered, then sorted, then paged.
+//!
+//! The database pages a list that is only ordered by date. Any other is read a batch at a time, and only the ids and
+//! sort keys of the page are kept.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::sync::Arc;
 
 use axum::response::{IntoResponse, Response};
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
+use uuid::Uuid;
 
 use super::{
     Dialect,
-    call::{Call, Result, invalid, json_reply},
+    call::{Call, Result},
+    selection::{Facets, Key, Selection},
 };
-use crate::domain::job::Job;
+use crate::{
+    api::long_list::{Items, LongList},
+    domain::filter::{self, List, Page, Part},
+    service,
+};
 
 pub const PARAMETERS: &[&str] = &[
     "name",
@@ -31,147 +39,111 @@ pub const PARAMETERS: &[&str] = &[
     "size",
 ];
 
-/// Query parameters that must equal a field, or be in it if it is a list. A leading `!` asks for the opposite.
-const MATCHED: [(&str, &str); 11] = [
-    ("name", "name"),
-    ("type", "type"),
-    ("format", "format"),
-    ("network_arch", "network_arch"),
-    ("arch", "network_arch"),
-    ("cloud_type", "cloud_type"),
-    ("status", "status"),
-    ("kind", "kind"),
-    ("action", "action"),
-    ("tag", "tags"),
-    ("tags", "tags"),
-];
+/// In one statement: binding them takes SQLite time that grows with the square of their number.
+const MOST_IDS: usize = 250;
 
-pub struct Page<T> {
-    pub items: Vec<T>,
-    pub counts: Counts,
+pub trait Listed: Sized + Send + Sync + 'static {
+    fn facets(&self, dialect: Dialect) -> Facets<'_>;
+
+    fn show(call: &Call, items: Vec<Self>) -> impl Future<Output = service::Result<Items>> + Send;
 }
 
-#[derive(Clone, Copy)]
-pub struct Counts {
-    /// After filtering, before paging.
-    total: usize,
-    skip: Option<usize>,
-    size: Option<usize>,
-}
+/// What is read from the database a part at a time.
+pub trait Paged: Listed {
+    fn read(call: &Call, part: Part<'_>) -> impl Future<Output = service::Result<Vec<Self>>> + Send;
 
-/// There is no default limit: notebooks scan the whole list.
-pub fn select<T>(call: &Call, items: Vec<T>, fields: impl Fn(&T) -> Value) -> Result<Page<T>> {
-    let mut kept: Vec<_> =
-        items.into_iter().map(|item| (fields(&item), item)).filter(|(fields, _)| passes(call, fields)).collect();
-    let order = Order::asked(call)?;
-    kept.sort_by(|(a, _), (b, _)| order.compare(a, b));
-    page(call, kept.into_iter().map(|(_, item)| item).collect())
-}
-
-/// As [`select`], but quicker for the usual request, which filters nothing and needs no field but the date.
-pub fn select_jobs(call: &Call, mut jobs: Vec<Job>, fields: impl Fn(&Job) -> Value) -> Result<Page<Job>> {
-    let mut selectors = PARAMETERS.iter().chain(MATCHED.iter().map(|(parameter, _)| parameter));
-    if selectors.any(|name| !matches!(*name, "skip" | "size") && call.value(name).is_some()) {
-        return select(call, jobs, fields);
+    /// How many it is safe to hold.
+    fn at_once(_: Dialect) -> usize {
+        filter::AT_ONCE
     }
-    // They come newest first, which is version 2's order.
-    if call.dialect < Dialect::V2 {
-        jobs.sort_by_key(|job| Reverse((job.status.updated_at, job.id)));
-    }
-    page(call, jobs)
 }
 
-fn page<T>(call: &Call, items: Vec<T>) -> Result<Page<T>> {
-    let counts = Counts { total: items.len(), skip: count(call, "skip")?, size: count(call, "size")? };
-    let items = items.into_iter().skip(counts.skip.unwrap_or(0)).take(counts.size.unwrap_or(usize::MAX));
-    Ok(Page { items: items.collect(), counts })
+/// For items that have been read already.
+pub async fn reply_with<T: Listed>(call: &Call, key: &str, items: Vec<T>) -> Result<Response> {
+    let selection = Selection::asked(call)?;
+    let (items, total) = select(call.dialect, &selection, items);
+    wrap(call.dialect, &selection, key, total, LongList::new(T::show(call, items).await?)).await
 }
 
-/// Selects among items that are ready to be shown, and replies.
-pub fn reply(call: &Call, key: &str, items: &[impl Serialize]) -> Result<Response> {
-    let page = select(call, items.iter().map(|item| json!(item)).collect(), Value::clone)?;
-    Ok(page.counts.reply(call.dialect, key, page.items))
-}
-
-impl Counts {
-    pub fn reply(self, dialect: Dialect, key: &str, items: Vec<impl Serialize>) -> Response {
-        let header = [("x-pagination-total", self.total.to_string())];
-        if dialect < Dialect::Orgs {
-            return (header, json_reply(items)).into_response();
+/// Built-in models come first: notebooks take the first match, which must not be a user's look-alike.
+pub async fn reply<T: Paged>(call: Call, key: &str, built_in: Vec<T>, list: List) -> Result<Response> {
+    let (dialect, selection) = (call.dialect, Selection::asked(&call)?);
+    let (mut first, built_in_total) = select(dialect, &selection, built_in);
+    let skip = selection.skip.unwrap_or(0).saturating_sub(built_in_total);
+    let size = selection.size.map(|size| size - first.len());
+    let (ids, total) = match selection.as_page() {
+        Some(order) => {
+            let page = Page { skip: skip as u64, limit: size.map(|size| size as u64), ..order };
+            let total = call.lists().count(&list).await? as usize;
+            if total.saturating_sub(skip).min(size.unwrap_or(usize::MAX)) > T::at_once(dialect) {
+                (filter::ids(&call.lists().places(&list, page).await?), total)
+            } else {
+                first.append(&mut T::read(&call, Part::Page(&list, page)).await?);
+                (Vec::new(), total)
+            }
         }
-        let pagination_info = self.skip.zip(self.size).filter(|(_, size)| *size > 0).map(|(skip, size)| {
-            let (total, pages) = (self.total, self.total.div_ceil(size));
+        None => {
+            let (mut ids, total) =
+                scan::<T>(&call, &selection, &list, size.map(|size| size.saturating_add(skip))).await?;
+            (ids.split_off(skip.min(ids.len())), total)
+        }
+    };
+    let (first, call) = (T::show(&call, first).await?, Arc::new(call));
+    let items = LongList::new(first).then(&ids, T::at_once(dialect).min(MOST_IDS), move |ids| {
+        let call = call.clone();
+        Box::pin(async move { T::show(&call, T::read(&call, Part::These(&ids)).await?).await })
+    });
+    wrap(dialect, &selection, key, built_in_total + total, items).await
+}
+
+/// The page, and how many items passed the filters.
+fn select<T: Listed>(dialect: Dialect, selection: &Selection, items: Vec<T>) -> (Vec<T>, usize) {
+    let mut kept: Vec<_> =
+        items.into_iter().filter_map(|item| Some((selection.key(&item.facets(dialect))?, item))).collect();
+    kept.sort_by(|(a, _), (b, _)| selection.compare(a, b));
+    let total = kept.len();
+    let page = kept.into_iter().skip(selection.skip.unwrap_or(0)).take(selection.size.unwrap_or(usize::MAX));
+    (page.map(|(_, item)| item).collect(), total)
+}
+
+/// The ids of the first `most` items, and how many passed the filters.
+async fn scan<T: Paged>(
+    call: &Call,
+    selection: &Selection,
+    list: &List,
+    most: Option<usize>,
+) -> Result<(Vec<Uuid>, usize)> {
+    let (most, mut kept, mut total) = (most.unwrap_or(usize::MAX), Vec::new(), 0);
+    let keep_first = |kept: &mut Vec<(Key, Uuid)>| {
+        kept.sort_by(|(a, _), (b, _)| selection.compare(a, b));
+        kept.truncate(most);
+    };
+    for some in call.lists().places(list, Page::default()).await?.chunks(filter::AT_ONCE) {
+        for item in T::read(call, Part::These(&filter::ids(some))).await? {
+            let facets = item.facets(call.dialect);
+            if let Some(key) = selection.key(&facets) {
+                kept.push((key, facets.id));
+                total += 1;
+            }
+        }
+        if kept.len() / 2 > most {
+            keep_first(&mut kept);
+        }
+    }
+    keep_first(&mut kept);
+    Ok((kept.into_iter().map(|(_, id)| id).collect(), total))
+}
+
+async fn wrap(dialect: Dialect, selection: &Selection, key: &str, total: usize, items: LongList) -> Result<Response> {
+    let reply = if dialect < Dialect::Orgs {
+        items.reply("[", "]".to_owned()).await?
+    } else {
+        let info = selection.skip.zip(selection.size).filter(|(_, size)| *size > 0).map(|(skip, size)| {
+            let pages = total.div_ceil(size);
             json!({"total_records": total, "total_pages": pages, "page_size": size, "page_index": skip / size})
         });
-        (header, json_reply(Wrapped { list: [(key, items)].into(), pagination_info })).into_response()
-    }
-}
-
-#[derive(Serialize)]
-struct Wrapped<'a, T> {
-    #[serde(flatten)]
-    list: BTreeMap<&'a str, Vec<T>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pagination_info: Option<Value>,
-}
-
-fn count(call: &Call, name: &str) -> Result<Option<usize>> {
-    let parse =
-        |text: &str| text.parse().map_err(|_| invalid(format!("`{name}` must be a whole number, not {text:?}")));
-    call.value(name).map(parse).transpose()
-}
-
-fn text<'a>(fields: &'a Value, name: &str) -> &'a str {
-    fields[name].as_str().unwrap_or_default()
-}
-
-fn passes(call: &Call, fields: &Value) -> bool {
-    let matches = |(parameter, field): (&str, &str)| {
-        let holds = |wanted: &str| {
-            fields[field] == wanted || fields[field].as_array().is_some_and(|all| all.contains(&wanted.into()))
-        };
-        call.values(parameter)
-            .all(|wanted| wanted.strip_prefix('!').map_or_else(|| holds(wanted), |unwanted| !holds(unwanted)))
+        let info = info.map(|info| format!(",\"pagination_info\":{info}")).unwrap_or_default();
+        items.reply(&format!("{{\"{key}\":["), format!("]{info}}}")).await?
     };
-    let has_flag = |name| call.flag(name).is_none_or(|wanted| (fields[name] == true) == wanted);
-    let mentions = |words: &str| {
-        ["name", "description", "id"].iter().any(|name| text(fields, name).to_lowercase().contains(words))
-    };
-    let is_anothers = text(fields, "user_id") != call.caller.user.id.to_string();
-    MATCHED.into_iter().all(matches)
-        && ["read_only", "shared"].into_iter().all(has_flag)
-        && call.value("search").is_none_or(|words| mentions(&words.to_lowercase()))
-        && !(is_anothers && call.flag("user_only") == Some(true))
-}
-
-struct Order {
-    by: [&'static str; 2],
-    descending: bool,
-}
-
-impl Order {
-    fn asked(call: &Call) -> Result<Self> {
-        let sort = call.value("sort").unwrap_or("date-descending");
-        let date = if call.dialect == Dialect::V2 { "created_on" } else { "last_modified" };
-        let unknown =
-            || invalid(format!("`sort` is {sort:?}; use date, name or status, then -ascending or -descending"));
-        let (key, direction) = sort.split_once('-').ok_or_else(unknown)?;
-        let by = match key {
-            "date" => [date, "id"],
-            "name" => ["name", "version"],
-            "status" => ["status", date],
-            _ => return Err(unknown()),
-        };
-        match direction {
-            "ascending" | "descending" => Ok(Self { by, descending: direction == "descending" }),
-            _ => Err(unknown()),
-        }
-    }
-
-    /// Built-in models come first: notebooks take the first match, which must not be a user's look-alike.
-    fn compare(&self, a: &Value, b: &Value) -> std::cmp::Ordering {
-        let is_users = |fields| text(fields, "user_id") != "00000000-0000-0000-0000-000000000000";
-        let order = self.by.map(|name| text(a, name)).cmp(&self.by.map(|name| text(b, name)));
-        is_users(a).cmp(&is_users(b)).then(if self.descending { order.reverse() } else { order })
-    }
+    Ok(([("x-pagination-total", total.to_string())], reply).into_response())
 }

@@ -12,16 +12,22 @@ use super::{
     automl::AutomlView,
     call::{Call, Result},
     job_view::{self, JobStatus, Jobs},
+    listing::{Listed, Paged},
+    selection::Facets,
 };
 use crate::{
+    api::long_list::Items,
     domain::{
+        filter::Part,
         ids::{DatasetId, ModelId, WorkspaceId},
         job::Subject,
         model::{BuiltIn, CheckpointMethod, Model},
         secret::HIDDEN,
     },
-    service::JobReport,
+    service::{self, JobReport},
 };
+
+const VISION: &str = "vision";
 
 /// Which of a parent's checkpoints a child job gets.
 #[derive(Clone, Copy, Serialize, Deserialize, ToSchema)]
@@ -113,7 +119,7 @@ impl ModelView {
             ngc_path: label(labels, "ngc_path", String::new()),
             additional_id_info: None,
             is_ptm_backbone: label(labels, "is_ptm_backbone", true),
-            kind: "vision",
+            kind: VISION,
             workspace: model.workspace,
             dataset_type: network.as_ref().map(|network| network.dataset_type.clone()).unwrap_or_default(),
             dataset_formats: network.as_ref().map(|network| network.formats.clone()).unwrap_or_default(),
@@ -165,5 +171,27 @@ impl ModelView {
         self.status = (call.dialect >= Dialect::Orgs).then(|| JobStatus::together(&statuses));
         self.jobs = Some(Jobs::new(call, reports));
         self
+    }
+}
+
+impl Listed for Model {
+    fn facets(&self, _: Dialect) -> Facets<'_> {
+        let about = Facets::new(self.id.0, &self.about, self.owner, self.created_at, self.updated_at);
+        Facets {
+            version: self.built_in.as_ref().map_or(about.version, |built_in| &built_in.version),
+            data_type: Some(VISION),
+            network_arch: Some(&self.network),
+            ..about
+        }
+    }
+
+    async fn show(call: &Call, models: Vec<Self>) -> service::Result<Items> {
+        Items::of(models.iter().map(|model| ModelView::new(call, model)))
+    }
+}
+
+impl Paged for Model {
+    async fn read(call: &Call, part: Part<'_>) -> service::Result<Vec<Self>> {
+        call.lists().models(part).await
     }
 }

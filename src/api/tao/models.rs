@@ -19,6 +19,7 @@ use super::{
 use crate::{
     api::fields::set,
     domain::{
+        filter::List,
         ids::{DatasetId, JobId, ModelId, WorkspaceId},
         model::Model,
         secret::HIDDEN,
@@ -135,10 +136,8 @@ fn chosen_epochs(numbers: BTreeMap<String, i64>) -> service::Result<BTreeMap<Job
 
 /// Up to 5.3 the pretrained models are in this list too.
 pub async fn list(call: Call) -> Result<Response> {
-    let mut models = if call.dialect < Dialect::Orgs { base_models::built_in(&call) } else { Vec::new() };
-    models.extend(call.models().list().await?);
-    let views: Vec<_> = models.iter().map(|model| ModelView::new(&call, model)).collect();
-    listing::reply(&call, "experiments", &views)
+    let built_in = if call.dialect < Dialect::Orgs { base_models::built_in(&call) } else { Vec::new() };
+    listing::reply(call, "experiments", built_in, List::Models { owner: None }).await
 }
 
 pub async fn create(mut call: Call) -> Result<Response> {

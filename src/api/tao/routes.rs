@@ -11,7 +11,7 @@ use super::{
     base_models::{self, Publication},
     call::{Call, Message, Refusal, Result},
     datasets::{self, DatasetFields, DatasetView},
-    files,
+    files, job_list,
     job_view::JobView,
     jobs::{self, Resume},
     listing,
@@ -183,7 +183,7 @@ impl Table {
         let archive = || Shape::Bytes("application/gzip");
         let log = if self.dialect == V2 { format!("{one}:logs") } else { format!("{one}/logs") };
         self.add([
-            Route::new(GET, all, "List jobs", jobs::list)
+            Route::new(GET, all, "List jobs", job_list::list)
                 .query(listing::PARAMETERS)
                 .gives(200, self.list_of("jobs", view())),
             Route::new(GET, one, "Read a job", jobs::show).query(&["return_specs"]).gives(200, view()),

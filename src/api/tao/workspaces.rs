@@ -6,17 +6,20 @@ use serde_json::json;
 use utoipa::ToSchema;
 
 use super::{
+    Dialect,
     about::{AboutFields, AboutView, label, store_labels},
     call::{Call, Result, created, invalid, ok, say},
-    listing,
+    listing::{self, Listed},
+    selection::Facets,
 };
 use crate::{
+    api::long_list::Items,
     domain::{
         about::About,
         ids::WorkspaceId,
         workspace::{Provider, Workspace},
     },
-    service::NewBucket,
+    service::{self, NewBucket},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -113,13 +116,21 @@ fn cloud_type(workspace: &Workspace) -> CloudType {
     label(&workspace.about.labels, "cloud_type", plain)
 }
 
+impl Listed for Workspace {
+    fn facets(&self, _: Dialect) -> Facets<'_> {
+        Facets {
+            cloud_type: json!(cloud_type(self)).as_str().map(str::to_owned),
+            ..Facets::new(self.id.0, &self.about, self.owner, self.created_at, self.updated_at)
+        }
+    }
+
+    async fn show(call: &Call, workspaces: Vec<Self>) -> service::Result<Items> {
+        Items::of(workspaces.iter().map(|workspace| WorkspaceView::new(call, workspace)))
+    }
+}
+
 pub async fn list(call: Call) -> Result<Response> {
-    let workspaces = call.workspaces().list().await?;
-    listing::reply(
-        &call,
-        "workspaces",
-        &workspaces.iter().map(|one| WorkspaceView::new(&call, one)).collect::<Vec<_>>(),
-    )
+    listing::reply_with(&call, "workspaces", call.workspaces().list().await?).await
 }
 
 pub async fn create(mut call: Call) -> Result<Response> {

@@ -5,7 +5,7 @@ pub mod summary;
 
 use super::{
     Datasets, Error, Result, SourceRequest,
-    rules::{check_about, require_deletable, require_owner, scope},
+    rules::{check_about, require_deletable, require_owner},
     sources::pull_anew,
 };
 use crate::{
@@ -106,12 +106,6 @@ impl Datasets<'_> {
 
     pub async fn get(&self, id: DatasetId) -> Result<Dataset> {
         visible(self.caller, id, self.engine.store.read().dataset(id).await?)
-    }
-
-    /// Newest first.
-    pub async fn list(&self) -> Result<Vec<Dataset>> {
-        let datasets = self.engine.store.read().datasets(scope(self.caller)).await?;
-        datasets.into_iter().map(|dataset| visible(self.caller, dataset.id, Some(dataset))).collect()
     }
 
     pub async fn folder(&self, id: DatasetId) -> Result<Folder> {

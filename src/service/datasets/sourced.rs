@@ -39,13 +39,13 @@ impl Datasets<'_> {
             wanted.source_version = Some(listing.version());
         }
         let is_wanted = |dataset: &Dataset| {
-            (dataset.owner, &dataset.kind, &dataset.format) == (wanted.owner, &wanted.kind, &wanted.format)
+            (&dataset.kind, &dataset.format) == (&wanted.kind, &wanted.format)
                 && (&dataset.release, &dataset.source) == (&wanted.release, &wanted.source)
                 && (dataset.source_version == wanted.source_version || !dataset.filled)
         };
         let mut session = self.engine.store.write().await?;
         session.lock_user(wanted.owner).await?;
-        let found = match session.datasets(Some(wanted.owner)).await?.into_iter().find(is_wanted) {
+        let found = match session.find_dataset(wanted.owner, &is_wanted).await? {
             Some(listed) => session.lock_dataset(listed.id).await?,
             None => None,
         };
