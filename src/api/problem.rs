@@ -14,6 +14,9 @@ use serde_json::Value;
 
 use crate::service::Error;
 
+/// A message may quote any part of a request.
+const MAX_MESSAGE_BYTES: usize = 16 << 10;
+
 #[derive(Clone, Debug)]
 pub struct Problem {
     pub status: StatusCode,
@@ -24,7 +27,14 @@ pub type Renderer = fn(Problem) -> Value;
 
 impl Problem {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into() }
+        let mut message = message.into();
+        if message.len() > MAX_MESSAGE_BYTES {
+            // The cause is at the start, and the advice at the end.
+            let kept = MAX_MESSAGE_BYTES / 2;
+            let (from, to) = (message.floor_char_boundary(kept), message.ceil_char_boundary(message.len() - kept));
+            message = format!("{}...{}", &message[..from], &message[to..]);
+        }
+        Self { status, message }
     }
 
     fn internal() -> Self {

@@ -10,7 +10,7 @@ use axum::{
 };
 use tracing::Instrument;
 
-use super::App;
+use super::{App, extract};
 
 const REQUEST_ID: &str = "x-request-id";
 
@@ -25,7 +25,7 @@ pub async fn trace(State(service): App, route: Option<MatchedPath>, request: Req
 
     let span = tracing::info_span!("request", id, method, route);
     let began = Instant::now();
-    let mut response = next.run(request).instrument(span.clone()).await;
+    let mut response = extract::within_budget(next.run(request)).instrument(span.clone()).await;
     let (status, took) = (response.status(), began.elapsed());
     service.request_answered(method, route, status.as_u16(), took);
     // Clients poll, so successful reads are logged only on request.

@@ -10,7 +10,7 @@ use super::{
     definition::{Entrypoint, Family, SpecFormat},
     fill, validate,
 };
-use crate::domain::spec_path;
+use crate::domain::{limits, spec_path};
 
 static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\{\{[^{}\n]*\}\}").expect("a fixed pattern"));
 
@@ -131,8 +131,9 @@ impl Action {
         let is_cpu_job = (runs_on_cpu && !submission.pool_has_gpus) || (is_bundled && spec["device"] == "cpu");
         let gpus = submission.gpus.or(spec_gpus).unwrap_or(u32::from(!is_cpu_job));
         let nodes = submission.nodes.or(spec_nodes).unwrap_or(1);
-        if gpus > MOST_GPUS {
-            return Err(format!("no node has {gpus} GPUs; `gpus` counts those of one node"));
+        limits::check_shape(gpus, nodes)?;
+        if nodes > 1 && limits::json_bytes(spec) * nodes as usize > MOST_BYTES_FOR_ALL_NODES {
+            return Err(format!("the spec is too large to be written for each of {nodes} nodes; shorten it"));
         }
         if nodes == 0 {
             return Err("`nodes` must be at least 1".to_owned());
@@ -174,5 +175,5 @@ impl Action {
     }
 }
 
-/// Bounds the list of ids that a count becomes. The pool's own limit is checked by the caller.
-const MOST_GPUS: u32 = 1024;
+/// Some trainers read one copy of the spec on each node.
+const MOST_BYTES_FOR_ALL_NODES: usize = 128 << 20;

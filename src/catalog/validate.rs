@@ -1,5 +1,7 @@
 //! Checks what a user changed in a spec against the action's parameters.
 
+use std::{cell::RefCell, collections::HashMap};
+
 use regex::Regex;
 use serde_json::Value;
 
@@ -10,9 +12,14 @@ use super::{
 };
 use crate::domain::spec_path;
 
+/// With its sections. Finding the nearest known key takes time that grows with it.
+const MAX_KEY_BYTES: usize = 256;
+/// The most letters by which a slip differs from a known name.
+const MAX_SLIP: usize = 2;
+
 /// Checks `spec`, and writes whole numbers that came as `10.0` as integers.
 pub(super) fn check(action: &Action, spec: &mut Value, defaults: &Value, trusted: bool) -> Result<(), String> {
-    let checker = Checker { action, trusted };
+    let checker = Checker { action, trusted, patterns: RefCell::default() };
     if !trusted {
         for (key, _) in action.fills().filter(|(_, template)| fill::is_input(template)) {
             if !fill::is_unset(spec_path::get(spec, key), spec_path::get(defaults, key)) {
@@ -20,7 +27,7 @@ pub(super) fn check(action: &Action, spec: &mut Value, defaults: &Value, trusted
             }
         }
     }
-    checker.members("", spec, Some(defaults))
+    checker.members("", spec, Some(defaults), &checker.keys().collect::<Vec<_>>())
 }
 
 fn set_by_server(key: &str) -> String {
@@ -30,24 +37,31 @@ fn set_by_server(key: &str) -> String {
 struct Checker<'a> {
     action: &'a Action,
     trusted: bool,
+    /// Each is compiled once, however many items of a list it is tried on.
+    patterns: RefCell<HashMap<String, Option<Regex>>>,
 }
 
 impl Checker<'_> {
-    fn members(&self, at: &str, value: &mut Value, defaults: Option<&Value>) -> Result<(), String> {
+    /// Here and below, `known` holds the known keys of the section, so that the others are not searched for each member.
+    fn members(&self, at: &str, value: &mut Value, defaults: Option<&Value>, known: &[&str]) -> Result<(), String> {
         let Value::Object(members) = value else {
             return Err(format!("spec key `{at}` must be an object, not {}", brief(value)));
         };
         for (name, member) in members {
             let key = spec_path::join(at, name);
+            if key.len() > MAX_KEY_BYTES {
+                let start = &key[..key.floor_char_boundary(60)];
+                return Err(format!("spec key `{start}...` is longer than {MAX_KEY_BYTES} bytes; check its name"));
+            }
             if name.contains('.') {
                 return Err(format!("spec key `{key}` has a dot in its name; write it as nested objects"));
             }
-            self.value(&key, member, defaults.and_then(|defaults| defaults.get(name)))?;
+            self.value(&key, member, defaults.and_then(|defaults| defaults.get(name)), known)?;
         }
         Ok(())
     }
 
-    fn value(&self, key: &str, value: &mut Value, default: Option<&Value>) -> Result<(), String> {
+    fn value(&self, key: &str, value: &mut Value, default: Option<&Value>, known: &[&str]) -> Result<(), String> {
         if Some(&*value) == default {
             return Ok(());
         }
@@ -56,7 +70,9 @@ impl Checker<'_> {
         let fits = |known: &&Parameter| !is_section || matches!(known.kind, Kind::Object | Kind::Any | Kind::Hidden);
         let parameter = self.action.known_parameter(key).filter(fits);
         let is_filled = self.action.fills().any(|(filled, _)| spec_path::is_within(key, filled));
-        let has_members = !is_filled && self.keys().any(|known| known != key && spec_path::is_within(known, key));
+        let below: Vec<_> =
+            known.iter().copied().filter(|known| *known != key && spec_path::is_within(known, key)).collect();
+        let has_members = !is_filled && !below.is_empty();
         match parameter {
             Some(parameter) if parameter.default.as_ref() == Some(value) => return Ok(()),
             Some(parameter)
@@ -65,9 +81,10 @@ impl Checker<'_> {
                 return Err(set_by_server(key));
             }
             Some(parameter) => check_value(parameter, value)
+                .and_then(|()| self.pattern(parameter, value))
                 .map_err(|wanted| format!("spec key `{key}` must be {wanted}, not {}", brief(value)))?,
             None if is_filled || has_members || default.is_some() => {}
-            None => self.unknown(key)?,
+            None => self.unknown(key, known)?,
         }
         // A map or list that comes with a default of its own may hold keys that are not described.
         let is_free = |known: &Parameter| {
@@ -82,9 +99,9 @@ impl Checker<'_> {
             }
             Value::Array(items) if is_described && parameter.is_some() => {
                 let default = default.and_then(|items| items.get(0));
-                items.iter_mut().try_for_each(|item| self.members(key, item, default))
+                items.iter_mut().try_for_each(|item| self.members(key, item, default, &below))
             }
-            _ if is_described => self.members(key, value, default),
+            _ if is_described => self.members(key, value, default, &below),
             _ => self.text(key, value),
         }
     }
@@ -96,11 +113,11 @@ impl Checker<'_> {
 
     /// NVIDIA's lists before release 6 leave out many keys that its trainers take. There, a key within a known
     /// section is refused only if it looks like a slip for another.
-    fn unknown(&self, key: &str) -> Result<(), String> {
+    fn unknown(&self, key: &str, known: &[&str]) -> Result<(), String> {
         let definition = &self.action.definition;
         let (section, name) = key.rsplit_once('.').unwrap_or(("", key));
         let is_complete = definition.entrypoint == Entrypoint::V6 || definition.family == Family::Bundled;
-        let slip = self.usual_key(name).or_else(|| self.misspelt_sibling(section, name));
+        let slip = self.usual_key(name).or_else(|| misspelt_sibling(section, name, known));
         if slip.is_none() && !is_complete && !section.is_empty() {
             return Ok(());
         }
@@ -121,20 +138,23 @@ impl Checker<'_> {
         key.clone().filter(|_| self.action.sub_command() == "train")
     }
 
-    fn misspelt_sibling(&self, section: &str, name: &str) -> Option<String> {
-        let prefix = spec_path::join(section, "");
-        let siblings = self.keys().filter_map(|known| known.strip_prefix(&prefix)?.split('.').next());
-        let (distance, sibling) =
-            siblings.map(|sibling| (strsim::damerau_levenshtein(sibling, name), sibling)).min()?;
-        (distance <= if name.len() > 5 { 2 } else { 1 }).then(|| spec_path::join(section, sibling))
-    }
-
     fn nearest(&self, key: &str, name: &str) -> Option<String> {
         let likeness = |known: &str| {
             let known_name = known.rsplit('.').next().unwrap_or(known);
             strsim::normalized_levenshtein(known, key) + 2.0 * strsim::normalized_levenshtein(known_name, name)
         };
-        self.keys().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map(str::to_owned)
+        let scored = self.keys().map(|known| (likeness(known), known));
+        scored.max_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, known)| known.to_owned())
+    }
+
+    /// On failure, says what the value should have been.
+    fn pattern(&self, parameter: &Parameter, value: &Value) -> Result<(), String> {
+        let (Some(pattern), Some(text)) = (&parameter.pattern, value.as_str()) else { return Ok(()) };
+        let mut patterns = self.patterns.borrow_mut();
+        match patterns.entry(pattern.clone()).or_insert_with(|| Regex::new(pattern).ok()) {
+            Some(compiled) if compiled.is_match(text) => Ok(()),
+            _ => Err(format!("a string that matches {pattern}")),
+        }
     }
 
     /// Checks every string in a value, and every key of a map in it.
@@ -154,6 +174,17 @@ impl Checker<'_> {
         }
         Ok(())
     }
+}
+
+fn misspelt_sibling(section: &str, name: &str, known: &[&str]) -> Option<String> {
+    let (prefix, letters) = (spec_path::join(section, ""), name.chars().count());
+    let siblings = known.iter().filter_map(|known| known.strip_prefix(&prefix)?.split('.').next());
+    let mut near: Vec<_> = siblings.filter(|sibling| sibling.chars().count().abs_diff(letters) <= MAX_SLIP).collect();
+    near.sort_unstable();
+    near.dedup();
+    let (distance, sibling) =
+        near.into_iter().map(|sibling| (strsim::damerau_levenshtein(sibling, name), sibling)).min()?;
+    (distance <= if name.len() > 5 { MAX_SLIP } else { 1 }).then(|| spec_path::join(section, sibling))
 }
 
 fn leads_outside(text: &str) -> bool {
@@ -199,12 +230,7 @@ fn check_value(parameter: &Parameter, value: &mut Value) -> Result<(), String> {
             return Err(format!("at most {max}"));
         }
     }
-    match (&parameter.pattern, value.as_str()) {
-        (Some(pattern), Some(text)) if !Regex::new(pattern).is_ok_and(|pattern| pattern.is_match(text)) => {
-            Err(format!("a string that matches {pattern}"))
-        }
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 /// NVIDIA's own notebooks write `fp16` where its lists say `FP16`, and its trainers take both.

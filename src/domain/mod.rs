@@ -9,6 +9,7 @@ pub mod ids;
 pub mod job;
 pub mod launch;
 pub mod lifecycle;
+pub mod limits;
 pub mod model;
 pub mod program;
 pub mod resources;

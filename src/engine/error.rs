@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use crate::store;
+use crate::{domain::limits::TooLarge, store};
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -70,5 +70,11 @@ impl From<io::Error> for Error {
             Some(Errno::MFILE | Errno::NFILE) => Self::Unavailable(format!("{error}; try again shortly")),
             _ => anyhow::Error::from(error).into(),
         }
+    }
+}
+
+impl From<TooLarge> for Error {
+    fn from(TooLarge(message): TooLarge) -> Self {
+        Self::TooLarge(message)
     }
 }

@@ -1,13 +1,13 @@
 //! What can be done to a model or a dataset, and with which parameters.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use serde_json::Value;
 
 use super::{Error, Result, Specs, rules::require_owner};
 use crate::{
     catalog::Network,
-    domain::{dataset::Dataset, ids::DatasetId, job::Subject, model::Model},
+    domain::{dataset::Dataset, ids::DatasetId, job::Subject, limits, model::Model},
 };
 
 /// A job's subject, read from the store.
@@ -47,8 +47,9 @@ impl Specs<'_> {
 
     /// The classes of those datasets that the caller can see.
     pub async fn visible_classes(&self, ids: &[DatasetId]) -> Result<Vec<String>> {
-        let mut datasets = Vec::new();
-        for id in ids {
+        limits::IDS.check("`train_datasets`", ids.len())?;
+        let (mut datasets, mut seen) = (Vec::new(), HashSet::new());
+        for id in ids.iter().filter(|id| seen.insert(**id)) {
             match self.access.datasets().get(*id).await {
                 Err(Error::NotFound(_)) => {}
                 dataset => datasets.push(dataset?),
@@ -80,9 +81,11 @@ impl Specs<'_> {
         if !spec.is_object() {
             return Err(Error::Invalid("a spec must be a JSON object".to_owned()));
         }
-        if self.engine.store.read().saved_spec(subject.uuid(), action).await?.as_ref() == Some(spec) {
+        let before = self.engine.store.read().saved_spec(subject.uuid(), action).await?;
+        if before.as_ref() == Some(spec) {
             return Ok(());
         }
+        limits::SPEC.check_change("a spec", limits::json_bytes(spec), limits::json_bytes(&before))?;
         let mut session = self.engine.store.write().await?;
         session.save_spec(subject.uuid(), action, spec).await?;
         Ok(session.commit().await?)

@@ -14,6 +14,8 @@ use crate::domain::{
     user::{Key, User},
 };
 
+const MAX_KEYS: usize = 1000;
+
 /// Fields that are left out keep their value.
 #[derive(Debug, Default, Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -103,6 +105,10 @@ impl Users<'_> {
         check_name("name", name).map_err(Error::Invalid)?;
         let secret = random_secret();
         let mut session = self.engine.store.write().await?;
+        session.lock_user(user).await?;
+        if session.keys(user).await?.len() >= MAX_KEYS {
+            return Err(Error::OverLimit(format!("a user may have {MAX_KEYS} keys; revoke one first")));
+        }
         let key = add_key(&mut session, user, name, &secret).await?;
         session.commit().await?;
         Ok((key.ok_or_else(|| anyhow::anyhow!("a random key was not unique"))?, secret))

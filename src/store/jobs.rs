@@ -20,6 +20,7 @@ use crate::domain::{
 pub(super) const UNENDED: &str = "state IN ('queued', 'starting', 'running', 'stopping', 'paused')";
 
 const JOBS: Table<Job> = Table { select: "SELECT * FROM jobs", read: job, id: |job| job.id.0 };
+const MAX_EVENTS: u32 = 10_000;
 const DATASETS_AT_ONCE: usize = 32;
 
 /// Lets a repeated request find the job that it already made.
@@ -209,8 +210,11 @@ impl Session {
         Ok(self.first(sql, args![owner], |row| row.get("jobs")).await?.unwrap_or(0))
     }
 
+    /// The latest [`MAX_EVENTS`], oldest first.
     pub async fn events(&mut self, id: JobId) -> Result<Vec<Event>> {
-        self.all("SELECT * FROM events WHERE job_id = $1 ORDER BY revision", args![id], |row| {
+        let sql = "SELECT * FROM (SELECT * FROM events WHERE job_id = $1 ORDER BY revision DESC LIMIT $2) latest
+                   ORDER BY revision";
+        self.all(sql, args![id, MAX_EVENTS], |row| {
             Ok(Event { at: row.get("at")?, state: state(row.get("state")?)?, message: row.get("message")? })
         })
         .await

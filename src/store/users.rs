@@ -7,6 +7,9 @@ use crate::domain::{
     user::{Caller, Key, User},
 };
 
+/// For each key. TAO's logins never expire, and scripts log in on every run.
+const MAX_TOKENS: u32 = 10_000;
+
 fn user(row: &Row) -> Result<User> {
     Ok(User {
         id: row.get("id")?,
@@ -66,10 +69,16 @@ impl Session {
         .await
     }
 
-    /// Also forgets the user's expired ones.
+    /// Also forgets the user's expired ones, and the key's oldest beyond [`MAX_TOKENS`].
     pub async fn insert_token(&mut self, caller: &Caller, hash: &str) -> Result<()> {
         let now = Timestamp::now();
         self.run("DELETE FROM keys WHERE user_id = $1 AND expires_at < $2", args![caller.user.id, now]).await?;
+        self.run(
+            "DELETE FROM keys WHERE id IN (SELECT id FROM keys WHERE user_id = $1 AND traded_for = $2
+                ORDER BY created_at DESC LIMIT 100 OFFSET $3)",
+            args![caller.user.id, caller.key, MAX_TOKENS - 1],
+        )
+        .await?;
         self.run(
             "INSERT INTO keys (id, user_id, hash, name, traded_for, tao_release, created_at, expires_at)
              VALUES ($1, $2, $3, 'login', $4, $5, $6, $7)",

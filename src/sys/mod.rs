@@ -1,5 +1,6 @@
 //! The operating system: files, processes, and text as other programs write and read it. Knows nothing of jobs.
 
+pub mod cpu;
 pub mod draft;
 pub mod files;
 pub mod names;

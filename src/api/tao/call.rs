@@ -22,8 +22,10 @@ use crate::{
     domain::{
         ids::{JobId, UserId},
         job::{Job, Subject},
+        limits::json_bytes,
     },
     service::{Access, Error, Service},
+    sys::cpu,
 };
 
 /// In place of a model's id: any model, or none, as for a job that is a command.
@@ -166,6 +168,8 @@ pub async fn read_object(body: Body) -> Result<Map<String, Value>> {
 /// Serde does not say which field of a flattened struct is wrong, so that is found by leaving out each in turn.
 pub fn parse<T: DeserializeOwned>(body: &Map<String, Value>) -> Result<T> {
     const MOST_FIELDS_TRIED: usize = 64;
+    // Each try reads the whole body again.
+    const MOST_BYTES_TRIED: usize = 1 << 20;
     let without = |left_out: Option<&String>| {
         let fields =
             body.iter().filter(|(name, _)| Some(*name) != left_out).map(|(name, value)| (name.as_str(), value));
@@ -181,8 +185,9 @@ pub fn parse<T: DeserializeOwned>(body: &Map<String, Value>) -> Result<T> {
     };
     let is_required =
         |name: &&String| without(Some(name)).is_err_and(|other| other == format!("missing field `{name}`"));
-    let suspects = || body.keys().take(MOST_FIELDS_TRIED).filter(|_| !why.starts_with("missing field"));
-    let culprit = suspects().find(is_culprit).or_else(|| suspects().find(is_required));
+    let tried = MOST_FIELDS_TRIED.min(MOST_BYTES_TRIED / json_bytes(body));
+    let suspects = || body.keys().take(tried).filter(|_| !why.starts_with("missing field"));
+    let culprit = cpu::aside(|| suspects().find(is_culprit).or_else(|| suspects().find(is_required)));
     Err(invalid(culprit.map_or_else(|| why.clone(), |name| format!("`{name}`: {why}"))))
 }
 

@@ -10,8 +10,12 @@ use axum::{
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::call::{Result, created, invalid, ok, parse, read_object};
-use crate::{api::extract::peer, domain::ids::UserId, service::Service};
+use super::call::{Result, created, invalid, ok, parse};
+use crate::{
+    api::extract::{parse_json, peer, read_login},
+    domain::ids::UserId,
+    service::Service,
+};
 
 #[derive(Deserialize, ToSchema)]
 #[schema(as = TaoLogin)]
@@ -46,7 +50,7 @@ pub async fn with_key_in_path(service: Arc<Service>, mut request: Request) -> Re
 
 pub async fn with_key_in_body(service: Arc<Service>, request: Request) -> Result<Response> {
     let from = peer(request.extensions());
-    match parse(&read_object(request.into_body()).await?)? {
+    match parse(&parse_json(&read_login(request.into_body()).await?)?)? {
         // The field's name is all that tells a 6.x client from a 5.5 one, and they expect different specs.
         Login { ngc_key: Some(key), .. } => {
             ok(identity(&service, &key, from, Some(service.tao_settings().releases.v2.clone())).await?)

@@ -6,19 +6,22 @@ use crate::{
     domain::{
         about,
         job::{CommandTask, Task, Work},
+        limits::{self, TooLarge},
         user::{Caller, User},
     },
     engine::Pool,
-    service::{Error, JobRequest, Result},
+    service::{Error, JobRequest, Result, TaskRequest},
     sys::names::check_relative_name,
 };
 
 const MAX_STOP_GRACE: Duration = Duration::from_secs(3600);
 
 pub(super) fn check_request(caller: &Caller, request: &JobRequest) -> Result<()> {
+    check_sizes(request)?;
     about::check_name("name", request.name.as_deref().unwrap_or_default())
         .and(about::check_name("gpu_type", request.gpu_type.as_deref().unwrap_or_default()))
         .and(about::check_environment(&request.env))
+        .and(limits::check_shape(request.gpus.unwrap_or(0), request.nodes.unwrap_or(1)))
         .map_err(Error::Invalid)?;
     let zeros = [
         ("nodes", request.nodes == Some(0)),
@@ -38,6 +41,26 @@ pub(super) fn check_request(caller: &Caller, request: &JobRequest) -> Result<()>
     Ok(())
 }
 
+fn check_sizes(request: &JobRequest) -> std::result::Result<(), TooLarge> {
+    limits::DESCRIPTION.check("`description`", request.description.len())?;
+    limits::check_environment(&request.env, &about::Environment::new())?;
+    match &request.task {
+        TaskRequest::Action { spec, spec_text, .. } => {
+            limits::SPEC.check("a spec", limits::json_bytes(spec))?;
+            limits::SPEC.check("`spec_text`", spec_text.as_ref().map_or(0, String::len))
+        }
+        TaskRequest::Command(command) => {
+            limits::COMMAND.check("`command`", command.argv.iter().map(String::len).sum())?;
+            command.argv.iter().try_for_each(|word| limits::ARGUMENT.check("one argument of `command`", word.len()))?;
+            limits::TEXT.check("`image`", command.image.as_ref().map_or(0, String::len))?;
+            limits::FILES.check("`files`", command.files.len())?;
+            limits::IDS.check("`datasets`", command.datasets.len())?;
+            let mut names = command.files.keys().chain(command.datasets.keys());
+            names.try_for_each(|name| limits::FILE_NAME.check("a name in `files` or `datasets`", name.len()))
+        }
+    }
+}
+
 pub(super) fn check_command(command: &CommandTask) -> std::result::Result<(), String> {
     if command.argv.first().is_none_or(String::is_empty) {
         return Err("`command` must begin with a program, as in [\"python\", \"train.py\"]".to_owned());
@@ -51,9 +74,10 @@ pub(super) fn check_command(command: &CommandTask) -> std::result::Result<(), St
     }
     for name in command.files.keys() {
         check_relative_name(name).map_err(|why| format!("`files`: {why}"))?;
-        let mut folders = name.match_indices('/').map(|(end, _)| &name[..end]);
-        if let Some(folder) = folders.find(|folder| command.files.contains_key(*folder)) {
-            return Err(format!("`files`: {folder:?} is both a file and the folder of {name:?}"));
+        let folder = format!("{name}/");
+        let next = command.files.range(folder.clone()..).next();
+        if let Some((inside, _)) = next.filter(|(next, _)| next.starts_with(&folder)) {
+            return Err(format!("`files`: {name:?} is both a file and the folder of {inside:?}"));
         }
     }
     let mut variables = HashSet::new();

@@ -8,12 +8,17 @@ use crate::{
     domain::{
         job::{ActionTask, Job, Task, Work},
         lifecycle::{Desired, State},
+        limits::json_bytes,
         search::{Automl, Domain, Search},
         spec_path,
         user::Caller,
     },
     service::{Error, Result, Submissions},
+    sys::cpu,
 };
+
+/// The whole spec is checked once for each value of a space.
+const MAX_CHECKED_BYTES: usize = 32 << 20;
 
 impl Submissions<'_> {
     /// The search that a job is to be, if its request or its model asks for one.
@@ -40,7 +45,7 @@ impl Submissions<'_> {
                     (request, _) => request.unwrap_or_default(),
                 };
                 let search = request.resolve(Some(spec), job.resources.clone(), spare_seed)?;
-                check_values(self.caller, spec, &search, parent).map(|()| search)
+                cpu::aside(|| check_values(self.caller, spec, &search, parent)).map(|()| search)
             }),
         };
         search.map(Some).map_err(|why| Error::Invalid(format!("search: {why}")))
@@ -83,7 +88,14 @@ fn check_values(
     search: &Search,
     parent: Option<&Job>,
 ) -> std::result::Result<(), String> {
-    for dimension in &search.searcher.space.dimensions {
+    let dimensions = &search.searcher.space.dimensions;
+    let count = |domain: &Domain| if let Domain::Options { options, .. } = domain { options.len() } else { 2 };
+    let values: usize = dimensions.iter().map(|dimension| count(&dimension.domain)).sum();
+    let most = MAX_CHECKED_BYTES / json_bytes(spec.values);
+    if values > most {
+        return Err(format!("`space` has {values} values, and a spec of this size allows {most}; give fewer options"));
+    }
+    for dimension in dimensions {
         let (name, domain) = (&dimension.name, &dimension.domain);
         let values = match domain {
             Domain::Range { .. } => vec![domain.value(0.0), domain.value(1.0)],
