@@ -11,13 +11,22 @@ use std::{
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
 use serde::Deserialize;
 
-use super::{Role, tree};
+use super::{
+    Role,
+    class_list::{self, FILE as CLASSES_FILE, comparable},
+    tree,
+};
 use crate::sys::text;
 
-const CLASSES_FILE: &str = "classes.txt";
-const LARGEST_TEXT: u64 = 16 << 20;
+/// Several times ImageNet's 21,000 classes, with their descriptions.
+const MAX_CLASS_LIST_BYTES: usize = 4 << 20;
+/// Where class folders may lie, those of the training first.
+const SPLITS: [&str; 4] = ["images_train", "images", "images_val", "images_test"];
 /// Enough to meet every class of a usual dataset without holding up a request.
 const LABEL_FILES_READ: usize = 10_000;
+const LABEL_BYTES_READ: usize = 64 << 20;
+const LARGEST_LABEL_FILE: usize = 1 << 20;
+const MAX_LABEL_CLASSES: usize = 10_000;
 const NAMES_SHOWN: usize = 12;
 
 static RULES: LazyLock<BTreeMap<String, Vec<Rule>>> = LazyLock::new(|| {
@@ -108,13 +117,26 @@ pub fn classes(dir: &Path) -> Vec<String> {
     if !folders.is_empty() {
         return folders;
     }
-    let mut classes = BTreeSet::new();
+    let (mut classes, mut bytes_read) = (BTreeSet::new(), 0);
     for (name, _) in list(&dir.join("labels"), LABEL_FILES_READ) {
-        let labels = read_text(dir, &format!("labels/{name}")).unwrap_or_default();
+        let bytes = read(dir, &format!("labels/{name}"), LARGEST_LABEL_FILE).unwrap_or_default();
+        let labels = text::decode(&bytes).ok().filter(|_| bytes.len() <= LARGEST_LABEL_FILE).unwrap_or_default();
         // NVIDIA's converter writes class names in lower case.
         classes.extend(labels.lines().filter_map(|line| line.split_whitespace().next()).map(str::to_lowercase));
+        bytes_read += bytes.len();
+        if bytes_read > LABEL_BYTES_READ || classes.len() > MAX_LABEL_CLASSES {
+            break;
+        }
     }
     classes.into_iter().collect()
+}
+
+/// What a trainer is to read in place of `classes.txt`, unless that is clean as it is. Trainers take every line for a
+/// class, and look for a folder of the very same bytes.
+pub fn clean_class_list(dir: &Path) -> Option<String> {
+    let clean = listed_classes(dir).ok()?.join("\n");
+    let uploaded = read(dir, CLASSES_FILE, MAX_CLASS_LIST_BYTES).ok()?;
+    (uploaded.strip_suffix(b"\n").unwrap_or(&uploaded) != clean.as_bytes()).then(|| clean + "\n")
 }
 
 /// A class that is listed but has no images is harmless. Images of a class that is not listed would have no label.
@@ -125,15 +147,15 @@ fn check_class_list(dir: &Path) -> Result<(), String> {
     let listed = listed_classes(dir).map_err(|error| format!("`{CLASSES_FILE}` cannot be read: {error}"))?;
     let known: BTreeSet<_> = listed.iter().collect();
     match class_folders(dir).into_iter().find(|folder| !known.contains(folder)) {
-        // macOS writes an accent as a character of its own, and a pasted space may be a no-break one.
-        Some(folder) if !folder.is_ascii() || listed.iter().any(|name| !name.is_ascii()) => Err(format!(
-            "expected `{CLASSES_FILE}` to name each class folder with the very same characters, but `{folder}` \
-             (`{}`) is missing; found {}",
-            folder.escape_default(),
-            shown(listed.iter().map(|name| name.escape_default().to_string()).collect())
+        // Each would be a class of its own to a trainer.
+        Some(folder) if listed.iter().any(|name| comparable(name) == comparable(&folder)) => Err(format!(
+            "two class folders are named `{folder}`, with an accent or a space written in two ways (one is `{}`); \
+             put their images in one",
+            folder.escape_default()
         )),
         Some(folder) => Err(format!(
-            "expected `{CLASSES_FILE}` to name each class folder on a line of its own, but `{folder}` is missing; found {}",
+            "expected `{CLASSES_FILE}` to name each class folder on a line of its own{}, but `{folder}` is missing; found {}",
+            if folder.is_ascii() { "" } else { ", in UTF-8" },
             shown(listed)
         )),
         None => Ok(()),
@@ -141,27 +163,37 @@ fn check_class_list(dir: &Path) -> Result<(), String> {
 }
 
 fn listed_classes(dir: &Path) -> Result<Vec<String>, String> {
-    let text = read_text(dir, CLASSES_FILE)?;
-    Ok(text.lines().map(str::trim).filter(|line| !line.is_empty()).map(str::to_owned).collect())
+    let bytes = read(dir, CLASSES_FILE, MAX_CLASS_LIST_BYTES)?;
+    if bytes.len() > MAX_CLASS_LIST_BYTES {
+        return Err(format!("it is larger than {} MiB", MAX_CLASS_LIST_BYTES >> 20));
+    }
+    let folders: Vec<_> = SPLITS.iter().flat_map(|split| folders_in(&dir.join(split))).collect();
+    class_list::parse(&bytes, &folders)
 }
 
 fn class_folders(dir: &Path) -> Vec<String> {
-    let top = if dir.join("images_train").is_dir() { "images_train" } else { "images" };
-    let folders =
-        list(&dir.join(top), usize::MAX).into_iter().filter(|(name, is_dir)| *is_dir && !name.starts_with('.'));
-    folders.map(|(name, _)| name).collect()
+    folders_in(&dir.join(if dir.join("images_train").is_dir() { "images_train" } else { "images" }))
 }
 
-/// A folder that is used in place can change at any time, so no link is followed out of it and no pipe waited on.
-fn read_text(dir: &Path, name: &str) -> Result<String, String> {
+/// Sorted. The folder may hold millions of images as well.
+fn folders_in(dir: &Path) -> Vec<String> {
+    let mut names: Vec<_> =
+        names_in(dir).filter(|(name, is_dir)| *is_dir && !name.starts_with('.')).map(|(name, _)| name).collect();
+    names.sort();
+    names
+}
+
+/// Up to one byte more than `most`. A folder that is used in place can change at any time, so no link is followed
+/// out of it and no pipe waited on.
+fn read(dir: &Path, name: &str, most: usize) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     let mut options = OpenOptions::new();
     options.read(true).custom_flags(rustix::fs::OFlags::NONBLOCK.bits().cast_signed());
     Dir::open_ambient_dir(dir, cap_std::ambient_authority())
         .and_then(|dir| dir.open_with(name, &options))
-        .and_then(|file| file.take(LARGEST_TEXT).read_to_end(&mut bytes))
+        .and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes))
         .map_err(|error| error.to_string())?;
-    text::decode(&bytes)
+    Ok(bytes)
 }
 
 fn exists(dir: &Path, path: &str) -> bool {
@@ -174,12 +206,16 @@ fn exists(dir: &Path, path: &str) -> bool {
     }
 }
 
-/// Names, sorted, and whether each is a folder. A folder that cannot be read is empty.
-fn list(dir: &Path, most: usize) -> Vec<(String, bool)> {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten().take(most);
+/// Names, and whether each is a folder. A folder that cannot be read is empty.
+fn names_in(dir: &Path) -> impl Iterator<Item = (String, bool)> + use<> {
     let is_dir = |entry: &fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
-    let mut names: Vec<_> =
-        entries.map(|entry| (entry.file_name().to_string_lossy().into_owned(), is_dir(&entry))).collect();
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.map(move |entry| (entry.file_name().to_string_lossy().into_owned(), is_dir(&entry)))
+}
+
+/// Some of [`names_in`], sorted.
+fn list(dir: &Path, most: usize) -> Vec<(String, bool)> {
+    let mut names: Vec<_> = names_in(dir).take(most).collect();
     names.sort();
     names
 }
@@ -237,8 +273,17 @@ mod tests {
         assert_eq!(classes(dataset(&files).path()), ["é b", "cat"]);
         let error = check_training(&[("images_train/dog/1.png", ""), ("classes.txt", "cat")]).unwrap_err();
         assert!(error.contains("`dog` is missing"), "{error}");
-        let error = check_training(&[("images_train/e\u{301}/1.png", ""), ("classes.txt", "\u{e9}")]).unwrap_err();
-        assert!(error.contains(r"(`e\u{301}`) is missing; found `\u{e9}`"), "{error}");
+        let (typed, of_a_mac) = ("images_train/\u{e9}/1.png", "images_train/e\u{301}/1.png");
+        assert_eq!(check_training(&[(of_a_mac, ""), ("classes.txt", "\u{e9}")]), Ok(()));
+        let error = check_training(&[(of_a_mac, ""), (typed, ""), ("classes.txt", "\u{e9}")]).unwrap_err();
+        assert!(error.starts_with("two class folders"), "{error}");
+    }
+
+    #[test]
+    fn only_a_class_list_that_is_not_clean_gets_a_copy() {
+        let copy = |list| clean_class_list(dataset(&[("images_val/e\u{301}/1.png", ""), ("classes.txt", list)]).path());
+        assert_eq!([copy("b\na\n"), copy("b\na")], [None, None]);
+        assert_eq!(copy("b\n\u{e9}\n").unwrap(), "b\ne\u{301}\n");
     }
 
     #[test]

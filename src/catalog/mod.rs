@@ -6,6 +6,7 @@
 
 mod action;
 mod artefacts;
+mod class_list;
 mod context;
 mod definition;
 mod fill;

@@ -19,6 +19,9 @@ pub struct Source {
     pub unpack: bool,
     /// Whether a wrong layout fails the pull.
     pub check: bool,
+    /// Of the names in its archives.
+    #[serde(default)]
+    pub encoding: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ pub mod search;
 pub mod sources;
 pub mod transition;
 mod trash;
+mod turns;
 pub mod upload;
 pub mod verdict;
 mod weights;
@@ -54,6 +55,7 @@ pub struct Engine {
     pub shutdown: CancellationToken,
     pub diagnoser: Diagnoser,
     pub vault: Vault,
+    pub uploads: upload::UploadTurns,
     progress: Cache,
     /// Has `workers::cleanup` look again soon.
     pub cleanup: Notify,
@@ -91,6 +93,7 @@ impl Engine {
             identity,
             metrics: Metrics::default(),
             shutdown: CancellationToken::new(),
+            uploads: upload::UploadTurns::default(),
             progress: Cache::default(),
             cleanup: Notify::new(),
         }))

@@ -1,8 +1,8 @@
-//! An archive on its way into a dataset.
+//! A change to a dataset's files: an archive on its way in, or a deletion.
 //!
 //! An upload is a row, which holds back the dataset's jobs, and a folder, whose lock shows that someone is still at
-//! work on it. The archive is unpacked beside the dataset and then renamed to `ready`; that rename is the commit.
-//! Whoever settles an upload, its own request or `workers::cleanup` after a crash, merges `ready` if it exists.
+//! work on it. The archive is unpacked in that folder and then handed to the dataset's [`Destination`]. Whoever settles
+//! an upload, its own request or `workers::cleanup` after a crash, completes it if it got that far.
 
 use std::{
     fs::{self, File},
@@ -10,12 +10,17 @@ use std::{
     sync::Arc,
 };
 
-use super::{Engine, Error, Result};
+use super::{Engine, Error, Result, turns::Turns};
 use crate::{
     catalog,
-    domain::{dataset::Dataset, ids::UploadId, time::Timestamp},
-    storage::archive::{self, UnpackError},
-    sys::files::FileLock,
+    domain::{
+        dataset::Dataset,
+        ids::{UploadId, UserId},
+        time::Timestamp,
+    },
+    storage::archive::{self, Changes, Destination, Limits, Rules, Staged, UnpackError, UploadOptions},
+    store::Session,
+    sys::files::{FileLock, holds_files},
 };
 
 pub struct Upload {
@@ -30,8 +35,11 @@ pub struct Upload {
 impl Drop for Upload {
     fn drop(&mut self) {
         if let Some(lock) = self.lock.take() {
-            drop(lock);
-            self.engine.cleanup.notify_one();
+            let engine = self.engine.clone();
+            tokio::task::spawn_blocking(move || {
+                drop(lock);
+                engine.cleanup.notify_one();
+            });
         }
     }
 }
@@ -41,56 +49,89 @@ impl From<UnpackError> for Error {
         match error {
             UnpackError::Invalid(message) => Self::Invalid(message),
             UnpackError::TooLarge(message) => Self::TooLarge(message),
+            UnpackError::Conflict(message) => Self::Conflict(message),
             UnpackError::Io(error) => error.into(),
         }
     }
 }
 
 impl Upload {
-    pub async fn unpack(&self, archive: PathBuf) -> Result<()> {
+    pub async fn add(&self, archive: PathBuf, options: UploadOptions) -> Result<Changes> {
         let (dir, dataset) = (self.dir.clone(), self.dataset.clone());
-        let unpacked = self.engine.blocking(move |engine| {
-            let limits = &engine.config.limits;
-            let limits =
-                archive::Limits { max_bytes: limits.max_unpacked_bytes, max_entries: limits.max_archive_entries };
-            let (file, staging) = (File::open(&archive)?, dir.join("unpacking"));
+        let added = self.engine.unpacking(dataset.owner, move |engine| {
+            let (file, destination) = (File::open(&archive)?, engine.destination(&dataset));
             // Unlinked, the archive need never reach the disk when the unpacked files are synced.
             fs::remove_file(archive)?;
-            archive::unpack(file, &staging, &limits, &catalog::layout::expected_names(&dataset.kind))?;
-            archive::check_merge(&staging, &engine.layout.dataset(&dataset))?;
-            fs::rename(staging, dir.join("ready"))?;
-            Ok(File::open(dir)?.sync_all()?)
+            // Made now, so that the same sync covers it.
+            fs::create_dir_all(&destination.records)?;
+            let staged = Staged::archive(file, &dir.join("staged"), engine.unpack_rules(Some(&dataset)), &options)?;
+            let _no_backup = engine.layout.keep_backups_out()?;
+            Ok(destination.add(&staged)?)
         });
-        unpacked.await
+        added.await
     }
 
-    pub async fn settle(mut self) -> Result<()> {
-        // Dropping it now would call `workers::cleanup`, which would fail the same way at once.
-        let _lock = self.lock.take();
-        let (ready, target) = (self.dir.join("ready"), self.engine.layout.dataset(&self.dataset));
-        let merged = self.engine.blocking(move |engine| {
-            let is_ready = ready.try_exists()?;
-            if is_ready {
-                let _no_backup = engine.layout.keep_backups_out()?;
-                // Another upload may have landed since this one was unpacked.
-                archive::check_merge(&ready, &target)?;
-                archive::merge(&ready, &target)?;
-            }
-            Ok(is_ready || fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_some()))
+    pub async fn remove(&self, path: String) -> Result<Changes> {
+        let (trash, dataset) = (self.dir.join("removed"), self.dataset.clone());
+        let removed = self.engine.unpacking(dataset.owner, move |engine| {
+            let _no_backup = engine.layout.keep_backups_out()?;
+            let removed = engine.destination(&dataset).remove(&path, &trash)?;
+            removed.ok_or_else(|| Error::NotFound(format!("the dataset has no file or folder {path:?}")))
         });
-        let merged = match merged.await {
-            Err(passing @ Error::Unavailable(_)) => return Err(passing),
-            // Any other failure would repeat for ever, and hold the dataset's jobs with it.
-            merged => merged,
-        };
-        let filled = matches!(merged, Ok(true));
+        removed.await
+    }
+
+    /// For one that may have changed the dataset.
+    pub async fn settle(mut self) -> Result<()> {
+        // Dropping the upload with it would call `workers::cleanup`, which would fail the same way at once.
+        let lock = self.lock.take();
+        let settled = self.complete().await;
+        self.release(lock).await;
+        settled
+    }
+
+    /// For one that is known to have changed nothing.
+    pub async fn discard(mut self) -> Result<()> {
+        let lock = self.lock.take();
+        let discarded = async { self.delete(self.engine.store.write().await?).await }.await;
+        self.release(lock).await;
+        discarded
+    }
+
+    async fn complete(&self) -> Result<()> {
+        let (ready, destination) = (self.dir.join("ready"), self.engine.destination(&self.dataset));
+        let recovered = self.engine.blocking(move |engine| {
+            let recover = || {
+                // Where version 0.1.0 committed an upload.
+                if ready.try_exists()? || destination.has_incoming()? {
+                    let _no_backup = engine.layout.keep_backups_out()?;
+                    archive::merge(&ready, &destination.files)?;
+                    destination.recover()?;
+                }
+                Ok::<_, Error>(())
+            };
+            match recover() {
+                Err(passing @ Error::Unavailable(_)) => Err(passing),
+                Ok(()) => Ok((Ok(()), holds_files(&destination.files))),
+                // Any other failure would repeat for ever, and hold the dataset's jobs with it.
+                Err(error) => Ok((destination.abandon().map_err(Error::from).and(Err(error)), true)),
+            }
+        });
+        let (outcome, has_files) = recovered.await?;
         let mut session = self.engine.store.write().await?;
-        if let Some(dataset) = session.lock_dataset(self.dataset.id).await?.filter(|_| filled) {
-            session.save_dataset(&Dataset { filled, updated_at: Timestamp::now(), ..dataset }).await?;
+        if let Some(dataset) = session.lock_dataset(self.dataset.id).await?.filter(|set| set.filled || has_files) {
+            session.save_dataset(&Dataset { filled: true, updated_at: Timestamp::now(), ..dataset }).await?;
         }
+        self.delete(session).await.and(outcome)
+    }
+
+    async fn delete(&self, mut session: Session) -> Result<()> {
         session.delete_upload(self.id).await?;
-        self.engine.commit_deletion(session, vec![self.dir.clone()]).await?;
-        merged.map(drop)
+        self.engine.commit_deletion(session, vec![self.dir.clone()]).await
+    }
+
+    async fn release(&self, lock: Option<FileLock>) {
+        let _ = tokio::task::spawn_blocking(move || drop(lock)).await;
     }
 }
 
@@ -104,5 +145,46 @@ impl Engine {
             Ok(FileLock::try_take(&lock_file)?)
         });
         Ok(lock.await?.map(|lock| Upload { engine: self.clone(), id, dataset, dir, lock: Some(lock) }))
+    }
+
+    pub fn destination(&self, dataset: &Dataset) -> Destination {
+        Destination { files: self.layout.own_dataset(dataset), records: self.layout.upload_records(dataset) }
+    }
+
+    /// For a dataset's archives, or else for weights. The one place that says which folders are never stripped.
+    pub fn unpack_rules(&self, dataset: Option<&Dataset>) -> Rules {
+        let limits = &self.config.limits;
+        Rules {
+            limits: Limits { max_bytes: limits.max_unpacked_bytes, max_entries: limits.max_archive_entries },
+            kept: dataset.map(|dataset| catalog::layout::expected_names(&dataset.kind)).unwrap_or_default(),
+            encoding: None,
+        }
+    }
+
+    /// As [`Self::blocking`], once it is the user's turn. An archive can take a core and 128 MiB for a long time.
+    pub async fn unpacking<T: Send + 'static>(
+        self: &Arc<Self>,
+        user: UserId,
+        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn = self.uploads.unpacking.take(user).await;
+        let in_turn = move |engine: &Self| {
+            let _turn = turn;
+            work(engine)
+        };
+        self.blocking(in_turn).await
+    }
+}
+
+/// How many uploads may be at each step at once. The others wait.
+pub struct UploadTurns {
+    /// Each holds a few mebibytes of buffers.
+    pub receiving: Turns,
+    unpacking: Turns,
+}
+
+impl Default for UploadTurns {
+    fn default() -> Self {
+        Self { receiving: Turns::new(64, 16), unpacking: Turns::new(4, 2) }
     }
 }

@@ -19,12 +19,9 @@ use crate::{
         model::{BuiltIn, Model},
         time::Timestamp,
     },
-    storage::archive,
-    sys::{draft::sync_parent, files::holds_files},
+    storage::archive::{Changes, Staged, UploadOptions},
+    sys::{files::FileLock, names::archive_stem},
 };
-
-/// Told by name, since a PyTorch checkpoint is itself a zip.
-const ARCHIVES: [&str; 4] = [".zip", ".tar", ".tar.gz", ".tgz"];
 
 fn as_model(release: &str, listed: Pretrained) -> Model {
     let Pretrained { id, name, network, ngc_path, version, variant, is_backbone } = listed;
@@ -90,31 +87,31 @@ impl Engine {
         fs::create_dir_all(&dir).map(|()| dir)
     }
 
-    /// Moves a received file, or what it holds, into `dir`. A first delivery appears whole or not at all. Blocks.
+    /// [`Self::add_weights`], for what the server itself has fetched or copied. Blocks.
     pub fn place_weights(&self, received: &Path, name: &str, dir: &Path) -> Result<()> {
-        let staging = received.with_file_name("staging");
-        let file = File::open(received)?;
+        self.stage_weights(received, name, &UploadOptions::replacing())?.move_to(dir)?;
+        Ok(())
+    }
+
+    /// Moves a received file, or what it holds, into `dir`. A first delivery appears whole or not at all. Blocks.
+    pub fn add_weights(&self, received: &Path, name: &str, dir: &Path, options: &UploadOptions) -> Result<Changes> {
+        let staged = self.stage_weights(received, name, options)?;
+        let _no_backup = self.layout.keep_backups_out()?;
+        // Or two uploads could each find that they replace nothing.
+        let _lock = FileLock::take(&self.weights_scratch()?.join("lock"))?;
+        Ok(staged.move_to(dir)?)
+    }
+
+    fn stage_weights(&self, received: &Path, name: &str, options: &UploadOptions) -> Result<Staged> {
+        let (file, staging) = (File::open(received)?, received.with_file_name("staging"));
         if file.metadata()?.len() == 0 {
             return Err(Error::Invalid(format!("`{name}` is empty")));
         }
-        if ARCHIVES.iter().any(|ending| name.ends_with(ending)) && !name.ends_with(".pth.tar") {
-            let limits = &self.config.limits;
-            let limits =
-                archive::Limits { max_bytes: limits.max_unpacked_bytes, max_entries: limits.max_archive_entries };
-            archive::unpack(file, &staging, &limits, &[])?;
+        // Told by name, since a PyTorch checkpoint is itself a zip.
+        Ok(if archive_stem(name).is_some() && !name.ends_with(".pth.tar") {
+            Staged::archive(file, &staging, self.unpack_rules(None), options)?
         } else {
-            file.sync_all()?;
-            fs::create_dir(&staging)?;
-            fs::rename(received, staging.join(name))?;
-            File::open(&staging)?.sync_all()?;
-        }
-        if holds_files(dir) {
-            archive::check_merge(&staging, dir)?;
-            return Ok(archive::merge(&staging, dir)?);
-        }
-        let parent = dir.parent().unwrap_or(dir);
-        fs::create_dir_all(parent)?;
-        fs::rename(staging, dir)?;
-        Ok(sync_parent(dir)?)
+            Staged::file(received, name, &staging, options)?
+        })
     }
 }

@@ -35,7 +35,7 @@ pub use self::{
     pools::{GpuUsage, PoolStatus},
     sources::SourceRequest,
     submissions::{JobRequest, TaskRequest},
-    uploads::resumable::UploadProgress,
+    uploads::{Changed, resumable::UploadProgress},
     users::{UserChanges, nullable},
     workspaces::NewBucket,
 };

@@ -12,6 +12,7 @@ use crate::{
         source::{Place, Pull, Source, TransferProgress},
         workspace::{Provider, Workspace},
     },
+    storage::archive::Encoding,
     store::Session,
     sys::names::check_relative_name,
 };
@@ -25,11 +26,14 @@ pub struct SourceRequest {
     pub unpack: bool,
     /// Whether a wrong layout fails the pull.
     pub check: bool,
+    /// Of the names in its archives.
+    pub encoding: Option<String>,
 }
 
 impl Sources<'_> {
     pub(super) async fn resolve(&self, request: SourceRequest) -> Result<Source> {
-        let SourceRequest { uri, workspace, unpack, check } = request;
+        let SourceRequest { uri, workspace, unpack, check, encoding } = request;
+        Encoding::named(encoding.as_deref())?;
         let workspace = match workspace {
             Some(id) => Some(self.access.workspaces().get(id).await.map_err(|error| error.in_field("workspace"))?),
             None => None,
@@ -58,7 +62,7 @@ impl Sources<'_> {
                 )));
             }
         };
-        Ok(Source { place, unpack, check })
+        Ok(Source { place, unpack, check, encoding })
     }
 
     async fn bucket_of_uri(&self, given: Option<Workspace>, provider: Provider, rest: &str) -> Result<Place> {

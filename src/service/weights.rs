@@ -1,5 +1,7 @@
 //! Pretrained models: the catalogue's, and users' own with uploaded weights.
 
+use std::path::PathBuf;
+
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 
@@ -10,8 +12,12 @@ use super::{
 use crate::{
     domain::{ids::ModelId, job::ActionTask, model::Model},
     engine::launch::files_in,
+    storage::archive::{Changes, UploadOptions},
     store::Session,
-    sys::{files::holds_files, names::check_relative_name},
+    sys::{
+        files::{blocking, holds_files, remove_tree},
+        names::check_relative_name,
+    },
 };
 
 impl Weights<'_> {
@@ -38,7 +44,8 @@ impl Weights<'_> {
     pub(super) async fn check_weights(&self, task: &ActionTask) -> Result<()> {
         for &id in &task.pretrained {
             let base = self.access.models().get(id).await.map_err(|error| error.in_field("pretrained"))?;
-            if base.built_in.is_none() && !holds_files(&self.engine.layout.uploaded_weights(id)) {
+            let dir = self.engine.layout.uploaded_weights(id);
+            if base.built_in.is_none() && !blocking(move || Ok(holds_files(&dir))).await? {
                 return Err(Error::Invalid(format!(
                     "`pretrained`: model {id} has no weights; PUT them to /taod/v1/models/{id}/weights/NAME"
                 )));
@@ -48,8 +55,14 @@ impl Weights<'_> {
     }
 
     /// Adds a file, or an archive's files, to a model's weights. For a built-in model that takes the place of the
-    /// download. Gives the names of all its files.
-    pub async fn upload(&self, id: ModelId, name: String, body: BoxStream<'_, Result<Bytes>>) -> Result<Vec<String>> {
+    /// download. Gives the names of all its files, and what changed.
+    pub async fn upload(
+        &self,
+        id: ModelId,
+        name: String,
+        options: UploadOptions,
+        body: BoxStream<'_, Result<Bytes>>,
+    ) -> Result<(Vec<String>, Changes)> {
         let model = self.access.models().get(id).await?;
         match model.built_in {
             Some(_) => require_admin(self.caller, "supply a built-in model's weights")?,
@@ -60,22 +73,47 @@ impl Weights<'_> {
                 "only trusted users may upload weights, since loading them can run code".to_owned(),
             ));
         }
-        check_relative_name(&name).map_err(Error::Invalid)?;
-        if !name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) {
-            let message =
-                format!("the name {name:?} goes on a trainer's command line; use letters, digits, `_`, `.` and `-`");
-            return Err(Error::Invalid(message));
+        if options.sync && model.built_in.is_none() && model.about.read_only {
+            let message = "the model is read_only; set `read_only` to false before deleting its weights";
+            return Err(Error::Conflict(message.to_owned()));
         }
-        let scratch = tempfile::tempdir_in(self.engine.weights_scratch()?)?;
-        let received = scratch.path().join("received");
+        options.check()?;
+        check_relative_name(&name).map_err(Error::Invalid)?;
+        options.folder().into_iter().flat_map(|folder| folder.split('/')).chain([&*name]).try_for_each(check_plain)?;
+        let scratch =
+            self.engine.blocking(|engine| Ok(Scratch(tempfile::tempdir_in(engine.weights_scratch()?)?.keep())));
+        let scratch = scratch.await?;
+        let received = scratch.0.join("received");
         self.access.uploads().receive(body, &received).await?;
         let dir = self.engine.weights_dir(id, model.built_in.as_ref());
-        self.engine
-            .blocking(move |engine| {
-                engine.place_weights(&received, &name, &dir)?;
-                drop(scratch);
-                Ok(files_in(dir)?.names)
-            })
-            .await
+        let added = self.engine.unpacking(self.caller.user.id, move |engine| {
+            let _scratch = scratch;
+            let changes = engine.add_weights(&received, &name, &dir, &options)?;
+            Ok((files_in(dir)?.names, changes))
+        });
+        added.await
+    }
+}
+
+fn check_plain(name: &str) -> Result<()> {
+    if name.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "the name {name:?} goes on a trainer's command line; use letters, digits, `_`, `.` and `-`"
+    )))
+}
+
+/// A folder that is removed off the async threads, also when its request is dropped.
+struct Scratch(PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let dir = std::mem::take(&mut self.0);
+        tokio::task::spawn_blocking(move || {
+            if let Err(error) = remove_tree(&dir) {
+                tracing::warn!(%error, "cannot remove what an upload of weights left behind");
+            }
+        });
     }
 }

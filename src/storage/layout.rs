@@ -113,6 +113,11 @@ impl Layout {
         self.dataset_outputs(dataset.owner, dataset.id).join("derived")
     }
 
+    /// Where each of a dataset's files came from, and an upload that is being moved into it.
+    pub fn upload_records(&self, dataset: &Dataset) -> PathBuf {
+        self.dataset_outputs(dataset.owner, dataset.id).join("uploads")
+    }
+
     pub fn model(&self, owner: UserId, id: ModelId) -> PathBuf {
         self.root.join(format!("users/{owner}/models/{id}"))
     }

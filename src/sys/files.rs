@@ -31,6 +31,12 @@ pub fn holds_files(dir: &Path) -> bool {
 pub struct FileLock(File);
 
 impl FileLock {
+    /// Waits for it. The file is made if need be.
+    pub fn take(path: &Path) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+        file.lock().map(|()| Self(file))
+    }
+
     /// `None` while someone else holds it. The file is made if need be.
     pub fn try_take(path: &Path) -> io::Result<Option<Self>> {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;

@@ -21,6 +21,14 @@ pub fn check_relative_name(name: &str) -> Result<(), String> {
     Err(format!("file name {name:?} {fault}; use a relative name such as `src/train.py`"))
 }
 
+/// The name without its ending, if that is an archive's.
+pub fn archive_stem(name: &str) -> Option<&str> {
+    let lower = name.to_ascii_lowercase();
+    let endings = [".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".tar", ".zip"];
+    let stem = endings.iter().find_map(|ending| lower.strip_suffix(ending)).map(|stem| &name[..stem.len()]);
+    stem.filter(|stem| check_relative_name(stem).is_ok())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

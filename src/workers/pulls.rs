@@ -30,11 +30,12 @@ use crate::{
         sources::{Listing, version},
     },
     remote::{self, BucketClient, Download, Fault, Meter},
-    storage::archive::{self, Piece},
+    storage::archive::{self, Encoding, Piece, Rules},
     store::{Fence, Fenced},
     sys::{
         draft::sync_parent,
         files::{if_present, remove_tree},
+        names::archive_stem,
     },
 };
 
@@ -125,10 +126,10 @@ impl Pulls {
         let _no_backup = self.engine.blocking(|engine| Ok(engine.layout.keep_backups_out()?)).await?;
         let Some((mut session, dataset)) = self.lock_pull(&pull).await? else { return Ok(()) };
         // Under the dataset's lock, so that no deletion or newer pull comes between the check and the renames.
-        let own = self.engine.layout.own_dataset(&dataset);
+        let own = self.engine.destination(&dataset);
         let placed = self.engine.blocking(move |_| {
             Ok(outcome.and_then(|Pulled { tree, version }| {
-                let placed = tree.map_or(Ok(()), |tree| replace(&own, &tree));
+                let placed = tree.map_or(Ok(()), |tree| own.forget_origins().and_then(|()| replace(&own.files, &tree)));
                 Ok(placed.map(|()| version).map_err(Fault::from)?)
             }))
         });
@@ -183,11 +184,11 @@ impl Pulls {
         let step = if in_place.is_some() { TransferStep::Checking } else { TransferStep::Unpacking };
         meter.update(|progress| progress.step = step);
         let dataset = dataset.clone();
-        let checked = self.engine.blocking(move |engine| {
+        let checked = self.engine.unpacking(dataset.owner, move |engine| {
             let ready = match &in_place {
                 Some(dir) => engine.check_in_place(&dataset).and_then(|()| engine.roots().check_links(dir)),
                 // The words are an upload's.
-                None => (put_together(engine, &dataset, source.unpack, &downloaded, &tree))
+                None => (put_together(engine, &dataset, &source, &downloaded, &tree))
                     .map_err(|error| error.to_string().replace("the upload", "the file")),
             };
             let dir = in_place.as_ref().unwrap_or(&tree);
@@ -277,17 +278,17 @@ fn replace(dir: &Path, tree: &Path) -> io::Result<()> {
 fn put_together(
     engine: &Engine,
     dataset: &Dataset,
-    unpack: bool,
+    source: &Source,
     downloaded: &Downloaded,
     tree: &Path,
 ) -> std::result::Result<(), archive::UnpackError> {
-    let (limits, expected) = (&engine.config.limits, layout::expected_names(&dataset.kind));
-    let limits = archive::Limits { max_bytes: limits.max_unpacked_bytes, max_entries: limits.max_archive_entries };
-    let is_archive = |name: &str| dataset.kind != PLAIN_FILES || !name.contains('.') || archive::stem(name).is_some();
+    let (unpack, encoding) = (source.unpack, Encoding::named(source.encoding.as_deref())?);
+    let rules = Rules { encoding, ..engine.unpack_rules(Some(dataset)) };
+    let is_archive = |name: &str| dataset.kind != PLAIN_FILES || !name.contains('.') || archive_stem(name).is_some();
     match &downloaded.pieces[..] {
         [Piece { name, file }] if downloaded.is_single && unpack && is_archive(name) => {
-            archive::unpack(File::open(file)?, tree, &limits, &expected).map(drop)
+            archive::unpack(File::open(file)?, tree, &rules).map(drop)
         }
-        pieces => archive::assemble(pieces, tree, unpack.then_some(limits), &expected),
+        pieces => archive::assemble(pieces, tree, unpack.then_some(rules)),
     }
 }

@@ -239,7 +239,7 @@ async fn pieces_must_be_whole_in_order_and_within_the_limit() {
     let (first, repeated) = tokio::join!(server.post(&path, Value::Null), server.post(&path, Value::Null));
     assert_eq!((&first.json()["state"], &repeated.json()["state"]), (&json!("ready"), &json!("ready")));
     assert_eq!(server.get(&path).await.json()["done"], true);
-    server.upload(&dataset, tar_gz(&[("file", "second")])).await.json();
+    server.upload(&dataset, tar_gz(&[("other", "second")])).await.json();
     assert_eq!(server.get(&path).await.json()["done"], false);
 }
 

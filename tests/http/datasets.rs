@@ -36,7 +36,7 @@ async fn uploads_add_up_and_a_bad_one_changes_nothing() {
     server.upload(&dataset, tar_gz(&[("./classes.txt", "\u{feff}cat\r\n\r\n"), ("__MACOSX/._x", "")])).await.json();
     let clean = ["classes.txt", "images_train/cat/1.JPG"];
     assert_eq!(files(&server, &dataset).await, clean);
-    assert_eq!(server.get(&format!("datasets/{}/files/classes.txt", id(&dataset))).await.text(), "cat\n");
+    assert_eq!(server.get(&format!("datasets/{}/files/classes.txt", id(&dataset))).await.text(), "\u{feff}cat\r\n\r\n");
 
     let whole = classification_archive();
     server.upload(&dataset, whole[..whole.len() / 2].to_vec()).await.refused(400, &[]);

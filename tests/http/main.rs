@@ -24,6 +24,7 @@ mod server;
 mod sources;
 mod tao;
 mod upgrades;
+mod uploads;
 mod users;
 mod weights;
 mod workspaces;

@@ -1,7 +1,9 @@
 //! Datasets from URLs and in place, and the address check. Every URL here names a server that its test has started.
 
 use std::{
+    ffi::OsStr,
     fs,
+    os::unix::ffi::OsStrExt,
     os::unix::fs::symlink,
     sync::{Arc, Mutex},
 };
@@ -72,6 +74,12 @@ async fn answer(State(web): State<Web>, request: Request) -> Response {
             StatusCode::NOT_FOUND.into_response()
         }
         "/other.tar.gz" => tar_gz(&[("pictures/1.png", ""), ("notes.txt", "")]).into_response(),
+        "/russian.tar" => {
+            let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+            header.set_size(0);
+            archive.append_data(&mut header, OsStr::from_bytes(b"\xaa\xae\xe2"), std::io::empty()).unwrap();
+            archive.into_inner().unwrap().into_response()
+        }
         "/page.html" => "<html>Please sign in</html>".into_response(),
         "/busy" => StatusCode::SERVICE_UNAVAILABLE.into_response(),
         "/loop" => Redirect::temporary("/loop").into_response(),
@@ -194,6 +202,16 @@ async fn every_bad_source_ends_with_its_cause() {
     }
     let small = web.site("[limits]\nmax_upload_bytes = 10").await.start().await;
     assert_failed(&pulled(&small, images_from(&web.url("data.tar.gz"))).await, "max_upload_bytes");
+}
+
+#[tokio::test]
+async fn a_sources_names_are_read_in_the_encoding_that_is_given() {
+    let web = Web::start().await;
+    let (server, source) = (web.site("").await.start().await, json!({"source": web.url("russian.tar")}));
+    assert_failed(&pulled(&server, source.clone()).await, "`encoding`");
+    server.post("datasets", with(source.clone(), json!({"encoding": "klingon"}))).await.refused(400, &["cp866"]);
+    let dataset = pulled(&server, with(source, json!({"encoding": "cp866"}))).await;
+    assert_eq!(server.get(&format!("datasets/{}/files/кот", id(&dataset))).await.status, 200);
 }
 
 #[tokio::test]

@@ -165,7 +165,7 @@ def test_from_a_bucket_folder_to_results_in_the_bucket(api, bucket, tmp_path):
     job = train(api, workspace, dataset["id"])
     assert_delivered(api, bucket, job)
     pulled = files_of(api, f"/datasets/{dataset['id']}")
-    assert len(pulled) == 5 and pulled["classes.txt"] == b"cat\ndog\n" and pulled["images_val/dog/1.png"] == b"dog"
+    assert len(pulled) == 5 and pulled["classes.txt"] == b"cat\r\ndog\r\n" and pulled["images_val/dog/1.png"] == b"dog"
     assert all(key.startswith(job["id"]) for key in bucket.read("results/"))
 
     folder = f"results/{job['id']}/"

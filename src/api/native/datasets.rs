@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use axum::{
     Json,
-    body::Body,
     http::{HeaderMap, Method, StatusCode},
     response::Response,
 };
@@ -16,7 +15,7 @@ use uuid::Uuid;
 use super::{AboutChanges, outputs::FileList, paging};
 use crate::{
     api::{
-        extract::{JsonBody, Path, Query, chunks},
+        extract::{JsonBody, Path, Query},
         fields::{set, variables},
         long_list::Items,
         routes::Binary,
@@ -121,16 +120,21 @@ pub struct DatasetFields {
     unpack: Option<bool>,
     /// Whether a wrong layout fails the pull; by default true.
     check: Option<bool>,
+    /// Of the names in the source's archives, such as `shift_jis` or `cp850`.
+    encoding: Option<String>,
 }
 
 impl DatasetFields {
     fn take_source(&mut self) -> Result<Option<SourceRequest>> {
         let Self { workspace, unpack, check, .. } = *self;
-        let (is_set, unpack, check) =
-            (workspace.is_some() || unpack.or(check).is_some(), unpack != Some(false), check != Some(false));
+        let encoding = self.encoding.take();
+        let is_set = workspace.is_some() || unpack.or(check).is_some() || encoding.is_some();
+        let (unpack, check) = (unpack != Some(false), check != Some(false));
         match self.source.take() {
-            None if is_set => Err(Error::Invalid("`workspace`, `unpack` and `check` go with a `source`".to_owned())),
-            source => Ok(source.map(|uri| SourceRequest { uri, workspace, unpack, check })),
+            None if is_set => {
+                Err(Error::Invalid("`workspace`, `unpack`, `check` and `encoding` go with a `source`".to_owned()))
+            }
+            source => Ok(source.map(|uri| SourceRequest { uri, workspace, unpack, check, encoding })),
         }
     }
 
@@ -230,13 +234,6 @@ pub async fn pull(access: Access, Path(id): Path<DatasetId>) -> Result<Json<Data
     responses((status = 200, description = "The dataset as it was", body = DatasetView)))]
 pub async fn delete(access: Access, Path(id): Path<DatasetId>) -> Result<Json<DatasetView>> {
     Ok(Json(view(&access, access.datasets().delete(id).await?)))
-}
-
-/// Add the files of a zip or tar archive (`curl -T`); answers once they are on disk
-#[utoipa::path(put, path = "/taod/v1/datasets/{id}/archive", tag = "datasets", params(("id" = DatasetId, Path)),
-    request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = DatasetView)))]
-pub async fn upload(access: Access, Path(id): Path<DatasetId>, body: Body) -> Result<Json<DatasetView>> {
-    Ok(Json(view(&access, access.uploads().upload(id, chunks(body)).await?)))
 }
 
 /// Count a dataset's files, and its images in each class

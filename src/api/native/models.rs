@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use axum::{Json, body::Body, http::StatusCode, response::Response};
+use axum::{Json, http::StatusCode, response::Response};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
@@ -11,10 +11,9 @@ use uuid::Uuid;
 use super::{AboutChanges, paging};
 use crate::{
     api::{
-        extract::{JsonBody, Path, Query, chunks},
+        extract::{JsonBody, Path, Query},
         fields::{set, variables},
         long_list::{Items, LongList},
-        routes::Binary,
     },
     domain::{
         filter::{self, Cursor, List, Page, Part},
@@ -260,21 +259,4 @@ pub async fn delete(access: Access, Path(id): Path<ModelId>) -> Result<Json<Mode
     params(("id" = ModelId, Path), ("action" = String, Path)), responses((status = 200, body = Object)))]
 pub async fn schema(access: Access, Path((id, action)): Path<(ModelId, String)>) -> Result<Json<Value>> {
     access.specs().schema(Subject::Model(id), &action).await.map(Json)
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct WeightsFiles {
-    files: Vec<String>,
-}
-
-/// Add a file (`curl -T`), or a zip or tar's files, to the weights that other models can start from
-#[utoipa::path(put, path = "/taod/v1/models/{id}/weights/{name}", tag = "models",
-    params(("id" = ModelId, Path), ("name" = String, Path)),
-    request_body(content = Binary, content_type = "application/octet-stream"), responses((status = 200, body = WeightsFiles)))]
-pub async fn upload_weights(
-    access: Access,
-    Path((id, name)): Path<(ModelId, String)>,
-    body: Body,
-) -> Result<Json<WeightsFiles>> {
-    Ok(Json(WeightsFiles { files: access.weights().upload(id, name, chunks(body)).await? }))
 }

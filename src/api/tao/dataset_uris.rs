@@ -89,7 +89,7 @@ impl DatasetUris {
             release: Some(kind.release.clone()),
         };
         // What the folder must hold depends on its role, which is checked when the job starts.
-        let source = SourceRequest { uri: uri.to_owned(), workspace, unpack: true, check: false };
+        let source = SourceRequest { uri: uri.to_owned(), workspace, unpack: true, check: false, encoding: None };
         Ok(call.datasets().for_uri(new, source).await?.id)
     }
 }

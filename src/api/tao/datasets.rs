@@ -29,6 +29,7 @@ use crate::{
         source::{Place, PullFailure, Source},
     },
     service::{self, Error, NewDataset, SourceRequest},
+    storage::archive::UploadOptions,
 };
 
 #[derive(Deserialize, ToSchema)]
@@ -61,7 +62,7 @@ impl DatasetFields {
         let is_current =
             |uri: &str| current.is_some_and(|current| shown_source(current) == uri && current.workspace() == workspace);
         let uri = named.find(|uri| !uri.is_empty()).filter(|uri| !is_current(uri))?.clone();
-        Some(SourceRequest { uri, workspace, unpack: true, check: self.skip_validation != Some(true) })
+        Some(SourceRequest { uri, workspace, unpack: true, check: self.skip_validation != Some(true), encoding: None })
     }
 
     fn describe(self, about: &mut About) {
@@ -259,11 +260,13 @@ pub async fn upload(mut call: Call) -> Result<Response> {
     request.headers_mut().clone_from(&call.headers);
     axum::extract::DefaultBodyLimit::disable().apply(&mut request);
     let mut form = Multipart::from_request(request, &()).await.map_err(|_| invalid(HOW))?;
+    // NVIDIA's server replaces files, and its clients have no way to ask for that.
+    let options = UploadOptions { encoding: call.value("encoding").map(str::to_owned), ..UploadOptions::replacing() };
     loop {
         let part = form.next_field().await.ok().flatten().ok_or_else(|| invalid(HOW))?;
         if part.name() == Some("file") {
             let bytes = part.map_err(|why| Error::Invalid(format!("the upload was cut off ({why}); send it again")));
-            match call.uploads().upload(dataset.id, bytes.boxed()).await {
+            match call.uploads().upload(dataset.id, options, bytes.boxed()).await {
                 Err(Error::Conflict(in_use)) => return Err(Refusal(StatusCode::CONFLICT, in_use)),
                 uploaded => uploaded?,
             };

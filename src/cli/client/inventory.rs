@@ -9,7 +9,7 @@ use super::{
     http::{Client, Connection, Group, read},
     output::{ago, print_json, print_line, print_table, short_id},
 };
-use crate::domain::time::Timestamp;
+use crate::{domain::time::Timestamp, sys::names::check_relative_name};
 
 #[derive(Deserialize)]
 pub struct Dataset {
@@ -27,12 +27,18 @@ pub struct Dataset {
 pub enum DatasetCommand {
     /// Delete a dataset that nothing uses, with its files
     Delete { dataset: String },
+    /// Delete a file of a dataset, or a folder with all that is in it
+    DeleteFile { dataset: String, path: String },
 }
 
 pub async fn datasets(args: Group<DatasetCommand>) -> Result<()> {
     let client = args.connection.open()?;
-    if let Some(DatasetCommand::Delete { dataset }) = args.command {
-        return delete(&client, "datasets", &client.dataset_id(&dataset).await?).await;
+    match args.command {
+        Some(DatasetCommand::Delete { dataset }) => {
+            return delete(&client, "datasets", &client.dataset_id(&dataset).await?).await;
+        }
+        Some(DatasetCommand::DeleteFile { dataset, path }) => return delete_file(&client, &dataset, &path).await,
+        None => {}
     }
     let reply = client.get("datasets", &[]).await?;
     if client.json {
@@ -45,6 +51,15 @@ pub async fn datasets(args: Group<DatasetCommand>) -> Result<()> {
         rows,
         "no datasets yet; add one with `taod upload`",
     )
+}
+
+async fn delete_file(client: &Client, dataset: &str, path: &str) -> Result<()> {
+    let path = path.trim_end_matches('/');
+    // A URL drops `..`, and would then name another file.
+    check_relative_name(path).map_err(anyhow::Error::msg)?;
+    let route = format!("datasets/{}/files/{path}", client.dataset_id(dataset).await?);
+    let reply = client.change(Method::DELETE, &route, &Value::Null).await?;
+    if client.json { print_json(&reply) } else { print_line(&format!("{path} deleted")) }
 }
 
 #[derive(Deserialize)]

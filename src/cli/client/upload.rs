@@ -9,20 +9,21 @@ use std::{
 use anyhow::{Context, Result};
 use indicatif::{DecimalBytes, ProgressBar};
 use reqwest::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::{sync::mpsc, task::spawn_blocking};
 
 use super::{
-    http::{Client, Connection, REPLY_TIMEOUT, read},
+    http::{Client, Connection, Interrupted, REPLY_TIMEOUT, read},
     inventory::Dataset,
     output::{print_json, print_line, progress_bar, remark},
     pack::{Source, own_name},
 };
-use crate::domain::dataset::PLAIN_FILES;
+use crate::{domain::dataset::PLAIN_FILES, sys::names::archive_stem};
 
 /// What a broken connection costs at most.
 const PIECE_BYTES: usize = 4 << 20;
+const NAMES_SHOWN: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,6 +41,18 @@ pub struct Args {
     /// One of that type's formats
     #[arg(long)]
     format: Option<String>,
+    /// Put the files in this folder of the dataset
+    #[arg(long, value_name = "FOLDER")]
+    into: Option<String>,
+    /// Replace files that came from another folder or archive
+    #[arg(long)]
+    replace: bool,
+    /// Make the dataset, or its --into folder, match PATH: replace files, and delete those that PATH lacks
+    #[arg(long, requires = "dataset")]
+    sync: bool,
+    /// Of the names in an archive from Windows, such as shift_jis, gbk, cp866 or cp850
+    #[arg(long)]
+    encoding: Option<String>,
     #[command(flatten)]
     connection: Connection,
 }
@@ -50,38 +63,99 @@ struct Progress {
     done: bool,
 }
 
+/// How far a run got, which says whether a failure leaves anything worth keeping.
+#[derive(Default)]
+struct Course {
+    /// This run made the dataset, or an earlier one that it resumes.
+    is_own_dataset: bool,
+    can_resume: bool,
+}
+
 pub async fn run(args: Args) -> Result<()> {
     let client = args.connection.open()?;
     let source = Arc::new(Source::open(&args.path)?);
-    let dataset = match &args.dataset {
-        Some(dataset) => client.dataset_id(dataset).await?,
+    let (dataset, is_own_dataset) = match &args.dataset {
+        Some(dataset) => (client.dataset_id(dataset).await?, false),
         None => unfilled_dataset(&client, &args).await?,
     };
+    let mut course = Course { is_own_dataset, ..Course::default() };
+    let sent = send(&client, &args, &source, &dataset, &mut course).await;
+    if sent.is_err()
+        && course.is_own_dataset
+        && !course.can_resume
+        && let Err(error) = delete_if_empty(&client, &dataset).await
+    {
+        remark(&format!("the empty dataset {dataset} is left: {error}"));
+    }
+    let reply = sent?;
+    if client.json {
+        return print_json(&reply);
+    }
+    remark_on_changes(&reply)?;
+    print_line(&dataset)
+}
 
+async fn send(client: &Client, args: &Args, source: &Arc<Source>, dataset: &str, course: &mut Course) -> Result<Value> {
     let mut measure = Measure { hash: Sha256::new(), bar: progress_bar("Reading", source.rough_size()) };
     source.write_from(0, &mut measure)?;
     let (size, checksum) = (measure.bar.position(), hex::encode(measure.hash.finalize()));
     drop(measure.bar);
 
     let path = format!("datasets/{dataset}/uploads/{checksum}");
+    // The whole path, since `monday/images` and `tuesday/images` are two folders.
+    let from = args.path.is_dir().then(|| args.path.canonicalize()).transpose()?;
+    let options = [
+        ("into", args.into.clone()),
+        ("replace", args.replace.then(|| true.to_string())),
+        ("sync", args.sync.then(|| true.to_string())),
+        ("encoding", args.encoding.clone()),
+        ("from", from.map(|from| from.to_string_lossy().into_owned())),
+    ];
+    let options: Vec<_> = options.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+    let request = |method| client.request(method, &path).query(&options);
     let attempt = async || {
-        let progress: Progress = read(&client.call(client.request(Method::GET, &path).timeout(REPLY_TIMEOUT)).await?)?;
-        if !progress.done {
-            send_the_rest(&client, &path, &source, progress.received, size).await?;
-            remark(&format!("sent {}; the server is unpacking it", DecimalBytes(size)));
-        }
-        client.call(client.request(Method::POST, &path)).await
+        let outcome = async {
+            let progress: Progress = read(&client.call(request(Method::GET).timeout(REPLY_TIMEOUT)).await?)?;
+            course.is_own_dataset |= args.dataset.is_none() && progress.received > 0;
+            if !progress.done {
+                send_the_rest(client, &path, source, progress.received, size).await?;
+                remark(&format!("sent {}; the server is unpacking it", DecimalBytes(size)));
+            }
+            client.call(request(Method::POST)).await
+        };
+        let outcome = outcome.await;
+        course.can_resume = outcome.as_ref().is_err_and(anyhow::Error::is::<Interrupted>);
+        outcome
     };
-    let reply = client.persist(attempt).await?;
-    if client.json { print_json(&reply) } else { print_line(&dataset) }
+    client.persist(attempt).await
 }
 
-/// A new dataset, unless an earlier run of the same command left its own empty.
-async fn unfilled_dataset(client: &Client, args: &Args) -> Result<String> {
+async fn delete_if_empty(client: &Client, dataset: &str) -> Result<()> {
+    let path = format!("datasets/{dataset}");
+    if client.get(&path, &[]).await?["state"] == "empty" {
+        client.change(Method::DELETE, &path, &Value::Null).await?;
+    }
+    Ok(())
+}
+
+fn remark_on_changes(reply: &Value) -> Result<()> {
+    for change in ["replaced", "removed"] {
+        let (names, count): (Vec<String>, usize) = (read(&reply[change])?, read(&reply[format!("{change}_count")])?);
+        let shown = &names[..names.len().min(NAMES_SHOWN)];
+        match count.saturating_sub(shown.len()) {
+            _ if count == 0 => {}
+            0 => remark(&format!("{change} {}", shown.join(", "))),
+            more => remark(&format!("{change} {} and {more} more", shown.join(", "))),
+        }
+    }
+    Ok(())
+}
+
+/// A new dataset, unless an earlier run of the same command left its own empty. True if it is new.
+async fn unfilled_dataset(client: &Client, args: &Args) -> Result<(String, bool)> {
     let name = args.name.clone().unwrap_or_else(|| {
         let name = own_name(&args.path);
-        let suffixes = [".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".tar", ".zip"];
-        suffixes.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(&name).to_owned()
+        archive_stem(&name).unwrap_or(&name).to_owned()
     });
     let me = client.get("me", &[]).await?;
     let datasets: Vec<Dataset> = read(&client.get("datasets", &[]).await?["datasets"])?;
@@ -90,10 +164,10 @@ async fn unfilled_dataset(client: &Client, args: &Args) -> Result<String> {
             && args.format.as_ref().is_none_or(|format| *format == dataset.format)
     });
     if let Some(dataset) = earlier {
-        return Ok(dataset.id);
+        return Ok((dataset.id, false));
     }
     let fields = json!({ "name": name, "type": args.kind, "format": args.format });
-    read(&client.change(Method::POST, "datasets", &fields).await?["id"])
+    Ok((read(&client.change(Method::POST, "datasets", &fields).await?["id"])?, true))
 }
 
 async fn send_the_rest(client: &Client, path: &str, source: &Arc<Source>, mut offset: u64, size: u64) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Getting an archive into a dataset, wholly or not at all.
+//! Changing a dataset's files, wholly or not at all.
 
 pub mod resumable;
 
@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream::BoxStream};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::BoxStream};
 use tokio::io::{AsyncWriteExt, BufWriter};
 
 use super::{Error, Result, Uploads, rules::require_owner, sources};
@@ -19,42 +19,73 @@ use crate::{
         ids::{DatasetId, UploadId},
     },
     engine::upload::Upload,
-    sys::files::remove_tree,
+    storage::archive::{Changes, UploadOptions},
+    sys::{
+        files::{blocking, remove_tree},
+        names::check_relative_name,
+    },
 };
 
 /// A stalled upload would otherwise hold the dataset's jobs for ever.
 const STALL_LIMIT: Duration = Duration::from_secs(120);
 
+/// A dataset after a change to its files.
+pub struct Changed {
+    pub dataset: Dataset,
+    pub changes: Changes,
+}
+
 impl Uploads<'_> {
     /// Adds an archive's files to a dataset, and answers once they are on disk.
-    pub async fn upload(&self, id: DatasetId, body: BoxStream<'_, Result<Bytes>>) -> Result<Dataset> {
-        let upload = self.begin_upload(id).await?;
+    pub async fn upload(
+        &self,
+        id: DatasetId,
+        options: UploadOptions,
+        body: BoxStream<'_, Result<Bytes>>,
+    ) -> Result<Changed> {
+        options.check()?;
+        let upload = self.begin_upload(id, options.sync).await?;
         let archive = upload.dir.join("archive");
         let received = self.receive(body, &archive).await.map(|()| archive);
-        self.complete_upload(upload, received).await
+        self.add(upload, received, options).await
     }
 
     /// As [`Self::upload`], for an archive that is in the data folder already. It stays there.
-    pub(in crate::service) async fn upload_file(&self, id: DatasetId, file: PathBuf) -> Result<Dataset> {
-        let upload = self.begin_upload(id).await?;
+    async fn upload_file(&self, id: DatasetId, options: UploadOptions, file: PathBuf) -> Result<Changed> {
+        let upload = self.begin_upload(id, options.sync).await?;
         let archive = upload.dir.join("archive");
         let linked = self.engine.blocking(move |_| {
             fs::hard_link(&file, &archive).or_else(|_| fs::copy(&file, &archive).map(drop))?;
             Ok(archive)
         });
-        self.complete_upload(upload, linked.await).await
+        self.add(upload, linked.await, options).await
     }
 
-    async fn complete_upload(&self, upload: Upload, received: Result<PathBuf>) -> Result<Dataset> {
+    /// Deletes a file, or a folder with all that is in it.
+    pub async fn delete_file(&self, id: DatasetId, path: &str) -> Result<Changed> {
+        let path = path.trim_end_matches('/').to_owned();
+        check_relative_name(&path).map_err(Error::Invalid)?;
+        let upload = self.begin_upload(id, true).await?;
+        let removed = async move {
+            let outcome = upload.remove(path).await;
+            conclude(upload, outcome).await
+        };
+        self.complete(id, removed.boxed()).await
+    }
+
+    async fn add(&self, upload: Upload, received: Result<PathBuf>, options: UploadOptions) -> Result<Changed> {
         let id = upload.dataset.id;
-        // Once the bytes are in, the rest goes on even if the client has gone.
-        let finished = tokio::spawn(async move {
-            let unpacked = async { upload.unpack(received?).await }.await;
-            let settled = upload.settle().await;
-            unpacked.and(settled)
-        });
-        finished.await.map_err(anyhow::Error::from)??;
-        self.access.datasets().get(id).await
+        let added = async move {
+            let outcome = async { upload.add(received?, options).await }.await;
+            conclude(upload, outcome).await
+        };
+        self.complete(id, added.boxed()).await
+    }
+
+    /// The work goes on even if the client has gone.
+    async fn complete(&self, id: DatasetId, work: BoxFuture<'static, Result<Changes>>) -> Result<Changed> {
+        let changes = tokio::spawn(work).await.map_err(anyhow::Error::from)??;
+        Ok(Changed { dataset: self.access.datasets().get(id).await?, changes })
     }
 
     /// Streams a body to a file.
@@ -63,12 +94,13 @@ impl Uploads<'_> {
     }
 
     /// As [`Self::receive`], to a file whose position is `size` bytes from its start.
-    pub(in crate::service) async fn receive_after(
+    async fn receive_after(
         &self,
         mut body: BoxStream<'_, Result<Bytes>>,
         file: tokio::fs::File,
         mut size: u64,
     ) -> Result<()> {
+        let _turn = self.engine.uploads.receiving.take(self.caller.user.id).await;
         let mut file = BufWriter::with_capacity(1 << 20, file);
         let stalled =
             |_| Error::Invalid(format!("no data came for {} seconds; upload it again", STALL_LIMIT.as_secs()));
@@ -81,7 +113,7 @@ impl Uploads<'_> {
         Ok(file.flush().await?)
     }
 
-    pub(in crate::service) fn check_upload_size(&self, size: u64) -> Result<()> {
+    fn check_upload_size(&self, size: u64) -> Result<()> {
         let limit = self.engine.config.limits.max_upload_bytes;
         if size > limit {
             return Err(Error::TooLarge(format!(
@@ -91,9 +123,13 @@ impl Uploads<'_> {
         Ok(())
     }
 
-    async fn begin_upload(&self, id: DatasetId) -> Result<Upload> {
+    async fn begin_upload(&self, id: DatasetId, deletes: bool) -> Result<Upload> {
         let dataset = self.access.datasets().get(id).await?;
         require_owner(self.caller, dataset.owner, "dataset")?;
+        if deletes && dataset.about.read_only {
+            let message = "the dataset is read_only; set `read_only` to false before deleting its files";
+            return Err(Error::Conflict(message.to_owned()));
+        }
         let upload = self.engine.lock_upload(UploadId::random(), dataset).await?;
         let upload = upload.ok_or_else(|| anyhow::anyhow!("a new upload's folder is locked"))?;
         let admitted = async {
@@ -108,9 +144,18 @@ impl Uploads<'_> {
             Ok(session.commit().await?)
         };
         if let Err(error) = admitted.await {
-            remove_tree(&upload.dir)?;
+            blocking(move || remove_tree(&upload.dir)).await?;
             return Err(error);
         }
         Ok(upload)
     }
+}
+
+async fn conclude(upload: Upload, outcome: Result<Changes>) -> Result<Changes> {
+    // A refusal comes before the first change. A fault of the disk may come after it.
+    let ended = match outcome {
+        Err(Error::Invalid(_) | Error::TooLarge(_) | Error::Conflict(_) | Error::NotFound(_)) => upload.discard().await,
+        _ => upload.settle().await,
+    };
+    outcome.and_then(|changes| ended.map(|()| changes))
 }

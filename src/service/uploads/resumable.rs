@@ -5,22 +5,24 @@
 //! finds what a power cut has spoilt.
 
 use std::{
-    fs::{self, File},
-    io::{self, Seek, SeekFrom},
+    fs::File,
+    io::{BufRead, BufReader, Seek, SeekFrom},
     path::PathBuf,
     time::Duration,
 };
 
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use tokio::io::AsyncSeekExt;
 
+use super::Changed;
 use crate::{
-    domain::{dataset::Dataset, ids::DatasetId},
+    domain::{dataset::Dataset, ids::DatasetId, time::Timestamp},
     service::{Error, Result, Uploads, rules::require_owner},
-    storage::FileChunks,
-    sys::files::if_present,
+    storage::archive::{Changes, UploadOptions},
+    sys::files::{FileLock, blocking, if_present},
 };
 
 const LOCK_RETRY: Duration = Duration::from_millis(250);
@@ -29,7 +31,7 @@ const LOCK_RETRY: Duration = Duration::from_millis(250);
 pub struct UploadProgress {
     /// The offset at which to go on.
     pub received: u64,
-    /// It has been unpacked, and the dataset has not changed since.
+    /// It has been unpacked with the same options, and the dataset has not changed since.
     pub done: bool,
 }
 
@@ -39,16 +41,42 @@ struct Pieces {
     file: PathBuf,
 }
 
+/// Tells a client that missed the reply to its last request that there is nothing left to do, and what was done.
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    updated_at: Timestamp,
+    options: UploadOptions,
+    changes: Changes,
+}
+
 impl Pieces {
-    /// Tells a client that missed the reply to its last request that there is nothing left to do.
     fn receipt(&self) -> PathBuf {
         self.file.with_extension("done")
     }
 
-    async fn progress(&self) -> Result<UploadProgress> {
-        let received = if_present(tokio::fs::metadata(&self.file).await)?.map_or(0, |file| file.len());
-        let receipt = if_present(tokio::fs::read_to_string(self.receipt()).await)?;
-        Ok(UploadProgress { received, done: receipt == Some(self.dataset.updated_at.to_string()) })
+    async fn received(&self) -> Result<u64> {
+        Ok(if_present(tokio::fs::metadata(&self.file).await)?.map_or(0, |file| file.len()))
+    }
+
+    /// What it changed, if it is done.
+    async fn done(&self, options: &UploadOptions) -> Result<Option<Changes>> {
+        let receipt = if_present(tokio::fs::read(self.receipt()).await)?;
+        let receipt = receipt.and_then(|bytes| serde_json::from_slice::<Receipt>(&bytes).ok());
+        let is_current =
+            |receipt: &Receipt| receipt.updated_at == self.dataset.updated_at && receipt.options == *options;
+        Ok(receipt.filter(is_current).map(|receipt| receipt.changes))
+    }
+
+    /// `None` if nothing has arrived. Waits without a thread, so that a request that is dropped leaves nothing behind.
+    async fn lock(&self) -> Result<Option<FileLock>> {
+        while self.received().await? > 0 {
+            let file = self.file.clone();
+            if let Some(lock) = blocking(move || FileLock::try_take(&file)).await? {
+                return Ok(Some(lock));
+            }
+            tokio::time::sleep(LOCK_RETRY).await;
+        }
+        Ok(None)
     }
 }
 
@@ -65,8 +93,10 @@ impl Uploads<'_> {
         Ok(Pieces { dataset, file: self.engine.layout.partial_uploads().join(format!("{id}-{checksum}")), checksum })
     }
 
-    pub async fn progress(&self, id: DatasetId, checksum: &str) -> Result<UploadProgress> {
-        self.pieces(id, checksum).await?.progress().await
+    pub async fn progress(&self, id: DatasetId, checksum: &str, options: &UploadOptions) -> Result<UploadProgress> {
+        options.check()?;
+        let pieces = self.pieces(id, checksum).await?;
+        Ok(UploadProgress { received: pieces.received().await?, done: pieces.done(options).await?.is_some() })
     }
 
     /// `size` is that of the whole archive, which lets one that is too large be refused at its first piece.
@@ -79,76 +109,75 @@ impl Uploads<'_> {
     ) -> Result<UploadProgress> {
         let pieces = self.pieces(id, checksum).await?;
         self.check_upload_size(size.unwrap_or(offset))?;
-        let received = pieces.progress().await?.received;
+        let received = pieces.received().await?;
         if offset > received {
             return Err(Error::Conflict(format!("only {received} bytes have arrived; go on from that offset")));
         }
         tokio::fs::create_dir_all(self.engine.layout.partial_uploads()).await?;
-        let file = tokio::fs::File::options().create(true).write(true).truncate(false).open(&pieces.file).await?;
-        let mut file = file.into_std().await;
-        file.seek(SeekFrom::Start(offset))?;
-        self.receive_after(body, file.into(), offset).await?;
-        pieces.progress().await
+        let mut file = tokio::fs::File::options().create(true).write(true).truncate(false).open(&pieces.file).await?;
+        file.seek(SeekFrom::Start(offset)).await?;
+        self.receive_after(body, file, offset).await?;
+        Ok(UploadProgress { received: pieces.received().await?, done: false })
     }
 
     /// Adds the archive's files to the dataset. Safe to repeat, and goes on if the client has gone.
-    pub async fn finish(&self, id: DatasetId, checksum: &str) -> Result<Dataset> {
-        let file = self.pieces(id, checksum).await?.file;
-        let archive = if_present(tokio::fs::File::options().read(true).write(true).open(file).await)?;
-        let archive = match archive {
-            Some(archive) => Some(lock(archive.into_std().await).await?),
-            None => None,
-        };
-        // Looked at again, since whoever held the lock may have done the work.
-        let pieces = self.pieces(id, checksum).await?;
-        let progress = pieces.progress().await?;
-        if progress.done {
-            return Ok(pieces.dataset);
-        }
-        let nothing = || Error::Invalid("nothing has arrived under this checksum; send its pieces first".to_owned());
-        let archive = archive.filter(|_| progress.received > 0).ok_or_else(nothing)?;
-        let access = self.access.clone();
+    pub async fn finish(&self, id: DatasetId, checksum: &str, options: UploadOptions) -> Result<Changed> {
+        options.check()?;
+        let lock = self.pieces(id, checksum).await?.lock().await?;
+        let (access, checksum) = (self.access.clone(), checksum.to_owned());
         let finished = tokio::spawn(async move {
-            let unpacked = access.uploads().unpack_pieces(&pieces, archive.try_clone()?).await;
-            // After a refusal that may pass, such as a job using the dataset, the bytes need not be sent again.
-            if matches!(unpacked, Ok(_) | Err(Error::Invalid(_) | Error::TooLarge(_))) {
-                if_present(tokio::fs::remove_file(&pieces.file).await)?;
-            }
-            archive.unlock()?;
-            unpacked
+            let finished = access.uploads().finish_locked(id, &checksum, options, lock.is_some()).await;
+            let _ = tokio::task::spawn_blocking(move || drop(lock)).await;
+            finished
         });
         finished.await.map_err(anyhow::Error::from)?
     }
 
-    async fn unpack_pieces(&self, pieces: &Pieces, archive: File) -> Result<Dataset> {
-        let expected = pieces.checksum.clone();
-        let checked = self.engine.blocking(move |_| {
-            let (size, mut hash) = (archive.metadata()?.len(), Sha256::new());
-            for chunk in FileChunks::new(archive, 0..size) {
-                hash.update(chunk?);
+    async fn finish_locked(
+        &self,
+        id: DatasetId,
+        checksum: &str,
+        options: UploadOptions,
+        has_lock: bool,
+    ) -> Result<Changed> {
+        // Looked at again, since whoever held the lock may have done the work.
+        let pieces = self.pieces(id, checksum).await?;
+        if let Some(changes) = pieces.done(&options).await? {
+            return Ok(Changed { dataset: pieces.dataset, changes });
+        }
+        if !has_lock || pieces.received().await? == 0 {
+            return Err(Error::Invalid("nothing has arrived under this checksum; send its pieces first".to_owned()));
+        }
+        let unpacked = self.unpack_pieces(&pieces, options).await;
+        // After a refusal that may pass, as with `replace` or once a job has ended, the bytes need not be sent again.
+        if matches!(unpacked, Ok(_) | Err(Error::Invalid(_) | Error::TooLarge(_))) {
+            if_present(tokio::fs::remove_file(&pieces.file).await)?;
+        }
+        unpacked
+    }
+
+    async fn unpack_pieces(&self, pieces: &Pieces, options: UploadOptions) -> Result<Changed> {
+        let (file, expected) = (pieces.file.clone(), pieces.checksum.clone());
+        let checked = self.engine.unpacking(pieces.dataset.owner, move |_| {
+            let (mut archive, mut hash) = (BufReader::with_capacity(256 << 10, File::open(file)?), Sha256::new());
+            while let chunk @ [_, ..] = archive.fill_buf()? {
+                let count = chunk.len();
+                hash.update(chunk);
+                archive.consume(count);
             }
             if hex::encode(hash.finalize()) == expected {
                 return Ok(());
             }
             Err(Error::Invalid(format!(
-                "the {size} bytes that arrived do not have the checksum {expected}, as when files change while they \
-                 are sent; upload them again"
+                "the {} bytes that arrived do not have the checksum {expected}, as when files change while they \
+                 are sent; upload them again",
+                archive.stream_position()?
             )))
         });
         checked.await?;
-        let dataset = self.upload_file(pieces.dataset.id, pieces.file.clone()).await?;
-        tokio::fs::write(pieces.receipt(), dataset.updated_at.to_string()).await?;
-        Ok(dataset)
-    }
-}
-
-/// Waits without a thread, so that a request that is dropped leaves nothing behind.
-async fn lock(file: File) -> io::Result<File> {
-    loop {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(fs::TryLockError::WouldBlock) => tokio::time::sleep(LOCK_RETRY).await,
-            Err(fs::TryLockError::Error(error)) => return Err(error),
-        }
+        let changed = self.upload_file(pieces.dataset.id, options.clone(), pieces.file.clone()).await?;
+        let receipt = Receipt { updated_at: changed.dataset.updated_at, options, changes: changed.changes.clone() };
+        tokio::fs::write(pieces.receipt(), serde_json::to_vec(&receipt).map_err(anyhow::Error::from)?).await?;
+        Ok(changed)
     }
 }

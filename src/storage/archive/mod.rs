@@ -4,16 +4,31 @@
 //! sound. So a cut-off or refused archive leaves the dataset as it was.
 
 mod assemble;
+mod destination;
 mod formats;
 mod merge;
+mod names;
+mod origins;
 mod staging;
+mod streams;
+mod tars;
 #[cfg(test)]
 mod tests;
+mod upload;
+mod zips;
 
 use std::{fmt::Display, fs::File, io, path::Path};
 
-pub use assemble::{Piece, assemble, stem};
-pub use merge::{check_merge, merge};
+pub use assemble::{Piece, assemble};
+pub use destination::Destination;
+pub use merge::{Changes, merge};
+pub use names::Encoding;
+pub use upload::{Staged, UploadOptions};
+
+const BUFFER_BYTES: usize = 256 << 10;
+/// How far back a decompressor may have to remember: enough for `xz -9`, `zstd --ultra -22` and `zstd --long`.
+const MAX_WINDOW_BYTES: u32 = 128 << 20;
+const SEND_INSTEAD: &str = "send a zip, or a tar (plain, gzip, bzip2, xz or zstd)";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -23,10 +38,23 @@ pub struct Limits {
     pub max_entries: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rules {
+    pub limits: Limits,
+    /// The names that may stand at the dataset's top. A folder with one of them is never taken for a wrapper.
+    pub kept: Vec<String>,
+    /// Of the names in the archive, if the user has said.
+    pub encoding: Option<Encoding>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
 pub struct Unpacked {
-    pub files: u64,
+    /// As [`Limits`] counts them.
+    pub entries: u64,
     pub bytes: u64,
+    /// The folder that was taken off.
+    pub wrapper: Option<String>,
+    /// The folder that held everything and was not taken off.
+    pub kept_folder: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -36,29 +64,37 @@ pub enum UnpackError {
     Invalid(String),
     #[error("{0}")]
     TooLarge(String),
+    /// It would replace files, and has not asked to.
+    #[error("{0}")]
+    Conflict(String),
     /// The server's disk is at fault.
     #[error(transparent)]
     Io(#[from] io::Error),
 }
 
-/// Unpacks a zip or a tar (plain, gzip, bzip2 or xz) durably into `staging`, which is new or empty. On an
-/// error the caller removes `staging`.
-///
-/// Litter from desktops is dropped, and so is a wrapping folder unless it has one of `expected_names`: those
-/// that the dataset's layout has at its root. A name that ends in `*` matches by prefix.
-pub fn unpack(
-    archive: File,
-    staging: &Path,
-    limits: &Limits,
-    expected_names: &[String],
-) -> Result<Unpacked, UnpackError> {
-    let mut staging = staging::Staging::create(staging, *limits)?;
-    formats::read(archive, &mut staging)?;
-    staging.finish(expected_names)
+/// Unpacks a zip or a tar durably into `staging`, which is new or empty. Litter from desktops is dropped, and so is
+/// a wrapping folder. On an error the caller removes `staging`.
+pub fn unpack(archive: File, staging: &Path, rules: &Rules) -> Result<Unpacked, UnpackError> {
+    let mut staging = staging::Staging::create(staging, rules.limits)?;
+    formats::read(archive, rules.encoding, &mut staging)?;
+    staging.finish(&rules.kept)
 }
 
 fn damaged(cause: impl Display) -> UnpackError {
     // The tar crate quotes a bad header, which can be any bytes at all.
     let cause: String = cause.to_string().chars().filter(|c| !c.is_control()).take(200).collect();
-    UnpackError::Invalid(format!("the archive is cut off or corrupt ({cause}); make it again, or send it again"))
+    UnpackError::Invalid(format!(
+        "the archive is cut off or corrupt ({cause}); send it again or make it again, and join its parts if it is split"
+    ))
+}
+
+/// What a failure to read from a decompressor means.
+fn unreadable(place: &str, error: &io::Error) -> UnpackError {
+    if error.kind() != io::ErrorKind::OutOfMemory {
+        return damaged(format!("{place}{error}"));
+    }
+    UnpackError::TooLarge(format!(
+        "the archive was compressed with a window or dictionary of more than {} MiB; use the compressor's own levels",
+        MAX_WINDOW_BYTES >> 20
+    ))
 }

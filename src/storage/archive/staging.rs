@@ -5,7 +5,7 @@
 //! links can lead out, in the staging folder or after a merge.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::BTreeMap,
     fs::{self, File},
     io::{self, ErrorKind, Read, Write},
     os::unix::fs::{OpenOptionsExt, symlink},
@@ -16,12 +16,18 @@ use super::{
     Limits,
     UnpackError::{self, Invalid, TooLarge},
     Unpacked, damaged,
+    names::shortened,
+    unreadable,
 };
-use crate::sys::text;
 
 const MAX_DEPTH: usize = 64;
-pub const CLASS_LIST: &str = "classes.txt";
-const MAX_CLASS_LIST_BYTES: u64 = 16 << 20;
+/// Half of what Linux allows, which leaves room for the dataset's own path.
+const MAX_PATH_BYTES: usize = 2048;
+/// Links wait in memory until the end. Each counts for its two paths and [`LINK_OVERHEAD`].
+const MAX_LINK_BYTES: usize = 128 << 20;
+const LINK_OVERHEAD: usize = 128;
+/// From this size on, a file is not begun unless the disk has room for it.
+const LARGE_FILE: u64 = 64 << 20;
 
 pub enum Member {
     Folder,
@@ -42,10 +48,11 @@ pub struct Staging {
     limits: Limits,
     entries: u64,
     bytes: u64,
-    kept: Unpacked,
-    folders: HashSet<String>,
+    /// Known to exist. Most entries lie beside the one before.
+    last_folder: String,
     /// Each link, and its target as a path from the root.
     links: BTreeMap<String, String>,
+    link_bytes: usize,
     buffer: Vec<u8>,
 }
 
@@ -58,16 +65,17 @@ impl Staging {
             limits,
             entries: 0,
             bytes: 0,
-            kept: Unpacked::default(),
-            folders: HashSet::new(),
+            last_folder: String::new(),
             links: BTreeMap::new(),
+            link_bytes: 0,
             buffer: vec![0; 256 << 10],
         })
     }
 
     /// Reads `data` to its end, whether or not the entry is kept.
     pub fn add(&mut self, name: &str, member: Member, size: u64, data: &mut dyn Read) -> Result<(), UnpackError> {
-        self.count(size)?;
+        self.count(1, size)?;
+        check_length(name)?;
         let file = match (&member, inner_path(name)) {
             (Member::Ignored, _) => None,
             (_, Err(refusal)) => return Err(refusal),
@@ -76,16 +84,16 @@ impl Staging {
         };
         match file {
             Some(mut file) => {
-                self.kept.bytes += size;
+                check_room(&file, size)?;
                 self.copy(name, size, data, &mut file)
             }
             None => self.copy(name, size, data, &mut io::sink()),
         }
     }
 
-    fn count(&mut self, size: u64) -> Result<(), UnpackError> {
-        self.entries += 1;
-        self.bytes = self.bytes.saturating_add(size);
+    fn count(&mut self, entries: u64, bytes: u64) -> Result<(), UnpackError> {
+        self.entries += entries;
+        self.bytes = self.bytes.saturating_add(bytes);
         let excess = if self.entries > self.limits.max_entries {
             format!("{} entries", self.limits.max_entries)
         } else if self.bytes > self.limits.max_bytes {
@@ -106,23 +114,27 @@ impl Staging {
         let place = self.root.join(path);
         let file = match member {
             Member::Ignored => return Ok(None),
-            Member::Folder => return self.make_folder(path).map(|()| None),
+            Member::Folder => return self.make_folder(path).map(|_| None),
             Member::Symlink(target) => {
-                self.links.insert(path.to_owned(), resolve(parent, &target).ok_or_else(|| link_leaves(path))?);
+                check_length(&target)?;
+                self.note_link(path, resolve(parent, &target).ok_or_else(|| link_leaves(path))?)?;
                 return Ok(None);
             }
             Member::HardLink(target) => {
+                check_length(&target)?;
                 let target = inner_path(&target).map_err(|_| link_leaves(path))?;
                 let original = self.root.join(&target);
-                if !original.is_file() {
+                let Some(metadata) = original.metadata().ok().filter(fs::Metadata::is_file) else {
                     return Err(Invalid(format!(
                         "{path:?} is a hard link to {target:?}, which is not a file in this archive"
                     )));
-                }
+                };
                 // GNU tar stores a file that it was given twice as a link to itself.
                 if target == path {
                     return Ok(None);
                 }
+                // It takes no room, but whatever reads the dataset reads it in full.
+                self.count(0, metadata.len())?;
                 replacing(&place, || fs::hard_link(&original, &place)).map(|()| None)
             }
             Member::File { executable } => {
@@ -130,35 +142,48 @@ impl Staging {
                 replacing(&place, || File::options().write(true).create_new(true).mode(mode).open(&place)).map(Some)
             }
         };
-        self.kept.files += 1;
         file.map_err(|error| blame(path, error))
+    }
+
+    fn note_link(&mut self, path: &str, target: String) -> Result<(), UnpackError> {
+        self.link_bytes += path.len() + target.len() + LINK_OVERHEAD;
+        if self.link_bytes > MAX_LINK_BYTES {
+            return Err(TooLarge(format!(
+                "the archive has more than {} symbolic links; send it in parts, or pack the files themselves \
+                 (`tar --dereference`)",
+                self.links.len()
+            )));
+        }
+        self.links.insert(path.to_owned(), target);
+        Ok(())
     }
 
     /// Archives need not list folders, and later parts of a split one do not.
     fn make_folders(&mut self, path: &str) -> Result<(), UnpackError> {
-        if path.is_empty() || self.folders.contains(path) {
-            return Ok(());
-        }
-        for end in path.match_indices('/').map(|(at, _)| at).chain([path.len()]) {
-            if !self.folders.contains(&path[..end]) {
-                self.count(0)?;
-                self.make_folder(&path[..end])?;
+        if !Path::new(&self.last_folder).starts_with(path) && !self.root.join(path).is_dir() {
+            for end in path.match_indices('/').map(|(at, _)| at).chain([path.len()]) {
+                let is_new = self.make_folder(&path[..end])?;
+                self.count(is_new.into(), 0)?;
             }
         }
+        path.clone_into(&mut self.last_folder);
         Ok(())
     }
 
-    fn make_folder(&mut self, path: &str) -> Result<(), UnpackError> {
-        if self.folders.insert(path.to_owned()) {
-            fs::create_dir(self.root.join(path)).map_err(|error| blame(path, error))?;
+    /// False if it was there.
+    fn make_folder(&self, path: &str) -> Result<bool, UnpackError> {
+        let place = self.root.join(path);
+        match fs::create_dir(&place) {
+            Ok(()) => Ok(true),
+            Err(_) if place.is_dir() => Ok(false),
+            Err(error) => Err(blame(path, error)),
         }
-        Ok(())
     }
 
     fn copy(&mut self, name: &str, size: u64, data: &mut dyn Read, sink: &mut dyn Write) -> Result<(), UnpackError> {
         let mut left = size;
         loop {
-            let count = data.read(&mut self.buffer).map_err(|error| damaged(format!("in {name:?}: {error}")))?;
+            let count = data.read(&mut self.buffer).map_err(|error| unreadable(&format!("in {name:?}: "), &error))?;
             if count == 0 {
                 return if left == 0 { Ok(()) } else { Err(damaged(format!("it ends inside {name:?}"))) };
             }
@@ -167,22 +192,46 @@ impl Staging {
         }
     }
 
-    pub fn finish(self, expected_names: &[String]) -> Result<Unpacked, UnpackError> {
+    pub fn finish(self, kept: &[String]) -> Result<Unpacked, UnpackError> {
         for (path, target) in &self.links {
             let place = self.root.join(path);
             replacing(&place, || symlink(link_text(path, target), &place)).map_err(|error| blame(path, error))?;
         }
-        if let Some(wrapper) = wrapper(&self.root, expected_names)? {
-            if let Some((path, _)) = self.links.iter().find(|(_, target)| !Path::new(target).starts_with(&wrapper)) {
+        let wrapper = wrapper(&self.root, kept)?;
+        if let Some(wrapper) = &wrapper {
+            if let Some((path, _)) = self.links.iter().find(|(_, target)| !Path::new(target).starts_with(wrapper)) {
                 return Err(link_leaves(path));
             }
-            unwrap(&self.root, &wrapper)?;
+            unwrap(&self.root, wrapper)?;
         }
-        tidy_class_list(&self.root.join(CLASS_LIST))?;
         // One flush of the file system costs far less than one for each of many small files.
         rustix::fs::syncfs(&self.handle).map_err(io::Error::from)?;
-        Ok(self.kept)
+        Ok(Unpacked {
+            entries: self.entries,
+            bytes: self.bytes,
+            kept_folder: lone_folder(&self.root)?.filter(|_| wrapper.is_none()),
+            wrapper: wrapper.map(|wrapper| wrapper.to_string_lossy().into_owned()),
+        })
     }
+}
+
+fn check_length(name: &str) -> Result<(), UnpackError> {
+    if name.len() <= MAX_PATH_BYTES {
+        return Ok(());
+    }
+    Err(Invalid(format!("the path {:?} is longer than {MAX_PATH_BYTES} bytes; shorten it", shortened(name))))
+}
+
+/// Filling the disk to find out would fail other users' jobs.
+fn check_room(file: &File, size: u64) -> io::Result<()> {
+    if size >= LARGE_FILE {
+        let disk = rustix::fs::fstatvfs(file)?;
+        // Some network file systems give no sizes.
+        if disk.f_blocks > 0 && size > disk.f_bavail.saturating_mul(disk.f_frsize) {
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
+    }
+    Ok(())
 }
 
 /// An entry's name without `./` and doubled slashes. Empty for the root itself.
@@ -251,72 +300,36 @@ pub fn blame(path: &str, error: io::Error) -> UnpackError {
             Invalid(format!("the archive has {path:?} both as a folder and as a file or link; rename one"))
         }
         ErrorKind::InvalidFilename => Invalid(format!("the name {path:?} is too long for a file; shorten it")),
+        ErrorKind::TooManyLinks => {
+            Invalid(format!("{path:?} is one link too many to its file; pack copies (`tar --hard-dereference`)"))
+        }
         _ => error.into(),
     }
 }
 
-/// The folder that holds the dataset, if that is not the root: the first of a chain of lone folders that has an
-/// expected name in it, or else the one outermost folder.
-fn wrapper(root: &Path, expected_names: &[String]) -> io::Result<Option<PathBuf>> {
-    let is_exact = |name: &str| expected_names.iter().any(|expected| expected == name);
-    let is_expected = |name: &str| {
-        is_exact(name)
-            || expected_names
-                .iter()
-                .filter_map(|expected| expected.strip_suffix('*'))
-                .any(|start| name.starts_with(start))
-    };
+/// The folder that holds the dataset, if that is not the root: the first of a chain of lone folders that has a
+/// kept name in it, or else the one outermost folder.
+fn wrapper(root: &Path, kept: &[String]) -> io::Result<Option<PathBuf>> {
     let mut inner = PathBuf::new();
-    loop {
-        let entries = children(&root.join(&inner))?;
-        if let [(name, true)] = &entries[..] {
-            // `images_2024/images_train/` is wrapped, though both names fit `images*`.
-            let holds_layout = || {
-                Ok::<_, io::Error>(
-                    children(&root.join(&inner).join(name))?.iter().any(|(name, is_dir)| *is_dir && is_expected(name)),
-                )
-            };
-            if !is_expected(name) || (!is_exact(name) && holds_layout()?) {
-                inner.push(name);
-                continue;
-            }
-        }
-        let outermost = inner.iter().next().map(PathBuf::from);
-        let found_layout = entries.iter().any(|(name, _)| is_expected(name));
-        return Ok(outermost.map(|outermost| if found_layout { inner } else { outermost }));
+    while let Some(name) = lone_folder(&root.join(&inner))?.filter(|name| !kept.contains(name)) {
+        inner.push(name);
     }
+    let outermost = inner.iter().next().map(PathBuf::from);
+    let found_layout = kept.iter().any(|name| root.join(&inner).join(name).symlink_metadata().is_ok());
+    Ok(outermost.map(|outermost| if found_layout { inner } else { outermost }))
 }
 
-/// Each entry's name, and whether it is a real folder.
-fn children(folder: &Path) -> io::Result<Vec<(String, bool)>> {
-    let describe =
-        |entry: fs::DirEntry| Ok((entry.file_name().to_string_lossy().into_owned(), entry.file_type()?.is_dir()));
-    fs::read_dir(folder)?.map(|entry| describe(entry?)).collect()
+/// The name of the only entry, if that is a real folder.
+fn lone_folder(folder: &Path) -> io::Result<Option<String>> {
+    match &fs::read_dir(folder)?.take(2).collect::<io::Result<Vec<_>>>()?[..] {
+        [only] if only.file_type()?.is_dir() => Ok(only.file_name().into_string().ok()),
+        _ => Ok(None),
+    }
 }
 
 fn unwrap(root: &Path, wrapper: &Path) -> io::Result<()> {
-    // Out of the way first: the wrapper may hold something of its own name.
-    let aside = root.join(uuid::Uuid::new_v4().to_string());
+    let aside = root.with_file_name(uuid::Uuid::new_v4().to_string());
     fs::rename(root.join(wrapper), &aside)?;
-    for emptied in wrapper.ancestors().skip(1).filter(|folder| !folder.as_os_str().is_empty()) {
-        fs::remove_dir(root.join(emptied))?;
-    }
-    for (name, _) in children(&aside)? {
-        fs::rename(aside.join(&name), root.join(&name))?;
-    }
-    fs::remove_dir(aside)
-}
-
-/// Trainers read this file line by line, and take a byte-order mark or a blank line for part of a class's name.
-pub fn tidy_class_list(path: &Path) -> Result<(), UnpackError> {
-    match fs::metadata(path) {
-        Ok(metadata) if metadata.is_file() && metadata.len() <= MAX_CLASS_LIST_BYTES => {}
-        _ => return Ok(()),
-    }
-    let text =
-        text::decode(&fs::read(path)?).map_err(|fault| Invalid(format!("{CLASS_LIST} cannot be read: {fault}")))?;
-    let tidy: String =
-        text.lines().map(str::trim).filter(|line| !line.is_empty()).flat_map(|line| [line, "\n"]).collect();
-    fs::remove_file(path)?;
-    Ok(fs::write(path, tidy)?)
+    fs::remove_dir_all(root)?;
+    fs::rename(aside, root)
 }

@@ -7,7 +7,7 @@ use std::{
 use tar::EntryType::{self, Fifo, Link, Regular, Symlink};
 
 use super::*;
-use crate::storage::Folder;
+use crate::sys::files::remove_tree;
 
 const ROOMY: Limits = Limits { max_bytes: 1 << 30, max_entries: 1000 };
 const CLEAN: [(&str, &str); 3] =
@@ -79,19 +79,28 @@ impl Site {
         Self(tempfile::tempdir().unwrap())
     }
 
-    fn stage(&self, archive: &[u8], limits: Limits) -> Result<Unpacked, UnpackError> {
-        let mut upload = tempfile::tempfile().unwrap();
-        upload.write_all(archive).unwrap();
-        unpack(upload, &self.0.path().join("staging"), &limits, &["images*".to_owned(), "classes.txt".to_owned()])
+    fn destination(&self) -> Destination {
+        Destination { files: self.0.path().join("dataset"), records: self.0.path().join("records") }
     }
 
-    fn merge(&self) {
-        merge(&self.0.path().join("staging"), &self.0.path().join("dataset")).unwrap();
+    fn stage_with(&self, archive: &[u8], limits: Limits, options: &UploadOptions) -> Result<Staged, UnpackError> {
+        let (mut upload, staging) = (tempfile::tempfile().unwrap(), self.0.path().join("staging"));
+        upload.write_all(archive).unwrap();
+        remove_tree(&staging).unwrap();
+        let kept = ["images_train", "images_val", "classes.txt"].map(str::to_owned).into();
+        Staged::archive(upload, &staging, Rules { limits, kept, encoding: None }, options)
+    }
+
+    fn stage(&self, archive: &[u8], limits: Limits) -> Result<(), UnpackError> {
+        self.stage_with(archive, limits, &UploadOptions::default()).map(drop)
+    }
+
+    fn add(&self, archive: &[u8], options: &UploadOptions) -> Result<Changes, UnpackError> {
+        self.destination().add(&self.stage_with(archive, ROOMY, options)?)
     }
 
     fn upload(self, archive: &[u8]) -> Self {
-        self.stage(archive, ROOMY).unwrap();
-        self.merge();
+        self.add(archive, &UploadOptions::replacing()).unwrap();
         self
     }
 
@@ -100,12 +109,19 @@ impl Site {
     }
 
     fn dataset(&self) -> BTreeMap<String, String> {
-        let entries = Folder::open(&self.0.path().join("dataset")).unwrap().list().unwrap();
-        entries
-            .into_iter()
-            .filter(|entry| !entry.is_dir)
-            .map(|entry| (entry.path.clone(), self.read(&entry.path)))
-            .collect()
+        let (root, mut files) = (self.0.path().join("dataset"), BTreeMap::new());
+        let mut folders = vec![root.clone()];
+        while let Some(folder) = folders.pop() {
+            for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+                if path.is_dir() {
+                    folders.push(path);
+                } else {
+                    let name = path.strip_prefix(&root).unwrap().to_str().unwrap();
+                    files.insert(name.to_owned(), self.read(name));
+                }
+            }
+        }
+        files
     }
 }
 
@@ -129,7 +145,102 @@ fn every_format_gives_the_same_dataset() {
     for archive in [gzip(&plain), two_members, padded, bzip2(&plain), clean_xz(), zip(&CLEAN), plain] {
         assert_eq!(unpacked(&archive), files(&CLEAN));
     }
-    assert_eq!(Site::new().stage(&zip(&CLEAN), ROOMY).unwrap(), Unpacked { files: 3, bytes: 22 });
+}
+
+/// One of those that `samples/make.sh` made.
+fn sample(name: &str) -> Vec<u8> {
+    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("src/storage/archive/samples").join(name)).unwrap()
+}
+
+const READABLE_SAMPLES: [&str; 9] = [
+    "plain.tar.zst",
+    "parallel.tar.zst",
+    "label.tar.gz",
+    "incremental.tar.gz",
+    "posix.tar.gz",
+    "padded.tar.bz2",
+    "deflate64.zip",
+    "zip64.zip",
+    "one-part.zip",
+];
+
+#[test]
+fn what_real_programs_write_is_read() {
+    let pets = files(&[("classes.txt", "cat\n"), ("images_train/cat/1.png", &"miaow".repeat(1000))]);
+    for name in READABLE_SAMPLES {
+        let site = Site::new();
+        site.add(&sample(name), &UploadOptions::default()).unwrap_or_else(|error| panic!("{name}: {error}"));
+        assert_eq!(site.dataset(), pets, "{name}");
+    }
+}
+
+#[test]
+fn what_cannot_be_read_is_refused_with_its_true_cause() {
+    for (name, cause) in [
+        ("split.z01", "zip -s 0"),
+        ("split.zip", "zip -s 0"),
+        ("password.zip", "no password"),
+        ("wide.tar.zst", "more than 128 MiB"),
+        ("wide.tar.xz", "more than 128 MiB"),
+    ] {
+        let message = Site::new().stage(&sample(name), ROOMY).unwrap_err().to_string();
+        assert!(message.contains(cause) && !message.contains("corrupt"), "{name}: {message}");
+    }
+}
+
+#[test]
+fn padded_archives_that_were_joined_lose_nothing() {
+    for compress in [gzip, bzip2] {
+        let joined = [compress(&tar("", &CLEAN[..1])), vec![0; 700], compress(&tar("", &CLEAN[1..]))].concat();
+        assert_eq!(unpacked(&joined), files(&CLEAN));
+    }
+}
+
+/// As Explorer writes one: the name in the computer's code page, and no word on which that is.
+fn zip_of_windows(name: &[u8]) -> Vec<u8> {
+    let stand_in = "?".repeat(name.len());
+    let mut archive = zip(&[(&stand_in, "x"), ("other", "")]);
+    while let Some(at) = archive.windows(name.len()).position(|bytes| bytes == stand_in.as_bytes()) {
+        archive[at..][..name.len()].copy_from_slice(name);
+    }
+    archive
+}
+
+#[test]
+fn names_in_a_code_page_need_its_name() {
+    let encoded = |encoding: &str| UploadOptions { encoding: Some(encoding.to_owned()), ..UploadOptions::default() };
+    for (bytes, encoding, name) in [
+        (&b"\x95\x5c/1.png"[..], "shift_jis", "表/1.png"),
+        (b"\x8c\xa2\\1.png", "CP932", "犬/1.png"),
+        (b"\x8c\xa2/1.png", "sjis", "犬/1.png"),
+        (b"\xb9\xb7/1.png", "gbk", "狗/1.png"),
+        (b"\xaa\xae\xe2/1.png", "cp866", "кот/1.png"),
+        (b"c\xc6o/1.png", "cp850", "cão/1.png"),
+    ] {
+        let (site, archive) = (Site::new(), zip_of_windows(bytes));
+        let message = refusal(&archive);
+        assert!(message.contains("`encoding`") && message.contains(&bytes.escape_ascii().to_string()), "{message}");
+        site.add(&archive, &encoded(encoding)).unwrap();
+        assert_eq!(site.read(name), "x");
+    }
+    assert!(unpacked(&zip_of_windows(b"caf\x82/gr\x94\xe1e.png")).contains_key("café/größe.png"));
+
+    // These two bytes are UTF-8 too, by chance. A name that is marked as UTF-8 stays that.
+    let site = Site::new();
+    site.add(&zip_of_windows(b"\xc3\xa8.png"), &encoded("gbk")).unwrap();
+    site.add(&zip(&[("è.png", "marked")]), &encoded("gbk")).unwrap();
+    assert_eq!([site.read("猫.png"), site.read("è.png")], ["x", "marked"]);
+    for (encoding, words) in [("utf-8", "is not in the `encoding`"), ("klingon", "`cp850`"), ("utf-16", "`cp850`")] {
+        let message = site.add(&zip_of_windows(b"\xb9\xb7.png"), &encoded(encoding)).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+}
+
+#[test]
+fn a_tars_names_are_latin_1_only_where_that_gives_words() {
+    assert_eq!(names::of_tar(b"caf\xe9/1.png", None).unwrap(), "café/1.png");
+    assert!(names::of_tar(b"\xd6\xd0\xce\xc4/1.png", None).unwrap_err().to_string().contains("`encoding`"));
+    assert_eq!(names::of_tar(b"\xd6\xd0\xce\xc4", Encoding::named(Some("gbk")).unwrap()).unwrap(), "中文");
 }
 
 #[test]
@@ -156,7 +267,7 @@ fn a_lone_folder_that_the_layout_expects_is_kept() {
 fn a_zip_from_a_desktop_gives_the_clean_dataset() {
     let archive = zip(&[
         ("pets\\", ""),
-        ("pets\\classes.txt", "\u{feff}cat \r\n\r\nchien é\r\n\r\n"),
+        ("pets\\classes.txt", CLEAN[0].1),
         ("pets\\images_train\\cat\\a b.JPG", "miaow"),
         ("pets\\images_train\\cat\\Thumbs.db", "x"),
         ("pets/images_train/chien é/1.png", "ouaf"),
@@ -169,8 +280,10 @@ fn a_zip_from_a_desktop_gives_the_clean_dataset() {
 }
 
 #[test]
-fn a_class_list_in_an_unknown_encoding_is_refused_by_name() {
-    assert!(refusal(&tar("", &[("classes.txt", "a\0b\0")])).starts_with("classes.txt cannot be read"));
+fn a_class_list_keeps_its_bytes() {
+    for list in ["\u{feff}cat \r\n\r\ndog", "a\0b\0"] {
+        assert_eq!(Site::new().upload(&tar("", &[("classes.txt", list)])).read("classes.txt"), list);
+    }
 }
 
 #[test]
@@ -186,7 +299,7 @@ fn a_cut_off_archive_is_refused() {
     for cut in [515, 600, 1100] {
         assert!(refusal(&plain[..cut]).contains("cut off"), "{cut}");
     }
-    for archive in [gzip(&plain), bzip2(&plain), clean_xz(), zip(&CLEAN)] {
+    for archive in [gzip(&plain), bzip2(&plain), clean_xz(), zip(&CLEAN), sample("plain.tar.zst")] {
         for cut in [archive.len() / 2, archive.len() - 3] {
             assert!(refusal(&archive[..cut]).contains("cut off"), "{cut} of {:?}", &archive[..2]);
         }
@@ -202,12 +315,15 @@ fn a_wrong_checksum_is_refused() {
     let data = zipped.windows(5).position(|bytes| bytes == b"miaow").unwrap();
     zipped[data] ^= 1;
     assert!(refusal(&gzipped).contains("corrupt"));
+    let mut zstd = sample("plain.tar.zst");
+    *zstd.last_mut().unwrap() ^= 1;
+    assert!(refusal(&zstd).contains("checksum"));
     assert!(refusal(&zipped).contains("a b.JPG"));
 }
 
 #[test]
 fn other_files_are_refused_with_what_to_send() {
-    for upload in [&b""[..], b"<html>", b"\x28\xb5\x2f\xfd....", &gzip(b"a,b\n1,2\n"), &[7; 2000]] {
+    for upload in [&b""[..], b"<html>", b"Rar!....", &gzip(b"a,b\n1,2\n"), &[7; 2000]] {
         assert!(refusal(upload).contains("send a zip, or a tar"));
     }
 }
@@ -279,44 +395,110 @@ fn endless_padding_is_refused() {
 }
 
 #[test]
-fn a_file_may_not_replace_a_folder() {
-    let site = Site::new().upload(&tar("", &CLEAN));
-    site.stage(&tar("", &[("images_train/cat", "x")]), ROOMY).unwrap();
-    let error = check_merge(&site.0.path().join("staging"), &site.0.path().join("dataset")).unwrap_err();
-    assert!(error.to_string().contains("images_train/cat"));
+fn a_hard_link_counts_for_its_bytes() {
+    let archive = tar_of(&[("a", Regular, "12345"), ("b", Link, "a")]);
+    assert!(matches!(Site::new().stage(&archive, Limits { max_bytes: 9, ..ROOMY }), Err(UnpackError::TooLarge(_))));
 }
 
 #[test]
-fn an_interrupted_merge_can_be_run_again() {
-    let site = Site::new().upload(&tar("", &CLEAN[1..2]));
-    site.stage(&tar("", &CLEAN), ROOMY).unwrap();
-    fs::rename(site.0.path().join("staging/classes.txt"), site.0.path().join("dataset/classes.txt")).unwrap();
-    site.merge();
-    site.merge();
-    assert_eq!(site.dataset(), files(&CLEAN));
-    assert!(!site.0.path().join("staging").exists());
+fn a_long_path_is_refused_in_a_short_message() {
+    let message = refusal(&zip(&[(&vec!["x".repeat(200); 60].join("/"), "x")]));
+    assert!(message.contains("longer than 2048 bytes") && message.len() < 400, "{message}");
+}
+
+#[test]
+fn a_zips_directory_cannot_ask_for_more_than_its_file_holds() {
+    let mut overlapping = zip(&[("a", &"x".repeat(5000)), ("b", "")]);
+    let second = overlapping.windows(4).rposition(|magic| magic == b"PK\x01\x02").unwrap();
+    overlapping[second + 20..][..4].copy_from_slice(&5000_u32.to_le_bytes());
+    assert!(refusal(&overlapping).contains("overlap"));
+
+    let mut long = sample("zip64.zip");
+    let locator = long.windows(4).rposition(|magic| magic == b"PK\x06\x07").unwrap();
+    long[locator - 52..][..8].copy_from_slice(&(44 + (2_u64 << 20)).to_le_bytes());
+    long.splice(locator..locator, vec![0; 2 << 20]);
+    assert!(refusal(&long).contains("far too long"));
+}
+
+fn synced() -> UploadOptions {
+    UploadOptions { sync: true, ..UploadOptions::default() }
+}
+
+#[test]
+fn a_file_replaces_a_folder_only_in_a_sync() {
+    let (site, archive) = (Site::new().upload(&tar("", &CLEAN)), tar("pets/", &[("images_train/cat", "x")]));
+    assert!(site.add(&archive, &UploadOptions::replacing()).unwrap_err().to_string().contains("images_train/cat"));
+    assert_eq!(site.add(&archive, &synced()).unwrap().removed.count, 3);
+    assert_eq!(site.dataset(), files(&[("images_train/cat", "x")]));
+}
+
+#[test]
+fn no_link_is_followed_by_into_or_by_a_deletion() {
+    let site = Site::new().upload(&tar_of(&[("real/file", Regular, "x"), ("link", Symlink, "real")]));
+    let into = UploadOptions { into: Some("link".to_owned()), ..synced() };
+    assert!(site.add(&tar("", &[("other", "y")]), &into).unwrap_err().to_string().contains("a folder in one upload"));
+    let remove = |path| site.destination().remove(path, &site.0.path().join("trash")).unwrap();
+    assert!(remove("link/file").is_none());
+    assert_eq!(remove("link").unwrap().removed.first, ["link"]);
+    assert_eq!(site.dataset(), files(&[("real/file", "x")]));
+}
+
+#[test]
+fn an_upload_that_a_crash_interrupted_is_completed_before_the_next_is_checked() {
+    for has_begun_to_move in [false, true] {
+        let site = Site::new().upload(&tar("", &[CLEAN[1], ("stale", "")]));
+        let (incoming, dataset) = (site.0.path().join("records/incoming"), site.0.path().join("dataset"));
+        fs::rename(site.stage_with(&tar("", &CLEAN), ROOMY, &synced()).unwrap().dir, &incoming).unwrap();
+        if has_begun_to_move {
+            fs::remove_file(dataset.join("stale")).unwrap();
+            fs::rename(incoming.join("files/classes.txt"), dataset.join("classes.txt")).unwrap();
+        } else {
+            fs::write(incoming.join("synced"), "").unwrap();
+        }
+        let next = site.add(&tar("", &[(CLEAN[2].0, "other")]), &UploadOptions::default());
+        assert!(matches!(next, Err(UnpackError::Conflict(_))), "{next:?}");
+        assert_eq!(site.dataset(), files(&CLEAN));
+        assert!(!site.destination().has_incoming().unwrap());
+    }
+}
+
+#[test]
+fn a_buckets_archives_do_not_replace_each_others_files() {
+    let site = Site::new();
+    let piece = |name: &str, text| {
+        let file = site.0.path().join(name);
+        fs::write(&file, tar("", &[("images_train/1.png", text)])).unwrap();
+        Piece { name: name.to_owned(), file }
+    };
+    let pieces = [piece("a.tar", "one"), piece("b.tar", "one"), piece("c.tar", "other")];
+    let rules = Rules { limits: ROOMY, kept: vec!["images_train".to_owned()], encoding: None };
+    let message = assemble(&pieces, &site.0.path().join("tree"), Some(rules)).unwrap_err().to_string();
+    assert!(message.starts_with("c.tar: ") && message.contains("images_train/1.png"), "{message}");
 }
 
 proptest::proptest! {
     #[test]
     fn no_series_of_archives_leads_out_of_the_dataset(
         archives in proptest::collection::vec(
-            proptest::collection::vec((ODD_PATH, proptest::sample::select(&[Regular, Regular, Symlink, Symlink, Link, EntryType::Directory]), ODD_PATH), 1..5),
+            (
+                proptest::collection::vec((ODD_PATH, proptest::sample::select(&[Regular, Regular, Symlink, Symlink, Link, EntryType::Directory]), ODD_PATH), 1..5),
+                proptest::bool::ANY,
+                proptest::sample::select(&[None, None, Some("a"), Some("a/b")]),
+            ),
             1..4,
         ),
     ) {
         let site = Site::new();
         let root = site.0.path().canonicalize().unwrap();
-        let (staging, dataset) = (root.join("staging"), root.join("dataset"));
-        for entries in &archives {
+        let dataset = root.join("dataset");
+        for (entries, sync, into) in &archives {
             let entries: Vec<_> = entries.iter().map(|(name, kind, text)| (name.as_str(), *kind, text.as_str())).collect();
-            match site.stage(&tar_of(&entries), ROOMY).and_then(|_| check_merge(&staging, &dataset)) {
-                Ok(()) => site.merge(),
-                Err(error) => proptest::prop_assert!(matches!(error, UnpackError::Invalid(_)), "{error:?}"),
-            }
-            crate::sys::files::if_present(fs::remove_dir_all(&staging)).unwrap();
+            let options = UploadOptions { sync: *sync, into: into.map(str::to_owned), ..UploadOptions::replacing() };
+            let outcome = site.add(&tar_of(&entries), &options);
+            proptest::prop_assert!(matches!(outcome, Ok(_) | Err(UnpackError::Invalid(_))), "{outcome:?}");
         }
-        proptest::prop_assert!(fs::read_dir(&root).unwrap().all(|entry| entry.unwrap().path() == dataset));
+        let is_ours = |entry: fs::DirEntry| ["dataset", "records", "staging"].iter().any(|name| entry.file_name() == *name);
+        proptest::prop_assert!(fs::read_dir(&root).unwrap().map(Result::unwrap).all(is_ours));
         let mut folders = vec![dataset.clone()];
         while let Some(folder) = folders.pop() {
             for entry in fs::read_dir(folder).into_iter().flatten().map(Result::unwrap) {
@@ -328,14 +510,15 @@ proptest::proptest! {
     }
 
     #[test]
-    fn a_damaged_archive_is_blamed_on_itself(format in 0..5_usize, at: proptest::sample::Index, byte: u8, is_cut: bool) {
+    fn a_damaged_archive_is_blamed_on_itself(format in 0..5 + READABLE_SAMPLES.len(), at: proptest::sample::Index, byte: u8, is_cut: bool) {
         let plain = tar("", &CLEAN);
         let mut archive = match format {
             0 => gzip(&plain),
             1 => bzip2(&plain),
             2 => clean_xz(),
             3 => zip(&CLEAN),
-            _ => plain,
+            4 => plain,
+            other => sample(READABLE_SAMPLES[other - 5]),
         };
         let at = at.index(archive.len());
         if is_cut { archive.truncate(at) } else { archive[at] = byte }
