@@ -68,6 +68,9 @@ pub struct Ending {
     pub exit_code: Option<i32>,
     /// What the executor itself knows went wrong. It fails the attempt whatever the exit code.
     pub finding: Option<Finding>,
+    /// The program ended before any signal of ours had reached it.
+    #[serde(default)]
+    pub by_itself: bool,
     pub started_at: Option<Timestamp>,
     pub ended_at: Timestamp,
 }
@@ -80,7 +83,12 @@ impl Ending {
 
     /// Of an attempt whose program was never seen to run.
     pub fn unstarted(finding: Finding) -> Self {
-        Self { exit_code: None, finding: Some(finding), started_at: None, ended_at: Timestamp::now() }
+        Self { exit_code: None, finding: Some(finding), by_itself: false, started_at: None, ended_at: Timestamp::now() }
+    }
+
+    /// An interrupted trainer may exit 0 too, and has not finished.
+    pub fn has_finished(&self) -> bool {
+        self.by_itself && self.exit_code == Some(0) && self.finding.is_none()
     }
 }
 

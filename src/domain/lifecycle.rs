@@ -138,6 +138,8 @@ pub struct Outcome {
     pub failure: Option<Failure>,
     /// The failure is the infrastructure's, and the job has retries left.
     pub retry: bool,
+    /// The program exited with 0 before a pause or a cancel could reach it.
+    pub finished: bool,
     pub started_at: Option<Timestamp>,
     pub ended_at: Timestamp,
 }
@@ -212,7 +214,10 @@ impl Status {
             Input::LostInBackup(failure) if self.attempt.is_some() => {
                 // Its last sign of life, so that the time since does not count as GPU use.
                 let (failure, ended_at) = (Some(failure), self.updated_at);
-                next.end(Outcome { exit_code: None, failure, retry: false, started_at: None, ended_at }, now)
+                next.end(
+                    Outcome { exit_code: None, failure, retry: false, finished: false, started_at: None, ended_at },
+                    now,
+                )
             }
             Input::Delivery(update) if self.is_delivering() => next.update_delivery(update, now),
             Input::Redeliver if self.delivery == Some(Delivery::Failed) => {
@@ -359,7 +364,10 @@ impl Status {
         self.note = None;
         self.started_at = self.started_at.or(outcome.started_at);
         self.exit_code = outcome.exit_code;
-        // An interrupted trainer may exit 0, so a stopped job has never succeeded.
+        // A user's stop can come too late. One for a failure stands.
+        if outcome.finished && outcome.failure.is_none() && self.failure.is_none() {
+            self.desired = Desired::Run;
+        }
         if self.desired != Desired::Run {
             return self.stopped(outcome.ended_at);
         }
@@ -394,7 +402,18 @@ mod tests {
     }
 
     fn ended(failure: Option<Failure>, retry: bool) -> AttemptState {
-        AttemptState::Ended(Outcome { exit_code: Some(0), failure, retry, started_at: Some(NOW), ended_at: NOW })
+        AttemptState::Ended(Outcome { failure, retry, finished: false, ..finished() })
+    }
+
+    fn finished() -> Outcome {
+        Outcome {
+            exit_code: Some(0),
+            failure: None,
+            retry: false,
+            finished: true,
+            started_at: Some(NOW),
+            ended_at: NOW,
+        }
     }
 
     fn after(status: &Status, input: Input) -> Status {
@@ -412,6 +431,19 @@ mod tests {
         let stopping = after(&status, Input::Cancel);
         assert_eq!(stopping.state, State::Stopping);
         assert_eq!(after(&stopping, Input::Seen(attempt, ended(None, false))).state, State::Canceled);
+    }
+
+    #[test]
+    fn a_stop_that_came_too_late_leaves_a_success_unless_the_job_had_failed() {
+        let (status, attempt) = started();
+        let end = |stop, outcome| after(&after(&status, stop), Input::Seen(attempt, AttemptState::Ended(outcome)));
+        for stop in [Input::Pause, Input::Cancel] {
+            let ended = end(stop.clone(), finished());
+            assert_eq!((ended.state, ended.ended_at), (State::Succeeded, Some(NOW)));
+            assert!(ended.apply(stop, NOW).is_err());
+        }
+        assert_eq!(end(Input::Pause, Outcome { failure: Some(failure()), ..finished() }).state, State::Paused);
+        assert_eq!(end(Input::Halt(attempt, failure()), finished()).state, State::Failed);
     }
 
     #[test]
@@ -441,7 +473,7 @@ mod tests {
                     12 => Input::Delivery(DeliveryUpdate::Done("sent".into())),
                     13 => Input::Delivery(DeliveryUpdate::Failed(failure())),
                     14 => Input::Redeliver,
-                    10 => Input::Seen(attempt, ended(None, false)),
+                    10 => Input::Seen(attempt, AttemptState::Ended(finished())),
                     _ => Input::Seen(attempt, ended(Some(failure()), step == 8)),
                 };
                 let Ok(Some(change)) = status.apply(input.clone(), NOW) else { continue };

@@ -40,7 +40,7 @@ fn from_offset(file: Option<File>, offset: u64) -> Box<dyn BufRead> {
 
 impl Engine {
     pub async fn judge(self: &Arc<Self>, job: &Job, attempt: &Attempt, ending: Ending) -> Result<Verdict> {
-        if job.status.desired != Desired::Run {
+        if job.status.desired != Desired::Run && !ending.has_finished() {
             return Ok(Verdict::default());
         }
         let mut session = self.store.read();

@@ -17,7 +17,7 @@ pub use merge::merge;
 /// The most that is read from a file at once.
 const CHUNK: usize = 64 * 1024;
 
-/// Where the last `lines` lines begin, as `tail -n` counts them. A log that does not exist yet is empty.
+/// Where the last `lines` lines begin. Each redraw of a progress bar is a line. A log that does not exist yet is empty.
 pub fn tail_offset(path: &Path, lines: u64) -> io::Result<u64> {
     let Some(file) = open_if_present(path)? else { return Ok(0) };
     let length = file.metadata()?.len();
@@ -25,14 +25,14 @@ pub fn tail_offset(path: &Path, lines: u64) -> io::Result<u64> {
         return Ok(length);
     }
     let mut wanted = lines;
-    let mut buffer = vec![0; CHUNK];
+    let mut buffer = vec![0; CHUNK + 1];
     // The last byte belongs to the last line, whether or not it is a newline.
     let mut end = length.saturating_sub(1);
     while end > 0 {
         let start = end.saturating_sub(CHUNK as u64);
-        let block = &mut buffer[..(end - start) as usize];
+        let block = &mut buffer[..=(end - start) as usize];
         file.read_exact_at(block, start)?;
-        for (index, _) in block.iter().enumerate().rev().filter(|(_, byte)| **byte == b'\n') {
+        for (index, _) in block.windows(2).enumerate().rev().filter(|(_, pair)| ends_line(pair[0], pair[1])) {
             wanted -= 1;
             if wanted == 0 {
                 return Ok(start + index as u64 + 1);
@@ -41,6 +41,12 @@ pub fn tail_offset(path: &Path, lines: u64) -> io::Result<u64> {
         end = start;
     }
     Ok(0)
+}
+
+/// A bar goes back with a carriage return, with backspaces, or with both.
+fn ends_line(byte: u8, next: u8) -> bool {
+    let goes_back = |byte| matches!(byte, b'\r' | b'\x08');
+    byte == b'\n' || (goes_back(byte) && !goes_back(next) && next != b'\n')
 }
 
 fn open_if_present(path: &Path) -> io::Result<Option<File>> {
@@ -81,5 +87,14 @@ mod tests {
         assert_eq!(tail("a\nb\n", u64::MAX), "a\nb\n");
         assert_eq!(tail("", 3), "");
         assert_eq!(tail(&"line\n".repeat(CHUNK), 20_000).len(), 100_000);
+    }
+
+    #[test]
+    fn each_redraw_of_a_progress_bar_is_a_line_of_the_tail() {
+        for back in ["\r", "\x08\x08\x08", "\x08\x08\r"] {
+            let log = format!("start\n{}done\n", format!("50%{back}").repeat(100_000));
+            assert_eq!(tail(&log, 3), format!("50%{back}50%{back}done\n"));
+        }
+        assert_eq!(tail("a\r\nb\r\nc\r\n", 2), "b\r\nc\r\n");
     }
 }

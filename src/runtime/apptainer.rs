@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{SCRIPT_IN_CONTAINER, image_of, path_text, visible_folders};
+use super::{FINISHED_IN_CONTAINER, SCRIPT_IN_CONTAINER, finished_path, image_of, path_text, visible_folders};
 use crate::domain::launch::Launch;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,7 +71,7 @@ impl Engine {
         Ok([&self.program, "pull", "--force", "--disable-cache", path_text(target)?, source].map(str::to_owned).into())
     }
 
-    /// Runs the program through `script`, a [`super::start_script`]. `scratch` is private to this node's task.
+    /// Runs the program through `script`, a [`super::container_script`]. `scratch` is private to this node's task.
     /// A folder that is a key of `copies` is bound from that copy.
     pub fn exec(
         &self,
@@ -102,6 +102,7 @@ impl Engine {
             argv.extend(["--bind".to_owned(), format!("{source}:{folder}:{mode}")]);
         }
         argv.extend(["--bind".to_owned(), format!("{}:{SCRIPT_IN_CONTAINER}:ro", bindable(script)?)]);
+        argv.extend(["--bind".to_owned(), format!("{}:{FINISHED_IN_CONTAINER}:rw", bindable(&finished_path(script))?)]);
         argv.extend(self.extra_args.iter().cloned());
         let image = self.image_file(image_of(launch)?).path;
         argv.extend([path_text(&image)?, "/bin/sh", SCRIPT_IN_CONTAINER].map(str::to_owned));

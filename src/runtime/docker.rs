@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{SCRIPT_IN_CONTAINER, image_of, path_text, visible_folders};
+use super::{FINISHED_IN_CONTAINER, SCRIPT_IN_CONTAINER, finished_path, image_of, path_text, visible_folders};
 use crate::domain::{ids::AttemptId, launch::Launch};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,6 +82,7 @@ impl Engine {
             flag("--mount", &bind(path_text(folder)?, path_text(folder)?, writable));
         }
         flag("--mount", &bind(path_text(script)?, SCRIPT_IN_CONTAINER, false));
+        flag("--mount", &bind(path_text(&finished_path(script))?, FINISHED_IN_CONTAINER, true));
         flag("--workdir", path_text(&launch.results_dir)?);
         flag("--entrypoint", "/bin/sh");
         argv.extend(self.extra_args.iter().cloned());

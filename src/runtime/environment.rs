@@ -55,6 +55,11 @@ fn select(server: &Variables, lists: &[&str], extra: &[String]) -> Variables {
         .collect()
 }
 
+/// Python would hold its output back until 8 kB had gathered, and lose it to a signal.
+pub fn for_every_job() -> Variables {
+    [("PYTHONUNBUFFERED".to_owned(), "1".to_owned())].into()
+}
+
 /// PyTorch fails for a user id that has no name in the image unless `USER` is set, and packages under a home
 /// folder must not shadow the image's.
 pub fn for_container(home: &Path) -> Variables {

@@ -2,6 +2,8 @@
 //!
 //! A container gets its environment from a start script, not from flags or the runtime's own environment: flags
 //! show in `ps`, env files cannot hold a line break, and a user's variables must never steer `docker` itself.
+//!
+//! The shell scripts beside this file are what every executor runs next to a program, where there may be no taod.
 
 pub mod apptainer;
 pub mod docker;
@@ -24,6 +26,15 @@ use crate::{
 
 /// Where a container finds its start script.
 const SCRIPT_IN_CONTAINER: &str = "/.taod-start.sh";
+
+/// Where it finds the file of [`finished_path`].
+const FINISHED_IN_CONTAINER: &str = "/.taod-finished";
+
+pub const STOP: &str = include_str!("stop.sh");
+/// Needs [`STOP`].
+pub const COPY: &str = include_str!("copy.sh");
+/// Needs [`STOP`].
+pub const HOLD: &str = include_str!("hold.sh");
 
 /// Starts the last line of a start script that could not find the program; the program's name follows.
 pub const NOT_FOUND_PREFIX: &str = "taod: program not found: ";
@@ -66,6 +77,7 @@ impl Runtime {
             Self::Docker(_) => env.extend(environment::for_container(Path::new("/tmp"))),
             Self::Apptainer(_) => env.extend(environment::for_container(&apptainer::home(&scratch(&launch.attempt)))),
         }
+        env.extend(environment::for_every_job());
         env.extend(launch.program.env.clone());
         env.extend(environment::for_placement(launch, self.surroundings().gpu_view, port));
         for (name, source) in &launch.program.env_copies {
@@ -91,9 +103,30 @@ pub fn script_path(attempt: &AttemptRef) -> PathBuf {
     scratch(attempt).join("start.sh")
 }
 
+/// An empty file beside a [`container_script`], which writes to it if the program ended before any TERM came.
+pub fn finished_path(script: &Path) -> PathBuf {
+    script.with_file_name("finished")
+}
+
 /// A POSIX script that sets `env`, then `copies` (variable, and the variable it copies), then becomes its
 /// arguments. It holds secrets, so write it with mode 0600.
 pub fn start_script(env: &Variables, copies: &BTreeMap<String, String>) -> Result<String, String> {
+    Ok(format!("{}exec \"$@\"\n", preparation(env, copies)?))
+}
+
+/// As [`start_script`], but it stays as the container's first process and passes a TERM on.
+pub fn container_script(env: &Variables, copies: &BTreeMap<String, String>) -> Result<String, String> {
+    // An engine would copy two streams in any order. The shell's own remarks, such as "Killed", are dropped.
+    Ok(format!(
+        "{STOP}{HOLD}launch() {{\nexec 2>&1\n{}become \"$@\"\n}}\n\
+         hold \"$@\" 2>/dev/null\n\
+         [ \"$signalled\" ] || echo 2>/dev/null >{FINISHED_IN_CONTAINER}\n\
+         exit \"$code\"\n",
+        preparation(env, copies)?
+    ))
+}
+
+fn preparation(env: &Variables, copies: &BTreeMap<String, String>) -> Result<String, String> {
     let mut script = String::new();
     for (name, value) in env {
         script += &format!("export {}={}\n", shell_name(name)?, shell_quote(value));
@@ -101,9 +134,8 @@ pub fn start_script(env: &Variables, copies: &BTreeMap<String, String>) -> Resul
     for (name, source) in copies {
         script += &format!("export {}=\"${{{}-}}\"\n", shell_name(name)?, shell_name(source)?);
     }
-    script += &format!(
-        "command -v -- \"$1\" >/dev/null || {{ printf '{NOT_FOUND_PREFIX}%s\\n' \"$1\" >&2; exit 127; }}\nexec \"$@\"\n"
-    );
+    script +=
+        &format!("command -v -- \"$1\" >/dev/null || {{ printf '{NOT_FOUND_PREFIX}%s\\n' \"$1\" >&2; exit 127; }}\n");
     Ok(script)
 }
 

@@ -43,7 +43,7 @@ impl Supervisor<'_> {
         self.spawn_tool(command)?;
         self.enter_running();
 
-        let outcome = self.hold_program();
+        let outcome = self.hold_program(Self::start_script_saw_no_term);
         if outcome.exit_code == Some(OWN_FAILURE) && outcome.finding.is_none() {
             let line = self.log.last_line();
             if let Some(reason) = line.strip_prefix("FATAL:   ") {

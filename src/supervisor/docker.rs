@@ -91,8 +91,11 @@ impl Supervisor<'_> {
                 format!("the container ran out of memory (OOMKilled){}", limit.unwrap_or_default()),
             )
         });
-        let finding = interruption.map_or(out_of_memory, |why| self.explain(why));
-        self.check_program_was_found(Outcome { exit_code: Some(state.exit_code), finding })
+        let mut outcome = self.outcome(Some(state.exit_code), interruption, self.start_script_saw_no_term());
+        if interruption.is_none() {
+            outcome.finding = out_of_memory;
+        }
+        self.check_program_was_found(outcome)
     }
 
     fn fetch_image(&mut self, program: &str) -> Step<()> {

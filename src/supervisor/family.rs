@@ -19,18 +19,22 @@ use rustix::{
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
 use super::records::Records;
-use crate::sys::processes;
+use crate::{
+    runtime,
+    sys::{
+        processes::{self, Process},
+        tools,
+    },
+};
 
-/// The safety net for a stop whose signal did not arrive.
+/// The safety net for a stop whose signal did not arrive, and the time between two signs of life.
 const LONGEST_NAP: Duration = Duration::from_secs(5);
 
 /// What a program leaves behind may still be passing on its last output, as `tee` does.
 const STRAY_PATIENCE: Duration = Duration::from_millis(200);
 const STRAY_GRACE: Duration = Duration::from_secs(2);
-
-/// Apptainer's own processes, by the start of their names. They serve the container's files, which a program that
-/// saves a checkpoint on TERM still needs, and they end with it.
-const APPTAINER_HELPERS: [&str; 6] = ["starter", "appinit", "sinit", "squashfuse", "fuse-overlayfs", "fuse2fs"];
+/// Only a child's end is signalled, so other descendants are looked at this often.
+const POLL: Duration = Duration::from_millis(50);
 
 /// Why to stop waiting for a program that still runs.
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +53,9 @@ pub struct Family {
     /// The process spawned last, and its exit code once it has been reaped.
     leader: i32,
     exit_code: Option<i32>,
+    /// Something was signalled while the leader still ran.
+    pub cut_short: bool,
+    noted_life_at: Instant,
 }
 
 impl Family {
@@ -66,13 +73,21 @@ impl Family {
         for signal in [SIGCHLD, SIGUSR1, SIGHUP, SIGTERM, SIGINT] {
             signal_hook::low_level::pipe::register(signal, sender.try_clone()?)?;
         }
-        Ok(Self { records, signals, terminated, leader: 0, exit_code: None })
+        Ok(Self {
+            records,
+            signals,
+            terminated,
+            leader: 0,
+            exit_code: None,
+            cut_short: false,
+            noted_life_at: Instant::now(),
+        })
     }
 
     pub fn spawn(&mut self, mut command: Command) -> io::Result<()> {
         // In a group of its own, a script's `kill 0` does not reach the supervisor.
         let child = command.process_group(0).spawn()?;
-        (self.leader, self.exit_code) = (child.id().cast_signed(), None);
+        (self.leader, self.exit_code, self.cut_short) = (child.id().cast_signed(), None, false);
         Ok(())
     }
 
@@ -106,22 +121,29 @@ impl Family {
             self.empties_within(STRAY_PATIENCE);
             grace = grace.min(STRAY_GRACE);
         }
-        if self.reap() {
-            return self.exit_code;
-        }
-        let is_helper = |name: &str| APPTAINER_HELPERS.iter().any(|helper| name.starts_with(helper));
-        let family = processes::own_descendants();
-        let only_helpers = family.iter().all(|process| is_helper(&process.name));
-        for process in family.iter().filter(|process| only_helpers || !is_helper(&process.name)) {
-            process.signal(Signal::TERM);
-            process.signal(Signal::CONT);
+        let began = Instant::now();
+        let left = || grace.saturating_sub(began.elapsed());
+        while !self.reap() && !left().is_zero() {
+            let chosen = choose(processes::own_descendants(), left());
+            self.signal(&chosen, &[Signal::TERM, Signal::CONT]);
+            while chosen.iter().any(Process::is_alive) && !left().is_zero() {
+                self.nap(left().min(POLL));
+            }
+            self.empties_within(left().min(STRAY_PATIENCE));
         }
         // One that is stuck in a driver call still holds its GPU, so this waits as long as it takes.
-        while !self.empties_within(grace) {
-            processes::own_descendants().iter().for_each(|process| process.signal(Signal::KILL));
-            grace = Duration::from_millis(200);
+        while !self.reap() {
+            self.signal(&processes::own_descendants(), &[Signal::KILL]);
+            self.empties_within(STRAY_PATIENCE);
         }
         self.exit_code
+    }
+
+    fn signal(&mut self, processes: &[Process], signals: &[Signal]) {
+        self.cut_short |= self.exit_code.is_none() && !processes::is_exiting(self.leader);
+        for process in processes {
+            signals.iter().for_each(|&signal| process.signal(signal));
+        }
     }
 
     pub fn empties_within(&mut self, patience: Duration) -> bool {
@@ -142,7 +164,11 @@ impl Family {
     }
 
     /// Sleeps until a signal arrives, or for at most `span`.
-    pub fn nap(&self, span: Duration) {
+    pub fn nap(&mut self, span: Duration) {
+        if self.noted_life_at.elapsed() >= LONGEST_NAP / 2 {
+            self.records.note_life();
+            self.noted_life_at = Instant::now();
+        }
         let _ = self.signals.set_read_timeout(Some(span.clamp(Duration::from_millis(1), LONGEST_NAP)));
         let _ = (&self.signals).read(&mut [0; 64]);
     }
@@ -160,4 +186,20 @@ impl Family {
             }
         }
     }
+}
+
+/// Those whose turn it is to get TERM, by the rule of `runtime/stop.sh`.
+fn choose(mut family: Vec<Process>, patience: Duration) -> Vec<Process> {
+    if family.len() < 2 {
+        return family;
+    }
+    let script = format!("{}choose \"$@\"; echo $chosen", runtime::STOP);
+    let mut command = tools::command(&["/bin/sh", "-c", &script, "sh"], &tools::Variables::new());
+    command.args(family.iter().map(|process| process.pid.to_string()));
+    // A job may have used up the processes that its user may have, and must get its TERM all the same.
+    if let Ok(chosen) = tools::ask(command, patience / 2) {
+        let chosen: Vec<i32> = chosen.split_whitespace().flat_map(str::parse).collect();
+        family.retain(|process| chosen.contains(&process.pid));
+    }
+    family
 }

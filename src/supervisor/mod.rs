@@ -1,8 +1,7 @@
 //! The small detached process that holds one local attempt, so that the attempt outlives the server.
 //!
-//! It takes the attempt's claim, prepares the image, runs the program with its output going straight to the log,
-//! ends every descendant, and only then writes the exit record. It is the server's own binary, and runs on one
-//! thread with no async runtime.
+//! It takes the attempt's claim, prepares the image, runs the program and copies its output to the log,
+//! ends every descendant, and only then writes the exit record. It is the server's own binary, with no async runtime.
 //!
 //! The plan arrives on standard input, so it is on no command line. Standard error is a pipe that the supervisor
 //! closes once the attempt can be observed; anything written there says why it could not start.
@@ -98,6 +97,7 @@ fn supervise(attempt_dir: &Path) -> anyhow::Result<()> {
         supervisor: Some(processes::Identity::own().context("cannot read /proc")?),
         devices: plan.launch.devices.iter().map(|device| device.id.clone()).collect(),
         container: Container::of(&plan.runtime, attempt.id),
+        output: log.pipe_id(),
     };
     let cannot_claim = || format!("cannot write in {}", attempt.dir.display());
     let _alive = records.hold_lock().with_context(cannot_claim)?;
@@ -117,11 +117,12 @@ fn supervise(attempt_dir: &Path) -> anyhow::Result<()> {
 struct Outcome {
     exit_code: Option<i32>,
     finding: Option<Finding>,
+    by_itself: bool,
 }
 
 impl From<Finding> for Outcome {
     fn from(finding: Finding) -> Self {
-        Self { exit_code: None, finding: Some(finding) }
+        Self { finding: Some(finding), ..Self::default() }
     }
 }
 
@@ -164,7 +165,7 @@ impl Supervisor<'_> {
         command.current_dir(&self.plan.launch.results_dir);
         self.family.spawn(command).map_err(|error| self.explain_spawn_error(&error))?;
         self.enter_running();
-        Ok(self.hold_program())
+        Ok(self.hold_program(|supervisor| !supervisor.family.cut_short))
     }
 
     fn explain_spawn_error(&self, error: &io::Error) -> Outcome {
@@ -184,10 +185,22 @@ impl Supervisor<'_> {
     }
 
     /// Waits for the program that was just spawned, stopping it if need be, until no descendant is left.
-    fn hold_program(&mut self) -> Outcome {
+    fn hold_program(&mut self, ended_by_itself: fn(&Self) -> bool) -> Outcome {
         let interruption = self.family.wait(self.deadline).err();
         let exit_code = self.family.end(self.plan.launch.stop_grace);
-        Outcome { exit_code, finding: interruption.and_then(|why| self.explain(why)) }
+        self.outcome(exit_code, interruption, ended_by_itself(self))
+    }
+
+    fn outcome(&self, exit_code: Option<i32>, interruption: Option<Interruption>, by_itself: bool) -> Outcome {
+        // A machine that shuts down signals the program too, so only a deadline can be known to have come too late.
+        let interruption = interruption.filter(|why| !(by_itself && matches!(why, Interruption::Deadline)));
+        Outcome { exit_code, finding: interruption.and_then(|why| self.explain(why)), by_itself }
+    }
+
+    /// A container takes time to go, so its own word counts.
+    fn start_script_saw_no_term(&self) -> bool {
+        let finished = runtime::finished_path(&runtime::script_path(&self.plan.launch.attempt));
+        fs::metadata(finished).is_ok_and(|file| file.len() > 0)
     }
 
     /// Runs a long step that comes before the program, with its progress in the log.
@@ -220,13 +233,14 @@ impl Supervisor<'_> {
 
     fn write_start_script(&self, description: &Description) -> Step<()> {
         let attempt = &self.plan.launch.attempt;
-        let script = runtime::start_script(&description.env, &Variables::new()).map_err(rejected)?;
+        let script = runtime::container_script(&description.env, &Variables::new()).map_err(rejected)?;
         let path = runtime::script_path(attempt);
         fs::DirBuilder::new()
             .mode(0o700)
             .create(runtime::scratch(attempt))
             .and_then(|()| fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path))
             .and_then(|mut file| file.write_all(script.as_bytes()))
+            .and_then(|()| fs::write(runtime::finished_path(&path), ""))
             .map_err(|error| rejected(format!("cannot write {}: {error}", path.display())))
     }
 
@@ -249,7 +263,7 @@ impl Supervisor<'_> {
     }
 
     fn never_ran(&self, why: Interruption) -> Outcome {
-        Outcome { exit_code: None, finding: self.explain(why) }
+        self.outcome(None, Some(why), false)
     }
 
     fn explain(&self, why: Interruption) -> Option<Finding> {
@@ -279,14 +293,14 @@ impl Supervisor<'_> {
     }
 
     fn finish(mut self, outcome: Step<Outcome>, mut reserved: Option<Draft>) {
-        let (Ok(Outcome { exit_code, finding }) | Err(Outcome { exit_code, finding })) = outcome;
+        let Outcome { exit_code, finding, by_itself } = outcome.unwrap_or_else(|never_ran| never_ran);
         self.family.end(Duration::ZERO);
         release_server();
         if let Some(finding) = &finding {
             self.log.note(&finding.evidence);
         }
-        self.log.sync();
-        let ending = Ending { exit_code, finding, started_at: self.started_at, ended_at: Timestamp::now() };
+        self.log.close();
+        let ending = Ending { exit_code, finding, by_itself, started_at: self.started_at, ended_at: Timestamp::now() };
         // A private /tmp may be large, and may be what filled the disk.
         let _ = fs::remove_dir_all(runtime::scratch(&self.plan.launch.attempt));
         // Only this process knows the outcome, so it outwaits a full disk.

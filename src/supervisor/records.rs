@@ -2,7 +2,7 @@
 //!
 //! | File | Says |
 //! |---|---|
-//! | `lock` | while locked, a supervisor lives |
+//! | `lock` | while locked, a supervisor lives. Its time is the attempt's last sign of life |
 //! | `claim` | the attempt has had its one launch, or was stopped before it |
 //! | `phase` | what the supervisor is doing |
 //! | `stop` | the server wants the attempt ended |
@@ -14,6 +14,7 @@ use std::{
     fs::{self, File, OpenOptions, TryLockError},
     io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -21,7 +22,10 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::{
     domain::{ids::AttemptId, launch::Ending, time::Timestamp},
     runtime::{Runtime, docker::container_name},
-    sys::{draft::Draft, processes::Identity},
+    sys::{
+        draft::Draft,
+        processes::{FileId, Identity},
+    },
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +35,8 @@ pub struct Claim {
     pub supervisor: Option<Identity>,
     pub devices: Vec<String>,
     pub container: Option<Container>,
+    /// The pipe that the program writes to. Where there is none, it writes to the log itself.
+    pub output: Option<FileId>,
 }
 
 /// A Docker or Podman container, which is no descendant of its supervisor.
@@ -88,6 +94,15 @@ impl Records {
             Err(TryLockError::WouldBlock) => Ok(true),
             Err(TryLockError::Error(error)) => Err(error),
         }
+    }
+
+    /// Takes no room, and one that is missed only makes a lost attempt seem shorter.
+    pub fn note_life(&self) {
+        let _ = File::open(self.dir.join("lock")).and_then(|lock| lock.set_modified(SystemTime::now()));
+    }
+
+    pub fn last_sign_of_life(&self) -> Option<Timestamp> {
+        modified_at(&self.dir.join("lock"))
     }
 
     /// True for exactly one caller, ever, even across a power cut.
@@ -149,6 +164,10 @@ impl Records {
     }
 }
 
+pub fn modified_at(path: &Path) -> Option<Timestamp> {
+    Some(fs::metadata(path).ok()?.modified().ok()?.into())
+}
+
 /// Opened both ways, as NFS needs for the two kinds of lock.
 pub(super) fn open_lock(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)
@@ -176,7 +195,13 @@ mod tests {
         assert_eq!(claim.container.unwrap().name, "taod-1");
         assert_eq!(records.phase().unwrap().started_at, Some(Timestamp(1_000_000)));
         let finding = Some(Finding::new("time-limit", "e"));
-        let ending = Ending { exit_code: Some(143), finding, started_at: None, ended_at: Timestamp(2_000_000) };
+        let ending = Ending {
+            exit_code: Some(143),
+            finding,
+            by_itself: false,
+            started_at: None,
+            ended_at: Timestamp(2_000_000),
+        };
         assert_eq!(records.ending().unwrap(), Some(ending));
     }
 }

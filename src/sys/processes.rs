@@ -1,14 +1,11 @@
 //! The machine's processes, read from `/proc`. A pid alone is never trusted: it may have been reused.
 
-use std::{
-    collections::HashSet,
-    fs, io,
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
-    path::Path,
-};
+use std::{collections::HashSet, fs, io, os::fd::OwnedFd, path::Path};
 
 use rustix::process::{Pid, PidfdFlags, Signal};
 use serde::{Deserialize, Serialize};
+
+const PF_EXITING: u32 = 4;
 
 /// Names one process for ever.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +30,25 @@ impl Identity {
     }
 }
 
+/// Names a file or a pipe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileId {
+    device: u64,
+    inode: u64,
+}
+
+impl FileId {
+    pub fn of(path: impl AsRef<Path>) -> Option<Self> {
+        rustix::fs::stat(path.as_ref()).ok().map(Self::from)
+    }
+}
+
+impl From<rustix::fs::Stat> for FileId {
+    fn from(file: rustix::fs::Stat) -> Self {
+        Self { device: file.st_dev, inode: file.st_ino }
+    }
+}
+
 fn boot_id() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned()
 }
@@ -40,12 +56,13 @@ fn boot_id() -> String {
 #[derive(Clone, Debug)]
 pub struct Process {
     pub pid: i32,
-    pub name: String,
     parent: i32,
     session: i32,
     start_ticks: u64,
     /// It waits to be reaped and holds nothing. A zombie with threads left has only lost its first one.
     is_dead: bool,
+    /// It has its exit code, and no signal can change that. Giving back a GPU's memory can take seconds more.
+    is_exiting: bool,
 }
 
 impl Process {
@@ -55,15 +72,14 @@ impl Process {
 
     fn parse(pid: i32, stat: &str) -> Option<Self> {
         // The name may hold spaces and brackets of its own.
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
-        let fields: Vec<&str> = rest.split_whitespace().collect();
+        let fields: Vec<&str> = stat.rsplit_once(')')?.1.split_whitespace().collect();
         Some(Self {
             pid,
-            name: name.to_owned(),
             parent: fields.get(1)?.parse().ok()?,
             session: fields.get(3)?.parse().ok()?,
             start_ticks: fields.get(19)?.parse().ok()?,
             is_dead: matches!(*fields.first()?, "Z" | "X") && matches!(*fields.get(17)?, "0" | "1"),
+            is_exiting: fields.get(6)?.parse::<u32>().ok()? & PF_EXITING != 0,
         })
     }
 
@@ -85,6 +101,11 @@ impl Process {
             let _ = rustix::process::kill_process(pid, signal);
         }
     }
+}
+
+/// Whether a signal would come too late to change how this child, which has not been reaped, ends.
+pub fn is_exiting(child: i32) -> bool {
+    Process::read(child).is_some_and(|process| process.is_exiting)
 }
 
 fn all() -> io::Result<Vec<Process>> {
@@ -116,19 +137,16 @@ pub fn own_descendants() -> Vec<Process> {
 }
 
 /// What is left of an attempt whose supervisor died. Its processes are now init's children, so they are known by
-/// the `mark` (`NAME=value`) in their environment, by writing to the job's log, or by being kin to one that does either.
+/// the `mark` (`NAME=value`) in their environment, by writing to `output`, or by being kin to one that does either.
 /// The supervisor is unknown if the attempt's records have been deleted.
-pub fn orphans(mark: &str, log: &Path, supervisor: Option<&Identity>) -> io::Result<Vec<Process>> {
+pub fn orphans(mark: &str, output: Option<FileId>, supervisor: Option<&Identity>) -> io::Result<Vec<Process>> {
     if supervisor.is_some_and(|supervisor| !supervisor.is_from_this_boot()) {
         return Ok(Vec::new());
     }
-    let file_id = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-    // With no supervisor to date them, an earlier attempt's processes could not be told from this one's by the log.
-    let log = supervisor.and_then(|_| file_id(log));
     let belongs = |process: &&Process| {
         let environment = fs::read(format!("/proc/{}/environ", process.pid)).unwrap_or_default();
         environment.split(|&byte| byte == 0).any(|variable| variable == mark.as_bytes())
-            || (log.is_some() && file_id(format!("/proc/{}/fd/1", process.pid).as_ref()) == log)
+            || (output.is_some() && FileId::of(format!("/proc/{}/fd/1", process.pid)) == output)
     };
     let mut processes = all()?;
     processes.retain(|process| supervisor.is_none_or(|supervisor| process.start_ticks >= supervisor.start_ticks));
@@ -150,7 +168,7 @@ mod tests {
     fn a_name_cannot_pose_as_other_fields() {
         let stat = "12 (a) Z 1 (b) S 7 12 9 0 -1 4194304 1 0 0 0 0 0 0 0 20 0 1 0 555 1000 10";
         let process = Process::parse(12, stat).unwrap();
-        assert_eq!((process.name.as_str(), process.parent, process.session), ("a) Z 1 (b", 7, 9));
+        assert_eq!((process.parent, process.session, process.is_exiting), (7, 9, false));
         assert_eq!((process.start_ticks, process.is_dead), (555, false));
     }
 

@@ -1,12 +1,15 @@
 """What every executor and runtime promises, tested over HTTP.
 
 A suite subclasses `Contract` as `TestSomething` and gives it a `server` fixture, best with class scope. Jobs need only
-a POSIX shell and BusyBox's tools. The test must see the jobs' processes and the data folder.
-It adds `RunsImages` and `LimitsMemory` where they apply.
+a POSIX shell, BusyBox's tools and the folder of the `pytorch` rig. The test must see the jobs' processes and the
+data folder. It adds `RunsImages` and `LimitsMemory` where they apply.
 """
 
 import contextlib
+import os
+import re
 import secrets
+import signal
 import time
 from pathlib import Path
 
@@ -17,6 +20,38 @@ from harness import wait_for
 # Text that a shell, a batch script, a manifest, an env file or a template would be tempted to read.
 HOSTILE = "a 'b' \"c\" $(touch owned) `touch owned` ${HOME} $(HOME) $$ \\n %j ; & # é,=*\n#SBATCH --nodes=9\n last "
 WAIT_FOR_GO = "until [ -e go ]; do sleep 0.1; done"
+
+# Saves at the end of the step in which TERM came, as Lightning does. Its loader must last until then.
+TRAINER = """
+import signal, time, torch
+
+stop = []
+signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
+batches = iter(torch.utils.data.DataLoader(range(10**9), num_workers=2))
+for _ in range(4):
+    next(batches)
+print("training", flush=True)
+while not stop:
+    next(batches)
+    time.sleep(0.01)
+for _ in range(50):
+    batch = next(batches)
+    time.sleep(0.02)
+print("saving")
+torch.save(batch, "saved.pt")
+print("saved")
+"""
+
+
+def python():
+    return f"{os.environ['RIG_PYTORCH']}/python"
+
+
+def status_of(pid, field):
+    """A field of /proc/PID/status, or None if the process is gone."""
+    with contextlib.suppress(OSError):
+        return re.search(rf"^{field}:\s*(\S+)", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)[1]
+    return None
 
 
 def processes_with(text):
@@ -97,6 +132,37 @@ class Contract:
         numbers = "".join(f"{number}\n" for number in range(1, 100001)).encode()
         assert log.count(numbers + b"bad \xff byte\rno newline") == 1
 
+    def test_what_python_prints_shows_at_once_and_stays_after_a_cancel(self, api, jobs):
+        program = "import time\nfor line in range(20): print('line', line)\nopen('printed', 'w')\ntime.sleep(9999)"
+        job, results = jobs.start(
+            'ready; "$1" -c "$2" & until [ -e printed ]; do sleep 0.1; done; echo end; wait', python(), program
+        )
+        lines = "".join(f"line {line}\n" for line in range(20)) + "end\n"
+        assert lines in api.log(api.wait_log(job, "end\n"))
+        api.cancel(job)
+        assert lines in api.log(api.wait_ended(job))
+        assert jobs.output('echo "<$PYTHONUNBUFFERED>"', env={"PYTHONUNBUFFERED": ""}) == "<>\n"
+
+    def test_output_opened_by_name_erases_nothing_of_this_attempt_or_an_earlier_one(self, api, jobs):
+        job = jobs.run(
+            "set -e; seq 1000; echo warning >/dev/stderr; echo both | tee /dev/stderr; echo after >/dev/stdout"
+        )
+        api.post(f"/jobs/{job['id']}/resume")
+        printed = "".join(f"{number}\n" for number in range(1, 1001)) + "warning\nboth\nboth\nafter\n"
+        assert api.log(api.wait_succeeded(job)).count(printed) == 2
+
+    def test_a_stray_that_holds_the_output_neither_keeps_the_job_nor_costs_it_a_line(self, api, jobs):
+        seconds = unique_seconds()
+        script = 'trap "" TERM; (env -i "$(which setsid)" "$(which sleep)" $1 &); seq 100000'
+        job = api.wait_succeeded(jobs.submit(script, seconds))
+        assert "".join(f"{number}\n" for number in range(1, 100001)) in api.log(job)
+        assert not processes_with(f"sleep {seconds}")
+
+    def test_the_tail_of_a_progress_bar_is_short(self, api, jobs):
+        job = jobs.run(r"seq 100000 | tr '\n' '\r'; echo done")
+        tail = api.checked("GET", f"/jobs/{job['id']}/logs", params={"tail": 10}).content
+        assert len(tail) < 2000 and b"\r100000\rdone\n" in tail
+
     def test_environment(self, server, api, jobs):
         job = api.wait_succeeded(jobs.submit("pwd -P >pwd; env >env", env={"MINE": "1 2"}))
         text = api.file(job, "env").decode()
@@ -133,6 +199,59 @@ class Contract:
         api.cancel(job)
         assert api.wait_ended(job)["state"] == "canceled"
         assert "saved\n" in api.log(job)
+
+    @pytest.mark.parametrize(
+        "script",
+        [
+            'exec "$0" train.py $1',
+            '"$0" train.py $1 | tee copy; touch next-step',
+            'exec "$0" -m torch.distributed.run --master-port $MASTER_PORT train.py $1',
+        ],
+        ids=["directly", "under_sh", "under_torchrun"],
+    )
+    def test_a_pause_lets_pytorch_save_with_its_loaders_workers_alive(self, api, fields, script):
+        mark = unique_seconds()
+        request = {"files": {"train.py": TRAINER}, "stop_grace": 3600, "memory_mb": 4096, **fields}
+        job = api.wait_log(api.submit(command=["sh", "-c", script, python(), mark], **request), "training\n")
+        api.pause(job)
+        log = api.log(api.wait_state(job, "paused"))
+        assert "saving\nsaved\n" in log and "killed by signal" not in log, log
+        assert api.file(job, "saved.pt") and not processes_with(f"train.py {mark}")
+        assert api.request("GET", f"/jobs/{job['id']}/files/next-step").status_code == 404
+
+    def test_what_a_saver_leaves_behind_gets_its_term_afterwards(self, api, jobs):
+        program = "import signal, subprocess, sys\nsignal.signal(15, lambda *_: sys.exit(print('first')))\n"
+        program += "subprocess.Popen(['sh', '-c', sys.argv[1]])\nsignal.pause()"
+        child = "trap 'echo second; exit' TERM; echo both run; sleep 9999 & wait"
+        job = api.wait_log(jobs.submit('exec "$@"', python(), "-c", program, child, stop_grace=3600), "both run\n")
+        api.cancel(job)
+        assert "first\nsecond\n" in api.log(api.wait_state(job, "canceled"))
+
+    @pytest.mark.parametrize("verb", ["pause", "cancel"])
+    def test_a_stop_that_comes_after_the_program_has_exited_with_0_leaves_a_success(self, api, jobs, verb):
+        mark = unique_seconds()
+        job, results = jobs.start(f'ready; exec sh -c "{WAIT_FOR_GO} # $1$1"', mark, stop_grace=3600)
+        pids = wait_for(lambda: processes_with(mark * 2), "the program")
+        holder, program = next((int(up), pid) for pid in pids if (up := status_of(pid, "PPid")) and int(up) not in pids)
+
+        def stop_has_arrived():
+            others = int(status_of(holder, "ShdPnd") or "0", 16) & ~(1 << signal.SIGCHLD - 1)
+            return others or status_of(holder, "State") != "T"
+
+        # With its parent frozen, nothing learns of the program's end before the stop.
+        os.kill(holder, signal.SIGSTOP)
+        try:
+            wait_for(lambda: status_of(holder, "State") == "T", "the parent to freeze")
+            (results / "go").touch()
+            wait_for(lambda: status_of(program, "State") == "Z", "the program to exit")
+            child = jobs.submit("true", after=job["id"])
+            assert api.post(f"/jobs/{job['id']}/{verb}")["state"] == "stopping"
+            wait_for(stop_has_arrived, "the stop to arrive")
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(holder, signal.SIGCONT)
+        assert api.wait_state(job, "succeeded", "paused", "canceled")["state"] == "succeeded"
+        api.wait_succeeded(child)
 
     def test_cancel_leaves_no_descendant(self, api, jobs):
         seconds = unique_seconds()

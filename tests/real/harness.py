@@ -1,5 +1,6 @@
 """What the suites share: the server as a process, a client for /taod/v1, and a small real data set."""
 
+import fnmatch
 import io
 import os
 import re
@@ -15,6 +16,18 @@ import requests
 ENDED = ("succeeded", "failed", "canceled")
 # Generous, since it is only ever reached by a failing test.
 DEADLINE = 600
+# Where the rigs are, that telemetry is off, and how this machine reaches its package index.
+PASSED_ON = ["PATH", "HOME", "DOCKER_CONFIG", "CONTAINERS_*", "SLURM_CONF", "*TELEMETRY*", "XDG_CACHE_HOME"]
+PASSED_ON += ["PIP_*", "UV_*", "HF_*", "SSL_CERT_*", "*_CA_BUNDLE", "*_PROXY", "*_proxy"]
+
+
+def bare_environment(folder):
+    """For a server. The rest of a developer's variables, such as PYTHONUNBUFFERED, could hide a fault."""
+    env = {name: os.environ[name] for pattern in PASSED_ON for name in fnmatch.filter(os.environ, pattern)}
+    # Only a rig's Docker engine is ever asked, never the machine's own.
+    docker = os.environ.get("DOCKER_HOST", "")
+    is_a_rigs = docker.startswith(f"unix://{os.environ['WORK']}/")
+    return env | {"DOCKER_HOST": docker if is_a_rigs else f"unix://{folder}/no-docker"}
 
 
 def wait_for(condition, what, timeout=DEADLINE):
@@ -61,6 +74,9 @@ class Client:
 
     def cancel(self, job):
         return self.post(f"/jobs/{id_of(job)}/cancel")
+
+    def pause(self, job):
+        return self.post(f"/jobs/{id_of(job)}/pause")
 
     def log(self, job):
         return self.checked("GET", f"/jobs/{id_of(job)}/logs").content.decode(errors="replace")
@@ -164,16 +180,12 @@ class Server:
             command += ["--config", self.folder / "taod.toml"]
         if self.database:
             command += ["--database", self.database]
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("TAOD_")}
-        # Only a rig's Docker engine is ever asked, never the machine's own.
-        if not inherited.get("DOCKER_HOST", "").startswith(f"unix://{os.environ['WORK']}/"):
-            inherited["DOCKER_HOST"] = f"unix://{self.folder}/no-docker"
         earlier = len(self.output())
         with self.log_file.open("ab") as log:
             self.process = subprocess.Popen(
                 command,
                 cwd=self.folder,
-                env=inherited | {"TAOD_ADMIN_KEY": self.key} | self.env,
+                env=bare_environment(self.folder) | {"TAOD_ADMIN_KEY": self.key} | self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -1,10 +1,13 @@
 """The local executor in each runtime. There is no GPU, so of GPUs only the failure to get one is tested."""
 
+import json
 import os
 import secrets
 import shutil
 import signal
 import subprocess
+import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -16,6 +19,7 @@ from registry import Registry
 # The server starts in its own folder, which this hands over.
 AS_NOBODY = ["sh", "-c", 'chmod o+x .. && chown nobody . && HOME=$PWD exec setpriv "$@"', "sh"]
 AS_NOBODY += ["--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+PYTORCH = "{0}:{0}:ro".format(os.environ["RIG_PYTORCH"])
 
 
 def config(runtime, more=""):
@@ -63,6 +67,23 @@ class Supervised(Contract):
         os.kill(supervisor_of(job), signal.SIGKILL)
         assert cause(api.wait_ended(job)) == "lost"
         assert not processes_with(f"sleep {seconds}")
+
+    def test_a_power_cut_ends_the_job_at_its_last_sign_of_life(self, server, api, jobs):
+        job, results = jobs.start(f"ready; {WAIT_FOR_GO}", mark := unique_seconds())
+        (claim,) = (server.data_dir / "jobs" / job["id"]).glob("*/claim")
+        silent_since = time.time()
+        wait_for(lambda: claim.with_name("lock").stat().st_mtime > silent_since, "a sign of life", 60)
+        server.kill()
+        os.kill(supervisor_of(job), signal.SIGKILL)
+        (results / "go").touch()
+        wait_for(lambda: not processes_with(f"sh {mark}"), "the job to die")
+        record = json.loads(claim.read_text())
+        record["supervisor"]["boot"] = "earlier"
+        claim.write_text(json.dumps(record))
+        back_at = time.time()
+        job = server.start().api.wait_ended(job)
+        assert cause(job) == "lost"
+        assert silent_since - 0.001 <= datetime.fromisoformat(job["ended_at"]).timestamp() < back_at
 
     def test_values_stay_out_of_ps_and_off_the_disk_afterwards(self, server, api, jobs):
         token = secrets.token_hex(8)
@@ -181,6 +202,14 @@ class TestProcess(Supervised):
     def server(cls, start_module_server):
         return local_server(start_module_server, "process", prefix=AS_NOBODY)
 
+    def test_an_orphan_with_no_mark_and_no_kin_is_found_by_its_output(self, api, jobs):
+        seconds = unique_seconds()
+        job, _ = jobs.start("(env -i setsid sleep $1 &); ready; exec sleep 9999", seconds)
+        wait_for(lambda: processes_with(f"sleep {seconds}"), "the orphan")
+        os.kill(supervisor_of(job), signal.SIGKILL)
+        assert cause(api.wait_ended(job)) == "lost"
+        assert not processes_with(f"sleep {seconds}")
+
     def test_jobs_start_after_an_upgrade_has_replaced_the_binary(self, start_server, tmp_path, monkeypatch):
         binary = Path(shutil.copy(os.environ["TAOD_BIN"], tmp_path))
         monkeypatch.setenv("TAOD_BIN", str(binary))
@@ -197,7 +226,7 @@ class TestDocker(OfEngine, Pulls):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, start_module_server):
-        return local_server(start_module_server, "auto", prefix=AS_NOBODY)
+        return local_server(start_module_server, "auto", f'runtime_args = ["--volume", "{PYTORCH}"]', prefix=AS_NOBODY)
 
     @pytest.fixture
     def fields(self):
@@ -225,7 +254,11 @@ class TestPodman(OfEngine, RunsImages):
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, start_module_server):
-        return local_server(start_module_server, "docker", 'runtime_program = "podman"\nnetwork = "none"')
+        return local_server(
+            start_module_server,
+            "docker",
+            f'runtime_program = "podman"\nnetwork = "none"\nruntime_args = ["--volume", "{PYTORCH}"]',
+        )
 
     @pytest.fixture
     def fields(self):
@@ -257,7 +290,9 @@ class TestApptainerWithoutRoot(InApptainer, Confined, Pulls):
     @classmethod
     def server(cls, start_module_server):
         # On some machines only root may use /dev/fuse, through which a SIF is mounted.
-        return local_server(start_module_server, "apptainer", 'runtime_args = ["--unsquash"]', AS_NOBODY)
+        return local_server(
+            start_module_server, "apptainer", f'runtime_args = ["--unsquash", "--bind", "{PYTORCH}"]', AS_NOBODY
+        )
 
 
 class TestApptainerUncontained(InApptainer, InContainer, RunsImages):

@@ -32,7 +32,8 @@ max_cpu_jobs = 3
 """
 
 # Jobs bear witness in a folder that the server knows nothing of. A stray child holds each GPU's lock, so the next
-# job on that GPU can take the lock only if every process of this one is gone.
+# job on that GPU can take the lock only if every process of this one is gone. The stray holds the output too, and
+# the program prints throughout, every other line by name.
 PROGRAM = """
 witness=$1 lines=$2 code=$3 stray=$4
 echo "$TAOD_JOB_ID $TAOD_ATTEMPT" >> "$witness/runs"
@@ -43,8 +44,8 @@ for gpu in ${CUDA_VISIBLE_DEVICES//,/ }; do
 done
 setsid sleep "$stray" &
 for ((line = 0; line < lines; line++)); do
-  echo "$TAOD_ATTEMPT $line"
-  ((line % 10)) || sleep 0.05
+  if ((line % 2)); then echo "$TAOD_ATTEMPT $line" > /dev/stderr; else echo "$TAOD_ATTEMPT $line"; fi
+  sleep 0.005
 done
 echo "$TAOD_GPUS $CUDA_VISIBLE_DEVICES" > result
 exit "$code"
@@ -112,7 +113,7 @@ class User:
             oldest = self.in_flight.pop(0)
             wait_for(lambda: self.state(oldest, wait=10) in ENDED, f"job {oldest} to end")
         choice = self.random.choice
-        promise = Promise(gpus=choice([0, 1, 1, 2]), lines=choice([0, 10, 30, 80]), code=choice([0, 0, 0, 3]))
+        promise = Promise(gpus=choice([0, 1, 1, 2]), lines=choice([1, 10, 30, 80]), code=choice([0, 0, 0, 3]))
         arguments = map(str, [self.witness, promise.lines, promise.code, self.stray])
         request = {"command": ["bash", "-c", PROGRAM, "job", *arguments], "gpus": promise.gpus}
         job = self.insist("POST", "/jobs", json=request, headers={"Idempotency-Key": self.token()}).json()["id"]
@@ -129,7 +130,9 @@ class User:
         self.submit()
         job = self.random.choice(self.in_flight)
         if self.insist("POST", f"/jobs/{job}/pause", also=[409]).ok:
-            wait_for(lambda: self.state(job) == "paused", f"job {job} to pause")
+            wait_for(lambda: self.state(job) in ("paused", "succeeded"), f"job {job} to pause")
+            if self.state(job) == "succeeded":
+                return
             # Sent blindly a second time, a resume could reopen the job after it has ended.
             while self.once("POST", f"/jobs/{job}/resume") is None and self.state(job) == "paused":
                 pass
@@ -198,7 +201,8 @@ def check_job(api, job, promise, attempts):
             printed[attempt].append(number)
     assert all(numbers == list(range(len(numbers))) for numbers in printed.values()), log
     assert promise.followed in (None, log.encode()), now
-    if promise.canceled:
+    # A cancel may have come too late, and then the job must have done all its work.
+    if promise.canceled and now["state"] != "succeeded":
         assert now["state"] == "canceled", now
         return
     assert (now["state"], now["exit_code"]) == ("failed" if promise.code else "succeeded", promise.code), now

@@ -143,6 +143,19 @@ def test_jobs_end_and_can_be_canceled_while_the_data_folder_is_full(on_small_dis
     assert_sound(server)
 
 
+def test_a_job_that_prints_to_a_full_disk_waits_for_room_and_loses_no_line(on_small_disk):
+    server = on_small_disk("data")
+    api = server.api
+    short, long = (start_gated(api, f"seq {count}") for count in (10_000, 500_000))
+    with full(server.data_dir):
+        let_go(server, long)
+        api.wait_log(long, "\n1000\n")
+        let_go(server, short)
+        assert api.log(api.wait_succeeded(short)).endswith("".join(f"{n}\n" for n in range(1, 10_001)))
+        assert api.job(long)["state"] == "running"
+    assert api.log(api.wait_succeeded(long)).endswith("".join(f"{n}\n" for n in range(1, 500_001)))
+
+
 def test_a_full_state_folder_refuses_writes_and_loses_none(on_small_disk):
     server = on_small_disk("state")
     api = server.api

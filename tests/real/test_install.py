@@ -10,15 +10,14 @@ from pathlib import Path
 import pytest
 import requests
 
-from harness import wait_for
+from harness import bare_environment, wait_for
 
 
 @pytest.mark.parametrize("source", ["from-package", "from-git"])
 def test_the_installed_binary_trains_the_example(source, tmp_path_factory):
     taod = Path(os.environ["WORK"]) / source / "bin/taod"
     folder, log = tmp_path_factory.mktemp("empty"), tmp_path_factory.mktemp("log") / "server.log"
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("TAOD_")}
-    environment["DOCKER_HOST"] = f"unix://{folder}/no-docker"
+    environment = bare_environment(folder)
     with log.open("w") as output:
         command = [taod, "serve", "--listen", "127.0.0.1:0"]
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)

@@ -19,7 +19,16 @@ def namespace():
 
 @pytest.fixture(scope="module")
 def server(start_module_server, namespace, tmp_path_factory):
-    settings = f'max_gpus_per_node = 4\nallow_images = ["{IMAGE}"]\n[jobs]\nstop_grace_seconds = 2'
+    pytorch = os.environ["RIG_PYTORCH"]
+    settings = f"""
+        max_gpus_per_node = 4
+        allow_images = ["{IMAGE}"]
+        [pools.k8s.pod_template.spec]
+        volumes = [{{ name = "pytorch", hostPath.path = "{pytorch}" }}]
+        containers = [{{ name = "job", volumeMounts = [{{ name = "pytorch", mountPath = "{pytorch}" }}] }}]
+        [jobs]
+        stop_grace_seconds = 2
+    """
     options = namespace.pool(tmp_path_factory.mktemp("pool"), settings)
     options["env"]["SERVER_SECRET"] = Contract.SERVER_SECRET
     return start_module_server(**options)
@@ -283,7 +292,8 @@ def test_a_pod_has_only_its_own_files_and_its_manifest_no_secret(server, api, na
     job = user.wait_log(user.submit(command=["sh", "-c", script, "swordfish"], **request), "swordfish")
     assert user.log(job) == "read-only\ntmpfs\nvoid [] hunter2 swordfish\n"
     seen = user.file(job, "seen").decode().split()
-    assert sorted(path.rpartition("/")[2] for path in seen) == ["a.png", "launch.sh", "node-0.claim", "node-0.log"]
+    names = {path.rpartition("/")[2] for path in seen} - {"node-0.alive"}
+    assert names == {"a.png", "launch.sh", "node-0.claim", "node-0.log"}
     manifests = json.dumps(namespace.list("jobs,pods"))
     assert not any(secret in manifests for secret in ("hunter2", "swordfish", "another-users-token"))
     plan = user.post("/jobs", shell("true", **request), dry_run="true")

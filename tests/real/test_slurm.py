@@ -4,6 +4,8 @@ import os
 import secrets
 import shutil
 import subprocess
+import time
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -22,6 +24,7 @@ from slurm_site import (
     no_slurm_job_is_left_behind,  # noqa: F401 (a fixture for every test)
     slurm,
     slurm_id,
+    stopped,
     times_submitted,
     wait_until_slurm_is_empty,
 )
@@ -120,6 +123,14 @@ class TestProcess(Contract):
         ends, canceled = api.wait_ended(ends), api.wait_ended(canceled)
         assert (ends["state"], ends["exit_code"]) == ("failed", 5) and cause(ends) != "lost"
         assert (canceled["state"], cause(canceled)) == ("failed", "slurm-canceled")
+
+    def test_a_power_cut_ends_the_job_at_its_last_sign_of_life(self, server, api, jobs):
+        job, _ = jobs.start("ready; sleep 9999", retries=0)
+        node = slurm("squeue", "--noheader", "--format=%N", f"--job={slurm_id(server, job)}")
+        with stopped(node):
+            cut_at = time.time()
+        job = api.wait_ended(job)
+        assert job["state"] == "failed" and datetime.fromisoformat(job["ended_at"]).timestamp() < cut_at
 
     def test_out_of_memory(self, jobs):
         job = jobs.run("hoard=$(head -c 100000000 /dev/zero | tr '\\0' x); sleep 9999", memory_mb=64)

@@ -30,6 +30,8 @@ install_once() (
   echo "$folder"
 )
 
+link_or_copy() { cp -al "$1" "$2" 2>/dev/null || { rm -rf "$2" && cp -a "$1" "$2"; }; }
+
 install_with_pip() { python3 -m venv "$1" && "$1/bin/pip" install -q --disable-pip-version-check "${@:2}"; }
 
 install_with_uv() {

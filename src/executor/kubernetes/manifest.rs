@@ -18,7 +18,7 @@ use crate::{
         program::{Program, Tasks},
     },
     executor::Site,
-    runtime::{docker, environment, shell_name, visible_folders},
+    runtime::{self, docker, environment, shell_name, visible_folders},
     sys::shell::shell_quote,
 };
 
@@ -172,7 +172,7 @@ fn pod_spec(
         "name": CONTAINER,
         "image": image_for(&launch.program, settings, &site.pool)?,
         "imagePullPolicy": settings.image_pull_policy,
-        "command": ["/bin/sh", "-c", WRAPPER],
+        "command": ["/bin/sh", "-c", wrapper()],
         "workingDir": launch.results_dir.to_string_lossy(),
         "env": env,
         "resources": without_unset(json!({"requests": requests, "limits": limits})),
@@ -203,6 +203,11 @@ fn pod_spec(
         "nodeSelector": settings.node_selector,
         "tolerations": settings.tolerations,
     })))
+}
+
+/// Kubernetes expands `$(NAME)` in a command, and reads `$$` as `$`.
+fn wrapper() -> String {
+    [runtime::STOP, runtime::COPY, runtime::HOLD, WRAPPER].concat().replace('$', "$$")
 }
 
 fn volume_mounts(launch: &Launch, settings: &Settings, data_dir: &Path) -> Result<Vec<Value>, String> {
@@ -247,6 +252,7 @@ fn launch_script(launch: &Launch, name: &str) -> (BTreeMap<String, String>, Stri
     let master = if resources.nodes > 1 { format!("{name}-0.{name}") } else { "127.0.0.1".to_owned() };
     let devices: Vec<_> = (0..resources.gpus).map(|index| index.to_string()).collect();
     let mut env = environment::for_container(Path::new(HOME));
+    env.extend(environment::for_every_job());
     env.extend(program.env.clone());
     env.extend([
         ("CUDA_VISIBLE_DEVICES".into(), devices.join(",")),
@@ -399,11 +405,6 @@ mod tests {
         let script = format!("{script}printf '%s|' \"$3\" \"$TOKEN\" \"$NODE_RANK\" \"$CUDA_VISIBLE_DEVICES\"");
         let output = Command::new("sh").args(["-c", &script]).env("JOB_COMPLETION_INDEX", "1").output().unwrap();
         assert_eq!(String::from_utf8_lossy(&output.stdout), format!("{AWKWARD}|{AWKWARD}|1|0,1|"));
-    }
-
-    #[test]
-    fn the_wrapper_has_nothing_that_kubernetes_would_expand() {
-        assert!(!WRAPPER.contains("$(") && !WRAPPER.contains("$$"));
     }
 
     #[test]

@@ -64,6 +64,8 @@ pub struct NodeRecord {
     pub began: Option<Began>,
     pub exit: Option<Exit>,
     pub missing_program: Option<String>,
+    /// The wrapper's last sign of life, which it gives every five seconds.
+    pub alive_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug)]
@@ -114,6 +116,7 @@ pub fn read_nodes(attempt: &AttemptRef) -> Vec<NodeRecord> {
             began: file("claim").map(|(text, at)| Began { pod_uid: text.trim().to_owned(), at }),
             exit,
             missing_program: file("missing").map(|(name, _)| name),
+            alive_at: file("alive").map(|(_, at)| at),
         }
     };
     (0..attempt.nodes).map(node).collect()

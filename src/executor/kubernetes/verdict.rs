@@ -59,7 +59,8 @@ impl Evidence<'_> {
         let ended = |exit_code, finding| {
             let ended_at = ends.iter().filter_map(|end| end.at).max().unwrap_or(self.now);
             let ended_at = ended_at.max(started_at.unwrap_or(ended_at));
-            Verdict::Seen(Observation::Ended(Ending { exit_code, finding, started_at, ended_at }))
+            let by_itself = self.nodes.iter().all(|node| node.exit.is_some_and(|exit| !exit.signalled));
+            Verdict::Seen(Observation::Ended(Ending { exit_code, finding, by_itself, started_at, ended_at }))
         };
         let still_running = Verdict::Seen(Observation::Running { since: started_at.unwrap_or(self.now) });
         // The first to fail is the cause; the others fail for want of it.
@@ -137,7 +138,7 @@ impl Evidence<'_> {
                 Node::Ended(End {
                     exit_code: record.exit.map(|exit| exit.code),
                     finding: if interrupted { Some(self.removal()) } else { missing_program(record) },
-                    at: record.exit.map(|exit| exit.at),
+                    at: record.exit.map(|exit| exit.at).or(record.alive_at),
                     interrupted,
                 })
             }
@@ -151,8 +152,10 @@ impl Evidence<'_> {
         let recorded = record.exit.filter(|exit| exit.signalled || seen.is_none());
         let exit_code = recorded.map(|exit| exit.code).or(seen.map(|state| state.exit_code));
         let ended_by_itself = record.exit.is_some_and(|exit| !exit.signalled);
-        let interruption =
-            self.interruption(pod, seen.and_then(|state| state.finished_at)).filter(|_| !ended_by_itself);
+        let finished_at = seen.and_then(|state| state.finished_at);
+        // After a power cut, a container's end is dated when its node is back.
+        let was_cut_off = seen.is_none_or(|state| state.reason == "Unknown");
+        let interruption = self.interruption(pod, finished_at).filter(|_| !ended_by_itself);
         let name = &pod.metadata.name;
         let out_of_memory = seen.is_some_and(|state| state.reason == "OOMKilled" && state.exit_code != 0);
         let finding = if interruption.is_some() {
@@ -169,7 +172,7 @@ impl Evidence<'_> {
         End {
             exit_code: exit_code.filter(|&code| record.began.is_some() || code == 0),
             finding,
-            at: record.exit.map(|exit| exit.at).or(seen.and_then(|state| state.finished_at)),
+            at: record.exit.map(|exit| exit.at).or(record.alive_at.filter(|_| was_cut_off)).or(finished_at),
             interrupted: interruption.is_some(),
         }
     }
@@ -275,6 +278,17 @@ mod tests {
         for reason in ["Evicted", "UnexpectedAdmissionError"] {
             let pods = [pod(0, json!({"phase": "Failed", "reason": reason}))];
             assert_eq!(outcome(&pods, Some(json!({})), &[NodeRecord::default()]), (None, "evicted".into()));
+        }
+    }
+
+    #[test]
+    fn a_pod_whose_node_lost_power_ended_at_its_last_sign_of_life() {
+        let nodes = [NodeRecord { alive_at: Some(Timestamp(4)), ..began() }];
+        let rebooted = json!({"exitCode": 255, "reason": "Unknown", "finishedAt": "1970-01-01T01:00:00Z"});
+        for pods in [vec![], vec![pod(0, container(json!({"terminated": rebooted})))]] {
+            let before = Records { nodes: nodes.to_vec(), ..Default::default() };
+            let verdict = judge(before, &pods, failed_job("BackoffLimitExceeded"), &nodes);
+            assert!(matches!(verdict, Verdict::Seen(Observation::Ended(Ending { ended_at: Timestamp(4), .. }))));
         }
     }
 

@@ -16,9 +16,9 @@ use crate::{
     },
     executor::Observation,
     runtime::{self, Runtime, environment::ATTEMPT_MARK},
-    supervisor::records::{Claim, Container, Records},
+    supervisor::records::{Claim, Container, Records, modified_at},
     sys::{
-        processes::{self, Identity},
+        processes::{self, FileId, Identity},
         tools::Variables,
     },
 };
@@ -41,7 +41,7 @@ pub fn observe(attempt: &AttemptRef, tool_env: &Variables) -> io::Result<(Observ
         }
         claim = records.claim()?.unwrap_or(claim);
         if end_orphans(attempt, &claim, tool_env)? {
-            let ending = ending_without_supervisor(&records, claim.supervisor.as_ref())?;
+            let ending = ending_without_supervisor(attempt, &records, claim.supervisor.as_ref())?;
             // Any later look comes to the same verdict, so a full disk need not hold the job's GPUs.
             let _ = records.write_ending(&ending, None);
             return ended(ending);
@@ -57,17 +57,21 @@ pub fn observe(attempt: &AttemptRef, tool_env: &Variables) -> io::Result<(Observ
 
 /// The claim comes before any process, so processes without one mean that someone has deleted the records.
 fn observe_unclaimed(attempt: &AttemptRef, records: &Records) -> io::Result<Observation> {
-    if find_orphans(attempt, None)?.is_empty() || records.claim()?.is_some() {
+    if find_orphans(attempt, &Claim::default())?.is_empty() || records.claim()?.is_some() {
         return Ok(Observation::NotStarted);
     }
-    Ok(if kill_orphans(attempt, None)? {
+    Ok(if kill_orphans(attempt, &Claim::default())? {
         Observation::Ended(Ending::records_deleted())
     } else {
         Observation::Preparing("ending the processes of a job whose records were deleted".to_owned())
     })
 }
 
-fn ending_without_supervisor(records: &Records, supervisor: Option<&Identity>) -> io::Result<Ending> {
+fn ending_without_supervisor(
+    attempt: &AttemptRef,
+    records: &Records,
+    supervisor: Option<&Identity>,
+) -> io::Result<Ending> {
     let evidence = match supervisor {
         None if records.stop_requested() => None,
         None => Some("the job's supervisor ended before it could start the program"),
@@ -77,14 +81,21 @@ fn ending_without_supervisor(records: &Records, supervisor: Option<&Identity>) -
         Some(_) => Some("the machine restarted while the job ran"),
     };
     let finding = evidence.map(|evidence| Finding::new(cause::LOST, evidence));
-    Ok(Ending { exit_code: None, finding, started_at: records.phase()?.started_at, ended_at: Timestamp::now() })
+    let (started_at, now) = (records.phase()?.started_at, Timestamp::now());
+    // Not now, or a power cut would be charged as GPU time.
+    let last_seen = records.last_sign_of_life().max(modified_at(&attempt.log)).max(started_at);
+    let ended_at = supervisor.and(last_seen).map_or(now, |at| at.min(now));
+    Ok(Ending { exit_code: None, finding, by_itself: false, started_at, ended_at })
 }
 
 /// Kills what a dead supervisor left. True once nothing of it runs.
 fn end_orphans(attempt: &AttemptRef, claim: &Claim, tool_env: &Variables) -> io::Result<bool> {
     let Some(supervisor) = &claim.supervisor else { return Ok(true) };
-    if !kill_orphans(attempt, Some(supervisor))? {
+    if !kill_orphans(attempt, claim)? {
         return Ok(false);
+    }
+    if claim.container.is_some() && supervisor.is_from_this_boot() {
+        Records::of(&attempt.dir).note_life();
     }
     // Removed, not just killed, so that a start which the engine is still working on cannot follow.
     let removed = claim.container.as_ref().map_or(Ok(()), |container| container.remove(tool_env));
@@ -92,16 +103,17 @@ fn end_orphans(attempt: &AttemptRef, claim: &Claim, tool_env: &Variables) -> io:
     Ok(removed.inspect_err(|error| tracing::warn!(job = %attempt.job, %error, "a lost job may still run")).is_ok())
 }
 
-fn kill_orphans(attempt: &AttemptRef, supervisor: Option<&Identity>) -> io::Result<bool> {
+fn kill_orphans(attempt: &AttemptRef, claim: &Claim) -> io::Result<bool> {
     let began = Instant::now();
     // A dying process loses its marks before it lets go of its GPU, so each one found is watched to its end.
     let mut orphans = Vec::new();
     loop {
         orphans.retain(processes::Process::is_alive);
-        orphans.extend(find_orphans(attempt, supervisor)?);
+        orphans.extend(find_orphans(attempt, claim)?);
         if orphans.is_empty() {
             return Ok(true);
         }
+        Records::of(&attempt.dir).note_life();
         orphans.iter().for_each(|orphan| orphan.signal(Signal::KILL));
         if began.elapsed() > ORPHAN_PATIENCE {
             return Ok(false);
@@ -138,6 +150,9 @@ pub fn cleanup(attempt: &AttemptRef, runtime: &Runtime, tool_env: &Variables) ->
     Ok(())
 }
 
-fn find_orphans(attempt: &AttemptRef, supervisor: Option<&Identity>) -> io::Result<Vec<processes::Process>> {
-    processes::orphans(&format!("{ATTEMPT_MARK}={}", attempt.id), &attempt.log, supervisor)
+fn find_orphans(attempt: &AttemptRef, claim: &Claim) -> io::Result<Vec<processes::Process>> {
+    let supervisor = claim.supervisor.as_ref();
+    // With no supervisor to date them, an earlier attempt's processes could not be told from this one's by the log.
+    let output = claim.output.or_else(|| supervisor.and_then(|_| FileId::of(&attempt.log)));
+    processes::orphans(&format!("{ATTEMPT_MARK}={}", attempt.id), output, supervisor)
 }

@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2034,SC2154,SC2317
-# From here on, every job's script is the same. Slurm runs `main` on the first node, which starts this file again
-# under srun for each step. What happens is recorded in $attempt, where the server reads it.
+# Slurm runs `main` on the first node, which starts this file again under srun for each step. What happens is
+# recorded in $attempt, where the server reads it.
 
 main() {
   # A second submission of this attempt, or one that was canceled meanwhile, loses here and does nothing.
@@ -75,7 +75,7 @@ record() { printf '%s\n' "$2" >"$attempt/$1.new" && mv "$attempt/$1.new" "$attem
 record_exit() {
   local code='' ending=finished
   [[ ! -e $attempt/started ]] || code=$(readlink "$attempt/first-failure") || code=$status
-  # Slurm's TERM reaches the tasks first, and a program that saves and exits 0 on it has not finished.
+  # A program that saves and exits 0 on TERM has not finished.
   [[ ! -e $attempt/interrupted && ($code != 0 || ! -e $attempt/signalled) ]] || ending=interrupted
   record exit "$code"$'\t'"$ending"
   exit "${code:-1}"
@@ -138,7 +138,7 @@ stage() {
 }
 
 tidy() {
-  kill_marked "$attempt_id\.[0-9]*"
+  kill_marked "$attempt_id\.[0-9.]*"
   remove "$node_dir" "$node_dir"-task-*
   return 0
 }
@@ -156,43 +156,61 @@ kill_marked() {
 
 # Holds one copy of the program.
 task() {
-  local mark=$attempt_id.$SLURM_PROCID private=$node_dir-task-$SLURM_PROCID stopping='' program code tick
-  # Slurm sends its TERM to the program too, and also when another task has failed.
-  trap 'stopping=yes; touch "$attempt/signalled"' TERM
-  trap 'stopping=yes; note time-limit "the job reached its time limit of $time_limit s"; terminate' ALRM
+  local mark=$attempt_id.$SLURM_PROCID private=$node_dir-task-$SLURM_PROCID stopping='' cut_short='' program code
+  # Slurm sends its TERM to every process, also when another task has failed. The server's stop comes as URG.
+  trap 'stopping=by-slurm; touch "$attempt/signalled"' TERM
+  trap 'stopping=asked' URG
+  trap 'stopping=late' ALRM
   make_local "$private"
   trap 'remove "$private"' EXIT
   run_or_fail staging-failed "cannot prepare the task on $SLURMD_NODENAME" prepare_task
-  [[ ! $stopping ]] && ! is_stopping || return 0
+  if [[ $stopping ]] || is_stopping; then
+    touch "$attempt/signalled"
+    return 0
+  fi
 
   (set -C && : >"$attempt/started") 2>/dev/null
+  start_copying "$private/output" "$log"
   set -m
-  launch &
+  launch >"$private/output" 2>&1 &
   program=$!
   set +m
-  if [[ $time_limit ]]; then
-    # shellcheck disable=SC2016
-    TAOD_TASK=$mark sh -c 'sleep "$0" && kill -ALRM "$1"' "$time_limit" $$ 2>/dev/null &
-    disown
-  fi
+  # If the nodes lose power, this file's time says how long the program had run.
+  # shellcheck disable=SC2016
+  beside 'while touch "$1"; sleep 5; do :; done' "$attempt/alive"
+  # shellcheck disable=SC2016
+  [[ ! $time_limit ]] || beside 'sleep "$1" && kill -ALRM "$2"' "$time_limit" $$
   {
     [[ $stopping ]] || wait "$program"
-    for ((tick = 0; tick < grace * 10; tick++)); do
-      kill -0 "$program" || break
-      sleep 0.1
-    done
+    deadline=$(($(milliseconds) + grace * 1000))
+    if [[ $stopping == by-slurm ]]; then
+      while list_members && [[ $members ]] && nap; do :; done
+    elif [[ $stopping ]] && inspect "$program"; then
+      cut_short=$stopping
+      stop_in_turn
+    else
+      let_output_through
+    fi
+    trap '' ALRM URG
     kill -KILL -- "-$program"
     wait "$program"
   } 2>/dev/null
   code=$?
-  trap '' ALRM
 
+  # A container takes time to go, so its own word counts.
+  if [[ $cut_short && ! -s $private/finished ]]; then
+    touch "$attempt/signalled"
+    [[ $cut_short != late ]] || note time-limit "the job reached its time limit of $time_limit s"
+  fi
   # The other ranks are about to be ended, and srun would report their code.
   ((code == 0)) || ln -sT "$code" "$attempt/first-failure" 2>/dev/null
+  # shellcheck disable=SC2086
+  while list_members && [[ $members ]]; do kill -KILL $members; done 2>/dev/null
+  kill_marked "$mark\.0"
+  finish_copying 2>/dev/null
   if ((code == 127)) && missing=$(tail -n 20 "$log" | grep -am 1 "^$not_found"); then
     note program-not-found "\`${missing#"$not_found"}\` was not found on $SLURMD_NODENAME"
   fi
-  kill_marked "$mark"
   remove "$private"
   # Once Slurm is ending the job, no step can be started to tidy up.
   local others=("$node_dir"-task-*)
@@ -201,11 +219,36 @@ task() {
   [[ $stopping ]] || return "$code"
 }
 
-terminate() {
-  local pids
-  mapfile -t pids < <({ marked "$mark" && echo "$program"; } | sort -u)
-  kill -TERM "${pids[@]}" 2>/dev/null
+# beside SCRIPT ARG...: a helper, with a mark of its own since it is no member.
+beside() {
+  TAOD_TASK=$mark.0 sh -c "$1" sh "${@:2}" &>/dev/null &
+  disown
 }
+
+# The program's processes: those with its mark or its output, and their descendants.
+list_members() {
+  local -A known=()
+  local file pid parent parents count=-1
+  for pid in $program $(marked "$mark"); do known[$pid]=yes; done
+  for file in /proc/[0-9]*/fd/[12]; do
+    [[ ! $file -ef $private/output ]] || { pid=${file#/proc/} && known[${pid%%/*}]=yes; }
+  done
+  parents=$(grep -s ^PPid: /proc/[0-9]*/status | tr -c '0-9\n' ' ')
+  while ((${#known[@]} > count)); do
+    count=${#known[@]}
+    while read -r pid parent; do [[ ! ${known[${parent:-0}]} ]] || known[$pid]=yes; done <<<"$parents"
+  done
+  members=''
+  for pid in "${!known[@]}"; do ! inspect "$pid" || members+=" $pid"; done
+}
+
+# Fails once the grace is used up.
+nap() {
+  sleep 0.1
+  (($(milliseconds) < deadline))
+}
+
+milliseconds() { date +%s%3N; }
 
 # Writes this task's start script, and sets `arguments`.
 prepare_task() {
@@ -215,7 +258,8 @@ prepare_task() {
     [[ -e $image ]] || is_stopping || fail image-pull "there is no image $image on $SLURMD_NODENAME"
   fi
   ((gpus == 0)) || devices=${CUDA_VISIBLE_DEVICES:-$(seq -s , 0 $((gpus - 1)))}
-  mkdir -p "$private"/{home,work} && start=$(redirected "$attempt/start.sh") || return
+  mkdir -p "$private"/{home,work} && mkfifo "$private/output" && touch "$private/finished" || return
+  start=$(redirected "$attempt/start.sh") || return
   {
     for variable in "TAOD_TASK=$mark" "TAOD_NODE_RANK=$SLURM_NODEID" "CUDA_VISIBLE_DEVICES=$devices" \
       "MASTER_ADDR=$MASTER_ADDR" "MASTER_PORT=$MASTER_PORT"; do

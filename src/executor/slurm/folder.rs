@@ -32,6 +32,8 @@ const CLAIM: &str = "claim";
 const NOBODY: &str = "nobody";
 const PHASE: &str = "phase";
 const STARTED: &str = "started";
+/// Touched every few seconds while the program runs.
+const ALIVE: &str = "alive";
 const FINDING: &str = "finding";
 const EXIT: &str = "exit";
 
@@ -75,6 +77,7 @@ pub struct Records {
     /// What is being done before the program starts.
     pub phase: Option<String>,
     pub started: Option<Timestamp>,
+    pub alive_at: Option<Timestamp>,
     pub finding: Option<Finding>,
     pub exit: Option<Exit>,
 }
@@ -88,6 +91,12 @@ impl Records {
     pub fn is_about_to_end(&self, now: Timestamp) -> bool {
         let is_recent = |exit: Exit| now.since(exit.at) < Duration::from_secs(30);
         self.claim == Some(Claim::Nobody) || self.exit.is_some_and(is_recent)
+    }
+
+    /// Slurm signals every process of a step. All ignore URG but the script, which then sends TERM where it is due.
+    /// Only a script that gives signs of life is holding a program and listens for it.
+    pub fn stop_option(&self) -> &'static str {
+        if self.alive_at.is_some() { "--signal=URG" } else { "--signal=TERM" }
     }
 
     /// The job that runs the attempt, or else the one that `sbatch` last named.
@@ -115,6 +124,7 @@ impl Folder {
             finding: self
                 .read(FINDING)?
                 .and_then(|(text, _)| text.split_once('\t').map(|(cause, evidence)| Finding::new(cause, evidence))),
+            alive_at: self.read(ALIVE)?.map(|(_, at)| at),
             started: self.read(STARTED)?.map(|(_, at)| at),
             phase: self.read(PHASE)?.map(|(text, _)| text),
             stop: self.read(STOP)?.and_then(|(text, _)| serde_json::from_str(&text).ok()),

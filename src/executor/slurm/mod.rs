@@ -343,7 +343,7 @@ impl Executor for Slurm {
             .collect())
     }
 
-    /// First TERM to the steps alone, so that the script lives to give the job's own grace and to tidy up.
+    /// First a signal to the steps alone, so that the script lives to give the job's own grace and to tidy up.
     async fn stop(&self, attempt: &AttemptRef) -> Result<(), Trouble> {
         let (claim, records) = in_folder(attempt, |folder| {
             let records = folder.records()?;
@@ -358,7 +358,7 @@ impl Executor for Slurm {
         let patience = records.submission.map_or(Duration::ZERO, |submission| submission.stop_grace) + TIDY_TIME;
         let done = match records.stop {
             None | Some(Stop::Wanted) => {
-                self.scancel(&["--signal=TERM"], &[id]).await?;
+                self.scancel(&[records.stop_option()], &[id]).await?;
                 Stop::Signalled(Timestamp::now())
             }
             Some(Stop::Signalled(at)) if Timestamp::now().since(at) > patience => {

@@ -51,8 +51,10 @@ pub fn ending(records: &Records, job: Option<&SlurmJob>, output: &str, now: Time
     Ending {
         exit_code: records.exit.and_then(|exit| exit.code),
         finding: finding(records, job, output),
+        by_itself: records.exit.is_some_and(|exit| !exit.interrupted),
         started_at: records.started,
-        ended_at: records.exit.map_or(now, |exit| exit.at),
+        // A power cut leaves no exit record, and is not to be charged as GPU time.
+        ended_at: records.exit.map(|exit| exit.at).or(records.alive_at).unwrap_or(now),
     }
 }
 
@@ -165,12 +167,23 @@ mod tests {
 
     #[test]
     fn the_exit_record_decides_when_slurm_has_nothing_to_add() {
-        let expected =
-            Ending { exit_code: Some(7), finding: None, started_at: Some(Timestamp(1)), ended_at: Timestamp(5) };
+        let expected = Ending {
+            exit_code: Some(7),
+            finding: None,
+            by_itself: true,
+            started_at: Some(Timestamp(1)),
+            ended_at: Timestamp(5),
+        };
         assert_eq!(ending(&exited(7, false), None, "", NOW), expected);
         assert_eq!(cause(&exited(0, false), Some("NODE_FAIL"), ""), None);
         assert_eq!(cause(&Records { stop: Some(Stop::Canceled), ..running() }, Some("CANCELLED"), ""), None);
         assert_eq!(cause(&running(), None, "").unwrap(), "lost");
         assert_eq!(cause(&Records::default(), Some("FAILED"), "").unwrap(), "launch-rejected");
+    }
+
+    #[test]
+    fn a_job_with_no_exit_record_ended_at_its_last_sign_of_life() {
+        let records = Records { alive_at: Some(Timestamp(3)), ..running() };
+        assert_eq!(ending(&records, Some(&job(1, "NODE_FAIL")), "", NOW).ended_at, Timestamp(3));
     }
 }

@@ -50,8 +50,9 @@ impl Script<'_> {
         let program = &self.launch.program;
         let mut env = if program.uses_host_downloads && self.image().is_none() { downloads.clone() } else { [].into() };
         env.extend(self.env());
+        let start = if self.image().is_some() { runtime::container_script } else { runtime::start_script };
         Ok([
-            (folder::START, runtime::start_script(&env, &program.env_copies)?),
+            (folder::START, start(&env, &program.env_copies)?),
             // Always quoted, which is how `batch.sh` sees where a dataset's path ends.
             (folder::ARGUMENTS, {
                 let words: Vec<String> = program.argv.iter().map(|text| shell_quote(text)).collect();
@@ -104,6 +105,7 @@ impl Script<'_> {
                 env.insert("PMIX_MCA_gds".to_owned(), "hash".to_owned());
             }
         }
+        env.extend(environment::for_every_job());
         env.extend(self.launch.program.env.clone());
         env.extend(self.settings.env.clone());
         env.retain(|name, _| PLACEMENT.iter().all(|(placed, _)| name != placed));
@@ -165,8 +167,9 @@ impl Script<'_> {
             lines.push(function("pull_image", &[command(&engine.pull(source, Path::new("{partial}"))?)]));
         }
         lines.push(function("run_program", &[format!("exec {} \"$@\"", command(&self.runtime_command()?))]));
-        lines.push(String::new());
-        lines.extend(COMMON_PART.lines().filter(|line| !line.trim().starts_with("# shellcheck")).map(str::to_owned));
+        lines.push("\n# From here on, every job's script is the same.".to_owned());
+        let common = [runtime::STOP, runtime::COPY, COMMON_PART].join("\n");
+        lines.extend(common.lines().filter(|line| !line.trim().starts_with("# shellcheck")).map(str::to_owned));
         Ok(lines.join("\n") + "\n")
     }
 

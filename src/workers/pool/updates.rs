@@ -30,7 +30,8 @@ impl Update {
     pub fn of_end(job: Job, attempt: Attempt, ending: &Ending, verdict: Verdict) -> Self {
         let (&Ending { exit_code, started_at, ended_at, .. }, Verdict { failure, retry, gpus_are_faulty }) =
             (ending, verdict);
-        let seen = AttemptState::Ended(Outcome { exit_code, failure, retry, started_at, ended_at });
+        let finished = ending.has_finished();
+        let seen = AttemptState::Ended(Outcome { exit_code, failure, retry, finished, started_at, ended_at });
         Self { job, attempt, seen, gpus_are_faulty }
     }
 }

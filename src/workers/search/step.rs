@@ -244,7 +244,14 @@ impl<'a> Step<'a> {
         }
         if let Some(mut session) = self.write().await? {
             let exit_code = succeeded.then_some(0);
-            let outcome = Outcome { exit_code, failure, retry: false, started_at: None, ended_at: Timestamp::now() };
+            let outcome = Outcome {
+                exit_code,
+                failure,
+                retry: false,
+                finished: false,
+                started_at: None,
+                ended_at: Timestamp::now(),
+            };
             self.apply(&mut session, Input::Seen(attempt, AttemptState::Ended(outcome))).await?;
             session.commit().await?;
         }

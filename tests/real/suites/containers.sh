@@ -5,9 +5,9 @@ source "$(dirname "$0")/../lib.sh"
 
 rig_up containers
 rig_up podman
+rig_up pytorch
 
 # Some servers run as `nobody`, who cannot reach root's home folder.
-link_or_copy() { cp -al "$1" "$2" 2>/dev/null || { rm -rf "$2" && cp -a "$1" "$2"; }; }
 apptainer=$(conda_env apptainer apptainer=1.4.5)
 link_or_copy "$apptainer" "$WORK/apptainer"
 link_or_copy "$TAOD_BIN" "$WORK/taod"

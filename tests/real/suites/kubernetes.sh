@@ -4,5 +4,6 @@
 source "$(dirname "$0")/../lib.sh"
 
 rig_up kubernetes
+rig_up pytorch
 read -ra pytest_prefix <<<"$K8S_EXEC"
 run_pytest kubernetes

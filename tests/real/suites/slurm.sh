@@ -7,4 +7,5 @@ source "$(dirname "$0")/../lib.sh"
 export SLURM_RIG_MIN_JOB_AGE=2
 rig_up slurm
 rig_up mpi-image
+rig_up pytorch
 run_pytest slurm

@@ -89,7 +89,13 @@ impl Scripted {
 
 pub fn exit(code: i32) -> Observation {
     let now = Timestamp::now();
-    Observation::Ended(Ending { exit_code: Some(code), finding: None, started_at: Some(now), ended_at: now })
+    Observation::Ended(Ending {
+        exit_code: Some(code),
+        finding: None,
+        by_itself: false,
+        started_at: Some(now),
+        ended_at: now,
+    })
 }
 
 #[async_trait]
