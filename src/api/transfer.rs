@@ -1,29 +1,80 @@
-//! Sending a file or an archive, with `HEAD` and `Range`.
+//! Sending a file or an archive, with `HEAD` and `Range`, or a list too long to hold.
 
-use std::{fs::File, io, ops::Range, os::unix::fs::MetadataExt};
+use std::{fs::File, io, ops::Range};
 
 use axum::{
     body::Body,
     http::{HeaderMap, Method, StatusCode, header},
     response::{IntoResponse, Response},
 };
+use futures_util::{StreamExt, TryStreamExt, stream};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio::task::spawn_blocking;
+use serde::Serialize;
 
-use crate::storage::{Bundle, Chunks, FileChunks, read_ahead};
+use crate::{
+    service::{Error, Result},
+    storage::{Bundle, CHANGED, Chunks, Pieces, TOO_MANY_FILES, Version, VersionReader, read_ahead},
+    sys::files::blocking,
+};
 
 /// Always an attachment of no particular type: a job's HTML must not run as a page of this server.
-pub async fn file(file: File, name: &str, method: &Method, headers: &HeaderMap) -> io::Result<Response> {
-    let (file, metadata) = spawn_blocking(move || file.metadata().map(|metadata| (file, metadata))).await??;
-    let version = format!("{:x}.{:x}", metadata.mtime(), metadata.mtime_nsec());
-    let download = Download { name, media_type: "application/octet-stream", size: metadata.len(), version };
-    Ok(download.respond(method, headers, |range| Box::new(FileChunks::new(file, range))))
+pub async fn file(file: File, name: &str, method: &Method, headers: &HeaderMap) -> Result<Response> {
+    let (file, version) = blocking(move || Version::of(&file).map(|version| (file, version))).await?;
+    let download =
+        Download { name, media_type: "application/octet-stream", size: version.size, version: version.tag() };
+    download.respond(method, headers, |range| Box::new(VersionReader::new(file, version, range))).await
 }
 
-pub fn bundle(bundle: Bundle, name: &str, method: &Method, headers: &HeaderMap) -> Response {
-    let version = format!("{:x}", bundle.version());
+pub async fn bundle(bundle: Bundle, name: &str, method: &Method, headers: &HeaderMap) -> Result<Response> {
+    let (version, bundle) = blocking(move || Ok((format!("{:x}", bundle.version()), bundle))).await?;
     let download = Download { name, media_type: "application/gzip", size: bundle.size(), version };
-    download.respond(method, headers, |range| Box::new(bundle.chunks(range)))
+    download.respond(method, headers, |range| Box::new(bundle.chunks(range))).await
+}
+
+/// `fill` may block.
+pub async fn build_bundle(fill: impl FnOnce(&mut Bundle) -> io::Result<()> + Send + 'static) -> Result<Bundle> {
+    let mut bundle = Bundle::default();
+    blocking(move || fill(&mut bundle).map(|()| bundle)).await.map_err(refusal)
+}
+
+pub type Text = Box<dyn Iterator<Item = io::Result<String>> + Send>;
+
+/// The text of a JSON array, an element at a time.
+pub fn json_array<T: Serialize>(elements: impl Iterator<Item = io::Result<T>> + Send + 'static) -> Text {
+    let element = |(index, element): (usize, io::Result<T>)| {
+        Ok(format!("{}{}", if index == 0 { "" } else { "," }, serde_json::to_string(&element?)?))
+    };
+    Box::new(literal("[").chain(elements.enumerate().map(element)).chain(literal("]")))
+}
+
+pub fn literal(text: &str) -> Text {
+    Box::new(std::iter::once(Ok(text.to_owned())))
+}
+
+/// `text` may block.
+pub async fn json(text: Text) -> Result<Response> {
+    Ok(([(header::CONTENT_TYPE, "application/json")], body(Box::new(Pieces(text))).await?).into_response())
+}
+
+/// Waits for the first chunk, since a failure up to then can still be put in words.
+async fn body(chunks: Box<dyn Chunks>) -> Result<Body> {
+    let mut chunks = read_ahead(chunks);
+    Ok(match chunks.try_next().await.map_err(refusal)? {
+        Some(first) => Body::from_stream(stream::iter([Ok(first)]).chain(chunks)),
+        None => Body::empty(),
+    })
+}
+
+fn refusal(error: io::Error) -> Error {
+    match error.kind() {
+        CHANGED => Error::Conflict(format!("{error}; try again")),
+        TOO_MANY_FILES => Error::OverLimit(
+            "the archives that are being sent would hold over a million files together; try again later, or fetch the \
+             files one by one, as `taod download` does"
+                .to_owned(),
+        ),
+        _ => error.into(),
+    }
 }
 
 struct Download<'a> {
@@ -34,17 +85,26 @@ struct Download<'a> {
 }
 
 impl Download<'_> {
-    fn respond(self, method: &Method, headers: &HeaderMap, open: impl FnOnce(Range<u64>) -> Chunks) -> Response {
+    async fn respond(
+        self,
+        method: &Method,
+        headers: &HeaderMap,
+        open: impl FnOnce(Range<u64>) -> Box<dyn Chunks>,
+    ) -> Result<Response> {
         let size = self.size;
         let tag = format!("\"{size:x}-{}\"", self.version);
+        let names_it = |known: &str| known.split(',').any(|known| ["*", &tag].contains(&known.trim()));
+        if headers.get(header::IF_MATCH).is_some_and(|known| !known.to_str().is_ok_and(names_it)) {
+            return Ok(StatusCode::PRECONDITION_FAILED.into_response());
+        }
         let unchanged = headers.get(header::IF_RANGE).is_none_or(|known| known == &tag);
         let asked =
             headers.get(header::RANGE).filter(|_| unchanged).and_then(|range| parse_range(range.to_str().ok()?, size));
         let (status, content_range) = match &asked {
             None => (StatusCode::OK, None),
             Some(range) if range.is_empty() => {
-                return (StatusCode::RANGE_NOT_SATISFIABLE, [(header::CONTENT_RANGE, format!("bytes */{size}"))])
-                    .into_response();
+                let whole = [(header::CONTENT_RANGE, format!("bytes */{size}"))];
+                return Ok((StatusCode::RANGE_NOT_SATISFIABLE, whole).into_response());
             }
             Some(range) => {
                 let sent = format!("bytes {}-{}/{size}", range.start, range.end - 1);
@@ -60,8 +120,8 @@ impl Download<'_> {
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
             (header::ETAG, tag),
         ];
-        let body = if method == Method::HEAD { Body::empty() } else { Body::from_stream(read_ahead(open(range))) };
-        (status, content_range, described, body).into_response()
+        let body = if method == Method::HEAD { Body::empty() } else { body(open(range)).await? };
+        Ok((status, content_range, described, body).into_response())
     }
 }
 
@@ -131,6 +191,7 @@ mod tests {
     async fn a_changed_file_is_sent_whole() {
         let (status, _, body) = ask(Method::GET, &[(header::RANGE, "bytes=5-"), (header::IF_RANGE, "\"old\"")]).await;
         assert_eq!((status, body.as_str()), (200, "0123456789"));
+        assert_eq!(ask(Method::GET, &[(header::RANGE, "bytes=5-"), (header::IF_MATCH, "\"old\"")]).await.0, 412);
     }
 
     #[test]

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::{
     Images, Parameter, Role,
+    artefacts::TRAININGS,
     definition::{Definition, Family, Scale, SpecFormat},
     fill,
     network::Whole,
@@ -118,7 +119,6 @@ impl Action {
         if let Some(actions) = &self.definition.follows {
             return actions.iter().map(String::as_str).collect();
         }
-        let trained = ["train", "retrain", "distill", "finetune"];
         let others: &[&str] = match self.name.as_str() {
             "evaluate" | "inference" | "infer" => &["prune", "quantize", "export", "gen_trt_engine", "trtexec"],
             "export" => &["prune", "quantize"],
@@ -128,7 +128,7 @@ impl Action {
             "gen_trt_engine" | "trtexec" => return vec!["export", "quantize"],
             _ => return Vec::new(),
         };
-        [&trained, others].concat()
+        [&TRAININGS, others].concat()
     }
 
     /// The action has nothing to work on without a parent that it [follows](Self::follows).
@@ -142,6 +142,12 @@ impl Action {
         let names_them = |text: &str| text.contains("{pretrained") || text.contains("{initial");
         let reads_them = |text: &str| names_them(text) && !(has_parent && text.contains("{checkpoint}"));
         spec_text.is_some_and(names_them) || self.templates().any(|template| spec_path::any_text(template, &reads_them))
+    }
+
+    /// The spec's key for the checkpoint that a training goes on from.
+    pub fn resume_key(&self) -> Option<&str> {
+        let resumes = |template: &Value| spec_path::any_text(template, &|text| text.contains("{resume}"));
+        self.fills().find(|(_, template)| resumes(template)).map(|(key, _)| key.as_str())
     }
 
     pub(super) fn reads(&self, format: &str) -> bool {

@@ -7,11 +7,28 @@ use super::{
 
 /// A search keeps its best trial's files here, beside those of the other trials.
 const BEST_TRIAL: &str = "best_model/";
+pub(super) const TRAININGS: [&str; 4] = ["train", "retrain", "distill", "finetune"];
 const WEIGHTS: [&str; 8] = [".pth", ".tlt", ".hdf5", ".pth.tar", ".ckpt", ".safetensors", ".pt", ".nemo"];
+
+pub fn is_training(action: &str) -> bool {
+    TRAININGS.contains(&action)
+}
+
+/// One file that holds a whole checkpoint.
+pub fn is_checkpoint_file(name: &str) -> bool {
+    WEIGHTS.iter().chain(&[".ckzip"]).any(|ending| name.ends_with(ending))
+}
 
 /// Weights, or the state that TensorFlow keeps beside them to resume from.
 pub fn is_checkpoint(name: &str) -> bool {
-    WEIGHTS.iter().chain(&[".ckzip"]).any(|ending| name.ends_with(ending)) || file_name(name).contains("ckpt-")
+    is_checkpoint_file(name) || file_name(name).contains("ckpt-")
+}
+
+/// What a training's checkpoints of one kind, such as its moving averages, have in common. `None` for a shard, whose
+/// number is no point in time.
+pub fn checkpoint_series(name: &str) -> Option<String> {
+    let is_shard = ["rank", "shard", "-of-"].iter().any(|word| name.contains(word));
+    number(name).filter(|_| !is_shard).map(|_| name.replace(|c: char| c.is_ascii_digit(), ""))
 }
 
 impl Action {
@@ -64,11 +81,12 @@ fn rank(name: &str) -> (Option<u32>, bool) {
 }
 
 fn numbered(files: &Files) -> impl Iterator<Item = (u32, &str)> {
-    weights(files).filter_map(|name| {
-        let file = file_name(name);
-        let last_word = || file.split('.').next()?.rsplit('_').next()?.parse().ok();
-        Some((number_after(file, "epoch").or_else(last_word)?, name))
-    })
+    weights(files).filter_map(|name| Some((number(name)?, name)))
+}
+
+pub(super) fn number(name: &str) -> Option<u32> {
+    let file = file_name(name);
+    number_after(file, "epoch").or_else(|| file.split('.').next()?.rsplit('_').next()?.parse().ok())
 }
 
 fn number_after(file: &str, word: &str) -> Option<u32> {
@@ -106,6 +124,13 @@ mod tests {
             assert_eq!(pick(&format!("{older} {newer} status.json"), None).as_deref(), Some(newer));
             assert_eq!(pick(&format!("{newer} {older}"), None).as_deref(), Some(newer));
         }
+    }
+
+    #[test]
+    fn only_checkpoints_of_one_kind_are_a_series() {
+        assert_eq!(checkpoint_series("epoch_9_step_90.pth"), checkpoint_series("epoch_10_step_100.pth"));
+        assert_ne!(checkpoint_series("epoch_9.pth"), checkpoint_series("epoch_9-EMA.pth"));
+        assert_eq!(checkpoint_series("epoch_9/model_rank_1.pth"), None);
     }
 
     #[test]

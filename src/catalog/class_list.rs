@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use unicode_normalization::UnicodeNormalization;
 
+use super::Role;
 use crate::sys::text;
 
 pub const FILE: &str = "classes.txt";
@@ -24,6 +25,11 @@ const HEADER_WORDS: [&str; 13] = [
     "of",
     "id",
 ];
+
+/// Of the clean copy in a job's results.
+pub fn copy_name(role: Role) -> String {
+    format!("classes-{}.txt", role.source())
+}
 
 /// macOS writes an accent as a character of its own, and a pasted space may be a no-break one.
 pub fn comparable(name: &str) -> String {

@@ -70,6 +70,8 @@ pub struct DatasetInput {
     pub derived: PathBuf,
     /// From [`super::layout::entries`]. Empty while the data is still arriving.
     pub entries: Vec<String>,
+    /// From [`super::layout::clean_class_list`].
+    pub clean_classes: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,10 +3,14 @@
 //! A template is text in which `{source}` stands for an input. ` | ` parts alternatives: the first whose sources all
 //! have a value is taken, and with none the key is left alone.
 
+use std::path::Path;
+
 use serde_json::Value;
 
 use super::{
-    Action, Ancestor, Context, DatasetInput, Role, artefacts,
+    Action, Ancestor, Context, DatasetInput, Role,
+    artefacts::{self, TRAININGS},
+    class_list,
     definition::{Family, Table, Variant},
 };
 use crate::domain::spec_path;
@@ -35,7 +39,6 @@ const SOURCES: [&str; 22] = [
     "dataset",
     "parent",
 ];
-const TRAININGS: [&str; 4] = ["train", "retrain", "distill", "finetune"];
 const ENGINE_BUILDS: [&str; 2] = ["gen_trt_engine", "trtexec"];
 /// OmegaConf's mark for a value that is yet to be given.
 const MISSING: &str = "???";
@@ -151,7 +154,7 @@ impl<'a> Filler<'a> {
                     let value = self.source(name, Target::default())?;
                     let value =
                         value.ok_or_else(|| format!("`spec_text` uses {{{{{name}}}}}, but this job has none"))?;
-                    filled += &(as_text(&value) + rest);
+                    filled += &self.joined(name, Target::default(), &value, rest);
                 }
                 None => filled += &format!("{{{{{part}"),
             }
@@ -274,9 +277,24 @@ impl<'a> Filler<'a> {
             {
                 return Ok(None);
             }
-            text += &(as_text(&value) + rest);
+            text += &self.joined(name, target, &value, rest);
         }
         Ok(Some(text.into()))
+    }
+
+    /// A source's value and the text after it. A dataset's list of classes gives way to its clean copy.
+    fn joined(&self, name: &str, target: Target, value: &Value, rest: &str) -> String {
+        let copied = self.dataset(name, target).filter(|dataset| target.nth == 0 && dataset.clean_classes.is_some());
+        match (copied, rest.strip_prefix('/').and_then(|rest| rest.strip_prefix(class_list::FILE))) {
+            (Some(dataset), Some(rest)) => self.context.results.path(&class_list::copy_name(dataset.role)) + rest,
+            _ => as_text(value) + rest,
+        }
+    }
+
+    /// The clean copies that [`Self::joined`] may name.
+    pub fn class_lists(&self) -> impl Iterator<Item = (String, String)> {
+        let copy = |role| Some((class_list::copy_name(role), self.datasets(role).next()?.clean_classes.clone()?));
+        Role::ALL.into_iter().filter_map(copy)
     }
 
     fn source(&self, name: &str, target: Target) -> Result<Option<Value>, String> {
@@ -287,13 +305,13 @@ impl<'a> Filler<'a> {
             "user" => return Ok(own(target.key)),
             "spec" if !detail.is_empty() => return Ok(own(detail)),
             "nodes" => return Ok((context.resources.nodes > 1).then(|| context.resources.nodes.into())),
-            "last_epoch" => return Ok(self.resume().map(|(epoch, _)| epoch.into())),
-            "next_epoch" => return Ok(self.resume().map(|(epoch, _)| epoch.saturating_add(1).into())),
+            "last_epoch" => return Ok(self.resumed_epoch().map(Value::from)),
+            "next_epoch" => return Ok(self.resumed_epoch().map(|epoch| epoch.saturating_add(1).into())),
             "spec" => Some(context.results.path(self.action.spec_file())),
             "results" => Some(context.results.dir.to_string_lossy().into_owned()),
             "key" => Some(context.encryption_key.to_owned()),
             "resume" => self.resume().map(|(_, name)| context.results.path(name)),
-            "initial" if self.resume().is_some() => None,
+            "initial" if self.resumed_epoch().is_some() => None,
             "pretrained" | "initial" => self.pretrained(detail)?,
             "parent" => self.lineage.first().map(|parent| parent.files.dir.to_string_lossy().into_owned()),
             // Quantizing takes either form of a model, under one key.
@@ -329,6 +347,14 @@ impl<'a> Filler<'a> {
 
     fn nearest(&self, actions: &[&str]) -> Option<&'a Ancestor> {
         self.lineage.iter().find(|ancestor| actions.contains(&ancestor.action.as_str()))
+    }
+
+    /// Of the job's newest checkpoint, or else of the one among its results that its spec names.
+    fn resumed_epoch(&self) -> Option<u32> {
+        self.resume().map(|(epoch, _)| epoch).or_else(|| {
+            let named = spec_path::get(&self.spec, self.action.resume_key()?)?.as_str()?;
+            artefacts::number(named).filter(|_| Path::new(named).starts_with(&self.context.results.dir))
+        })
     }
 
     fn resume(&self) -> Option<(u32, &'a str)> {

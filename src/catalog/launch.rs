@@ -74,7 +74,8 @@ impl Action {
         if launch.has_spec_per_node() {
             names.extend((0..launch.nodes).map(|rank| format!("node{rank}.yaml")));
         }
-        let files = spec_text.iter().flat_map(|text| names.iter().map(|name| (name.clone(), text.clone()))).collect();
+        let specs = spec_text.iter().flat_map(|text| names.iter().map(|name| (name.clone(), text.clone())));
+        let files = specs.chain(filler.class_lists()).collect();
         Ok(Invocation { program: launch.finish(), files, spec_text })
     }
 

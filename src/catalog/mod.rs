@@ -38,7 +38,7 @@ use self::tree::Tree;
 
 pub use self::{
     action::{Action, Need},
-    artefacts::is_checkpoint,
+    artefacts::{checkpoint_series, is_checkpoint, is_checkpoint_file, is_training},
     context::{Ancestor, Context, DatasetInput, Files, Role, Weights},
     images::{Images, Release},
     launch::Invocation,

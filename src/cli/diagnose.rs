@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::Context;
 
-use crate::diagnosis::{Diagnoser, Hints};
+use crate::{
+    diagnosis::{Diagnoser, Hints},
+    sys::terminal::{printable, printable_json},
+};
 
 /// Say why a training run failed, from its log. Needs no server.
 #[derive(Debug, clap::Args)]
@@ -33,9 +36,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let exit_code = args.exit_code.map(|code| if code < 0 { 128i32.saturating_sub(code) } else { code });
     let failure = diagnoser.diagnose(log, &Hints { exit_code, ..Hints::default() });
     let report = if args.json {
-        serde_json::to_string(&failure)?
+        printable_json(&serde_json::to_string(&failure)?)
     } else {
-        format!("cause:    {}\nevidence: {}\nremedy:   {}", failure.cause, failure.evidence, failure.remedy)
+        printable(&format!("cause:    {}\nevidence: {}\nremedy:   {}", failure.cause, failure.evidence, failure.remedy))
     };
     Ok(writeln!(io::stdout(), "{report}")?)
 }

@@ -11,6 +11,8 @@ use std::{io::Write, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::sys::terminal::printable;
+
 #[derive(Parser)]
 #[command(version, about)]
 struct Cli {
@@ -53,7 +55,7 @@ pub fn run() -> ExitCode {
         Command::Backup(args) => block_on(backup::run(args)).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("taod: {error:#}");
+        eprintln!("taod: {}", printable(&format!("{error:#}")));
         ExitCode::FAILURE
     })
 }

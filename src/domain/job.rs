@@ -106,6 +106,9 @@ pub struct ActionTask {
     pub pretrained: Vec<ModelId>,
     pub metric: Option<String>,
     pub checkpoint: CheckpointChoice,
+    /// Set when a resume names a checkpoint. Those written up to this time are then passed over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resume_after: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

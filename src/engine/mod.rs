@@ -2,6 +2,7 @@
 //! that have no caller.
 
 pub mod capacity;
+pub mod checkpoints;
 mod error;
 pub mod launch;
 pub mod metrics;

@@ -8,7 +8,7 @@ use std::{
 
 use uuid::Uuid;
 
-use super::{Engine, Error, Result, launch::files_in};
+use super::{Engine, Error, Result, checkpoints};
 use crate::{
     catalog::{Pretrained, Weights},
     domain::{
@@ -62,7 +62,8 @@ impl Engine {
     pub fn weights(&self, id: ModelId, release: &str, dry_run: bool) -> std::result::Result<Weights, Finding> {
         let failed = |why: String| Finding::new(cause::WEIGHTS_FETCH, format!("pretrained model {id}: {why}"));
         let built_in = self.built_in_model(id, Some(release)).and_then(|model| model.built_in);
-        let mut files = files_in(self.weights_dir(id, built_in.as_ref())).map_err(|error| failed(error.to_string()))?;
+        let mut files =
+            checkpoints::all(self.weights_dir(id, built_in.as_ref())).map_err(|error| failed(error.to_string()))?;
         let variant = built_in.as_ref().and_then(|built_in| built_in.variant.as_deref());
         if let Some(variant) = variant {
             let has = |name: &str, word| name.split(|c: char| !c.is_ascii_alphanumeric()).any(|part| part == word);

@@ -13,6 +13,7 @@ mod networks;
 mod outputs;
 mod pools;
 mod probes;
+mod results;
 mod rules;
 mod sources;
 mod specs;

@@ -1,8 +1,8 @@
-//! What a job has produced: its log, progress, results and launch plan.
+//! What a job has produced: its log, progress and launch plan.
 
 use std::{
     fs::{self, File},
-    io::{self, ErrorKind},
+    io,
     sync::Arc,
 };
 
@@ -13,17 +13,14 @@ use futures_util::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Error, Outputs, Plan, Result};
+use super::{Outputs, Plan, Result};
 use crate::{
-    catalog::{Files, Network},
-    domain::{
-        ids::JobId,
-        job::{Job, Task},
-    },
+    catalog::Network,
+    domain::{ids::JobId, job::Job},
     logs,
     progress::Progress,
-    storage::{self, Entry, FileChunks, Folder},
-    sys::{files::if_present, names::check_relative_name},
+    storage::{self, FileChunks},
+    sys::files::if_present,
 };
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -91,30 +88,6 @@ impl Outputs<'_> {
         self.engine.blocking(move |engine| Ok(engine.read_progress(&job).unwrap_or_default())).await
     }
 
-    /// `None` until the job has started.
-    pub async fn results(&self, id: JobId) -> Result<Option<Folder>> {
-        let dir = self.engine.layout.results(&self.access.jobs().get(id).await?);
-        self.engine.blocking(move |_| Ok(if_present(Folder::open(&dir))?)).await
-    }
-
-    /// The path in a job's results of its best checkpoint, or else of its latest.
-    pub async fn checkpoint(&self, id: JobId, best: bool) -> Result<String> {
-        let job = self.access.jobs().get(id).await?;
-        let missing = Error::missing("checkpoint in the results of job", id);
-        let Task::Action(task) = self.engine.stored_work(id).await?.task else { return Err(missing) };
-        let network = self.engine.network_of_task(&task).map_err(Error::Invalid)?;
-        let entries = self.entries(self.results(id).await?).await?;
-        let names = entries.into_iter().filter(|entry| !entry.is_dir).map(|entry| entry.path).collect();
-        self.engine
-            .blocking(move |engine| {
-                let epoch = engine.best_epoch(&job, task.metric.as_deref(), &network).filter(|_| best);
-                let (action, files) =
-                    (network.action(&task.action).map_err(Error::Invalid)?, Files { names, ..Files::default() });
-                action.checkpoint(&files, epoch).map(str::to_owned).ok_or(missing)
-            })
-            .await
-    }
-
     /// The epoch at which each job's metric was best.
     pub async fn best_epochs(
         &self,
@@ -125,28 +98,6 @@ impl Outputs<'_> {
         self.engine
             .blocking(move |engine| {
                 Ok(jobs.iter().map(|job| engine.best_epoch(job, metric.as_deref(), &network)).collect())
-            })
-            .await
-    }
-
-    /// Everything in a folder, at any depth.
-    pub async fn entries(&self, folder: Option<Folder>) -> Result<Vec<Entry>> {
-        self.engine.blocking(move |_| Ok(folder.map(|folder| folder.list()).transpose()?.unwrap_or_default())).await
-    }
-
-    /// A link that leads out of the folder is as good as missing.
-    pub async fn file_in(&self, folder: Option<Folder>, path: String) -> Result<File> {
-        check_relative_name(&path).map_err(Error::Invalid)?;
-        let missing = Error::missing("file", format_args!("{path:?}"));
-        self.engine
-            .blocking(move |_| {
-                match folder.ok_or(ErrorKind::NotFound.into()).and_then(|folder| folder.open_file(&path)) {
-                    Ok(file) => Ok(file),
-                    Err(error) => match Error::from(error) {
-                        passing @ Error::Unavailable(_) => Err(passing),
-                        _ => Err(missing),
-                    },
-                }
             })
             .await
     }

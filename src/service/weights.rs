@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     domain::{ids::ModelId, job::ActionTask, model::Model},
-    engine::launch::files_in,
+    engine::checkpoints,
     storage::archive::{Changes, UploadOptions},
     store::Session,
     sys::{
@@ -89,7 +89,7 @@ impl Weights<'_> {
         let added = self.engine.unpacking(self.caller.user.id, move |engine| {
             let _scratch = scratch;
             let changes = engine.add_weights(&received, &name, &dir, &options)?;
-            Ok((files_in(dir)?.names, changes))
+            Ok((checkpoints::all(dir)?.names, changes))
         });
         added.await
     }

@@ -10,8 +10,15 @@ use std::{
     os::unix::fs::FileExt,
 };
 
-use super::{Entry, Folder, folder::CHUNK_BYTES};
-use crate::domain::time::Timestamp;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::{
+    folder::Folder,
+    reading::{Version, VersionReader, changed},
+    streaming::Chunks,
+    walk::{Entry, Found},
+};
+use crate::{domain::time::Timestamp, sys::files::if_present};
 
 const GZIP_HEADER: [u8; 10] = [0x1F, 0x8B, 8, 0, 0, 0, 0, 0, 0, 0xFF];
 const GZIP_TRAILER_BYTES: u64 = 8;
@@ -22,10 +29,22 @@ const TAR_BLOCK: u64 = 512;
 /// A longer name goes in a GNU record of its own.
 const TAR_NAME_BYTES: usize = 100;
 
-/// Sizes are fixed when members are added. A file that grows later is cut to that size.
+/// The most that the note of what is left out names.
+const MOST_NOTED: usize = 100;
+
+/// An archive holds its list of members for as long as its client takes. All of them share this many bytes, beyond
+/// a first step each.
+static LISTS: Semaphore = Semaphore::const_new(256 << 20);
+const LIST_STEP_BYTES: usize = 64 << 10;
+/// The kind of the error for an archive that finds no room there.
+pub const TOO_MANY_FILES: ErrorKind = ErrorKind::OutOfMemory;
+
+/// Each member is the version that it was when it was added. If that has gone when it is read, the read fails.
 #[derive(Debug, Default)]
 pub struct Bundle {
     members: Vec<Member>,
+    list_bytes: usize,
+    permits: Vec<SemaphorePermit<'static>>,
 }
 
 #[derive(Debug)]
@@ -42,23 +61,66 @@ struct Member {
 enum Source {
     Directory,
     /// Opened only while it is read, since a job may leave more files than a process can hold open.
-    InFolder(Folder, String),
+    InFolder {
+        folder: Folder,
+        path: String,
+        version: Version,
+        is_executable: bool,
+    },
     /// A file, and bytes that follow it.
     File(File, Vec<u8>),
     Bytes(Vec<u8>),
 }
 
 impl Bundle {
-    /// Adds the selected entries of a folder under the name `top`, or at the root if that is empty.
-    pub fn add_folder(&mut self, folder: Folder, top: &str, select: impl Fn(&Entry) -> bool) -> io::Result<()> {
-        for entry in folder.list()?.into_iter().filter(select) {
-            let name = if top.is_empty() { entry.path.clone() } else { format!("{top}/{}", entry.path) };
-            if entry.is_dir {
-                self.push(name + "/", 0, entry.modified, Source::Directory);
-            } else {
-                self.push(name, entry.size, entry.modified, Source::InFolder(folder.clone(), entry.path));
+    /// Adds the selected paths of a folder under the name `top`, and beside that a note of any that cannot be
+    /// served. A link is added as what it leads to. If files `may_grow`, each is opened now, to know it again later.
+    pub fn add_folder(
+        &mut self,
+        folder: &Folder,
+        top: &str,
+        may_grow: bool,
+        select: &dyn Fn(&str) -> bool,
+    ) -> io::Result<()> {
+        let (mut note, mut left_out) = (String::new(), 0);
+        for found in folder.walk() {
+            match found? {
+                Found::Entry(entry) if select(&entry.path) => self.add_entry(folder, top, may_grow, entry)?,
+                Found::Skipped(skipped) if select(&skipped.path) => {
+                    left_out += 1;
+                    if left_out <= MOST_NOTED {
+                        note += &format!("{:?}: {}\n", skipped.path, skipped.message());
+                    }
+                }
+                _ => {}
             }
         }
+        if left_out > MOST_NOTED {
+            note += &format!("and {} more, which the list of the job's files names\n", left_out - MOST_NOTED);
+        }
+        if left_out > 0 {
+            self.add_bytes(&format!("{top}.left-out.txt"), note.into_bytes());
+        }
+        Ok(())
+    }
+
+    fn add_entry(&mut self, folder: &Folder, top: &str, may_grow: bool, entry: Entry) -> io::Result<()> {
+        let Entry { path, is_dir, is_executable, mut version, .. } = entry;
+        let name = [top, "/", &path, if is_dir { "/" } else { "" }].concat();
+        self.list_bytes += size_of::<Member>() + name.len() + path.len();
+        if self.list_bytes / LIST_STEP_BYTES > self.permits.len() {
+            self.permits.push(LISTS.try_acquire_many(LIST_STEP_BYTES as u32).map_err(|_| TOO_MANY_FILES)?);
+        }
+        if is_dir {
+            self.push(name, 0, version.modified, Source::Directory);
+            return Ok(());
+        }
+        if may_grow {
+            let Some(file) = if_present(folder.open_file(&path))? else { return Ok(()) };
+            version = Version::of(&file)?;
+        }
+        let source = Source::InFolder { folder: folder.clone(), path, version, is_executable };
+        self.push(name, version.size, version.modified, source);
         Ok(())
     }
 
@@ -85,24 +147,28 @@ impl Bundle {
         GZIP_HEADER.len() as u64 + self.block_count() * STORED_HEADER_BYTES + self.tar_size() + GZIP_TRAILER_BYTES
     }
 
-    /// Changes when a member's name, size or time does.
+    /// Changes when a member does.
     pub fn version(&self) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
         for member in &self.members {
             hasher.update(member.name.as_bytes());
             hasher.update(&member.size.to_le_bytes());
             hasher.update(&member.modified.0.to_le_bytes());
+            if let Source::InFolder { version, .. } = &member.source {
+                hasher.update(version.tag().as_bytes());
+            }
         }
         hasher.finalize()
     }
 
     /// A range of the `.tar.gz`, a chunk at a time. The checksum at its end covers every member, so a range
     /// that reaches the end also reads what comes before the range.
-    pub fn chunks(self, range: Range<u64>) -> impl Iterator<Item = io::Result<Vec<u8>>> + Send {
+    pub fn chunks(self, range: Range<u64>) -> impl Chunks {
         let range = range.start..range.end.min(self.size());
         let block = range.start.saturating_sub(GZIP_HEADER.len() as u64) / (STORED_HEADER_BYTES + STORED_BYTES);
         let first_block = block.min(self.block_count() - 1);
-        Chunks { bundle: self, range, first_block, next_block: first_block, checksum: crc32fast::Hasher::new() }
+        let checksum = crc32fast::Hasher::new();
+        Blocks { bundle: self, range, first_block, next_block: first_block, checksum, open: None }
     }
 
     fn members_end(&self) -> u64 {
@@ -117,8 +183,9 @@ impl Bundle {
         self.tar_size().div_ceil(STORED_BYTES)
     }
 
-    /// Fills a zeroed buffer with the tar stream from `offset` on.
-    fn read_tar(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    /// Fills a zeroed buffer with the tar stream from `offset` on. `open` is the file that the last call left
+    /// unfinished, and this one goes on with.
+    fn read_tar(&self, offset: u64, buffer: &mut [u8], open: &mut Option<VersionReader>) -> io::Result<()> {
         let end = offset + buffer.len() as u64;
         let first = self.members.partition_point(|member| member.end() <= offset);
         for member in self.members[first..].iter().take_while(|member| member.start < end) {
@@ -127,7 +194,8 @@ impl Bundle {
             }
             if let Some((skip, part)) = overlap(member.data_start()..member.data_start() + member.size, offset, buffer)
             {
-                member.read(skip, part).map_err(|error| io::Error::other(format!("{}: {error}", member.name)))?;
+                let named = |error: io::Error| io::Error::new(error.kind(), format!("{:?}: {error}", member.name));
+                member.read(skip, part, open).map_err(named)?;
             }
         }
         Ok(())
@@ -172,7 +240,8 @@ impl Member {
         header.as_old_mut().name[..name.len()].copy_from_slice(name);
         header.set_entry_type(kind);
         header.set_size(size);
-        header.set_mode(if kind.is_dir() { 0o755 } else { 0o644 });
+        let is_executable = matches!(self.source, Source::InFolder { is_executable: true, .. });
+        header.set_mode(if kind.is_dir() || is_executable { 0o755 } else { 0o644 });
         header.set_uid(0);
         header.set_gid(0);
         header.set_mtime(self.modified.utc().timestamp().try_into().unwrap_or(0));
@@ -180,10 +249,21 @@ impl Member {
         *header.as_bytes()
     }
 
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+    fn read(&self, offset: u64, buffer: &mut [u8], open: &mut Option<VersionReader>) -> io::Result<()> {
         match &self.source {
             Source::Directory => Err(ErrorKind::IsADirectory.into()),
-            Source::InFolder(folder, path) => folder.open_file(path)?.read_exact_at(buffer, offset),
+            Source::InFolder { folder, path, version, .. } => {
+                let mut reader = match open.take() {
+                    Some(reader) => reader,
+                    None => {
+                        let file = if_present(folder.open_file(path))?.ok_or_else(changed)?;
+                        VersionReader::new(file, *version, offset..self.size)
+                    }
+                };
+                reader.fill(buffer)?;
+                *open = (offset + (buffer.len() as u64) < self.size).then_some(reader);
+                Ok(())
+            }
             Source::File(file, ending) => {
                 let length = self.size - ending.len() as u64;
                 if let Some((skip, part)) = overlap(length..self.size, offset, buffer) {
@@ -199,7 +279,7 @@ impl Member {
     }
 }
 
-struct Chunks {
+struct Blocks {
     bundle: Bundle,
     /// What is still to be given.
     range: Range<u64>,
@@ -207,13 +287,16 @@ struct Chunks {
     next_block: u64,
     /// Of the blocks from `first_block` up to `next_block`.
     checksum: crc32fast::Hasher,
+    open: Option<VersionReader>,
 }
 
-impl Chunks {
+impl Blocks {
     /// Builds the next few whole blocks, and cuts them to the range.
-    fn build(&mut self) -> io::Result<Vec<u8>> {
+    fn build(&mut self, size: usize) -> io::Result<Vec<u8>> {
         let (tar_size, block_count) = (self.bundle.tar_size(), self.bundle.block_count());
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES + 256);
+        let blocks = (size / STORED_BYTES as usize).max(1);
+        let last_block = block_count.min(self.next_block + blocks as u64);
+        let mut chunk = Vec::with_capacity(blocks * (STORED_HEADER_BYTES + STORED_BYTES) as usize + 32);
         let chunk_start = if self.next_block == 0 {
             chunk.extend(GZIP_HEADER);
             0
@@ -221,7 +304,7 @@ impl Chunks {
             GZIP_HEADER.len() as u64 + self.next_block * (STORED_HEADER_BYTES + STORED_BYTES)
         };
         let wanted = self.range.end - chunk_start;
-        while self.next_block < block_count && (chunk.len() as u64) < wanted.min(CHUNK_BYTES as u64) {
+        while self.next_block < last_block && (chunk.len() as u64) < wanted {
             let offset = self.next_block * STORED_BYTES;
             let length = (tar_size - offset).min(STORED_BYTES) as u16;
             self.next_block += 1;
@@ -230,7 +313,7 @@ impl Chunks {
             chunk.extend((!length).to_le_bytes());
             let data_start = chunk.len();
             chunk.resize(data_start + usize::from(length), 0);
-            self.bundle.read_tar(offset, &mut chunk[data_start..])?;
+            self.bundle.read_tar(offset, &mut chunk[data_start..], &mut self.open)?;
             self.checksum.update(&chunk[data_start..]);
         }
         if self.next_block == block_count && (chunk.len() as u64) < wanted {
@@ -241,27 +324,29 @@ impl Chunks {
         chunk.truncate(wanted.try_into().unwrap_or(usize::MAX));
         chunk.drain(..(self.range.start - chunk_start) as usize);
         self.range.start += chunk.len() as u64;
+        if self.range.is_empty() {
+            self.open.as_ref().map_or(Ok(()), VersionReader::check)?;
+        }
         Ok(chunk)
     }
 
     fn whole_checksum(&self) -> io::Result<u32> {
         let mut checksum = crc32fast::Hasher::new();
-        let mut block = vec![0; STORED_BYTES as usize];
+        let (mut block, mut open) = (vec![0; STORED_BYTES as usize], None);
         for skipped in 0..self.first_block {
             block.fill(0);
-            self.bundle.read_tar(skipped * STORED_BYTES, &mut block)?;
+            self.bundle.read_tar(skipped * STORED_BYTES, &mut block, &mut open)?;
             checksum.update(&block);
         }
+        open.as_ref().map_or(Ok(()), VersionReader::check)?;
         checksum.combine(&self.checksum);
         Ok(checksum.finalize())
     }
 }
 
-impl Iterator for Chunks {
-    type Item = io::Result<Vec<u8>>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        (!self.range.is_empty()).then(|| self.build().inspect_err(|_| self.range.start = self.range.end))
+impl Chunks for Blocks {
+    fn next_chunk(&mut self, size: usize) -> io::Result<Option<Vec<u8>>> {
+        (!self.range.is_empty()).then(|| self.build(size)).transpose()
     }
 }
 
@@ -287,14 +372,20 @@ mod tests {
 
     fn bundle(root: &Path) -> Bundle {
         let mut bundle = Bundle::default();
-        bundle.add_folder(Folder::open(root).unwrap(), "job", |entry| entry.path != "unwanted").unwrap();
+        bundle.add_folder(&Folder::open(root).unwrap(), "job", true, &|path| path != "unwanted").unwrap();
         bundle.add_file("job/log.txt", File::open(root.join("unwanted")).unwrap(), b" EOF".to_vec()).unwrap();
         bundle.add_bytes("job/note", b"note".to_vec());
         bundle
     }
 
     fn read(bundle: Bundle, range: Range<u64>) -> Vec<u8> {
-        bundle.chunks(range).collect::<io::Result<Vec<_>>>().unwrap().concat()
+        drain(&mut bundle.chunks(range)).unwrap()
+    }
+
+    fn drain(chunks: &mut dyn Chunks) -> io::Result<Vec<u8>> {
+        let mut sizes = [1 << 20, 1].into_iter().cycle();
+        let read = std::iter::from_fn(|| chunks.next_chunk(sizes.next()?).transpose());
+        Ok(read.collect::<io::Result<Vec<_>>>()?.concat())
     }
 
     fn members(archive: &[u8]) -> Vec<(String, Vec<u8>)> {
@@ -340,11 +431,23 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_shrank_is_an_error_not_padding() {
-        let root = results();
-        let bundle = bundle(root.path());
-        fs::write(root.path().join("train/model.pth"), "short").unwrap();
-        let error = bundle.chunks(0..u64::MAX).find_map(Result::err).unwrap();
-        assert!(error.to_string().contains("model.pth"));
+    fn a_file_that_has_changed_is_an_error_unless_it_has_only_grown() {
+        let other = |size: usize| vec![7; size];
+        let size = weights().len();
+        for (new, is_renamed, is_served) in [
+            (other(5), false, false),
+            (other(size + 1), false, false),
+            (other(size), true, false),
+            ([weights(), other(5)].concat(), false, true),
+        ] {
+            for range in [0..u64::MAX, 500_000..600_000] {
+                let root = results();
+                let (bundle, path) = (bundle(root.path()), root.path().join("train/model.pth"));
+                let written = if is_renamed { path.with_extension("new") } else { path.clone() };
+                fs::write(&written, &new).unwrap();
+                fs::rename(written, path).unwrap();
+                assert_eq!(drain(&mut bundle.chunks(range)).is_ok(), is_served, "{} bytes", new.len());
+            }
+        }
     }
 }

@@ -1,15 +1,14 @@
 //! A folder whose contents a job controls.
 //!
-//! A job can leave links, pipes and devices, and can swap a file for one at any moment. So paths are
-//! resolved by the kernel beneath a directory handle, never checked and then opened, and only regular files
-//! are read.
+//! A job can leave links, pipes and devices, and can swap a file for one at any moment. So every path is opened by
+//! the kernel beneath a directory handle, and only regular files are read. The kernel refuses an absolute link even
+//! if it leads back inside, so links are first resolved here; a wrong answer to that still cannot lead outside.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     io::{self, ErrorKind, Read},
-    ops::Range,
     os::fd::AsRawFd,
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
@@ -19,103 +18,124 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{
-    domain::time::Timestamp,
-    sys::{draft::Draft, files::if_present, names::check_relative_name},
+use crate::sys::{
+    draft::{Draft, sync_parent},
+    files::{if_present, remove_tree},
+    names::check_relative_name,
 };
 
-#[derive(Clone, Debug)]
-pub struct Folder(Arc<Dir>);
+/// As in Linux.
+const MAX_LINKS: usize = 40;
 
-/// A regular file or a folder. Links and special files are never listed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
-    /// Relative to the listed folder.
-    pub path: String,
-    /// Zero for a folder.
-    pub size: u64,
-    pub is_dir: bool,
-    pub modified: Timestamp,
+#[derive(Clone, Debug)]
+pub struct Folder(Arc<Opened>);
+
+#[derive(Debug)]
+struct Opened {
+    dir: Dir,
+    path: PathBuf,
+}
+
+/// Where a path leads.
+pub(super) enum Target {
+    /// By a path with no link in it; `.` for the folder itself.
+    Inside(String),
+    Outside,
+    Missing,
 }
 
 impl Folder {
     pub fn open(path: &Path) -> io::Result<Self> {
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let handle = rustix::fs::open(path, flags, Mode::empty())?;
-        Ok(Self(Arc::new(Dir::from_std_file(handle.into()))))
+        // PATH opens even a folder that may not be read, which a walk then says.
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        Ok(Self::new(rustix::fs::open(path, flags, Mode::empty())?.into(), path.to_owned()))
+    }
+
+    fn new(handle: File, path: PathBuf) -> Self {
+        Self(Arc::new(Opened { dir: Dir::from_std_file(handle), path }))
     }
 
     pub fn subfolder(&self, path: &str) -> io::Result<Self> {
-        let handle = self.open_with(path, OFlags::DIRECTORY)?;
-        Ok(Self(Arc::new(Dir::from_std_file(handle))))
+        Ok(Self::new(self.open_linked(path, OFlags::DIRECTORY)?, self.0.path.join(path)))
     }
 
-    /// Everything below the folder, sorted by path, so that a folder comes before its contents.
-    pub fn list(&self) -> io::Result<Vec<Entry>> {
-        let mut entries = self.list_top()?;
-        let mut next = 0;
-        while let Some(entry) = entries.get(next) {
-            next += 1;
-            if entry.is_dir {
-                let prefix = format!("{}/", entry.path);
-                match self.subfolder(&entry.path).and_then(|folder| folder.children(&prefix)) {
-                    Ok(children) => entries.extend(children),
-                    Err(error) if error.kind() == ErrorKind::NotFound => {}
-                    Err(error) => return Err(io::Error::new(error.kind(), format!("cannot list {prefix}: {error}"))),
-                }
-            }
-        }
-        entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
-        Ok(entries)
-    }
-
-    /// The folder's own entries, sorted by name.
-    pub fn list_top(&self) -> io::Result<Vec<Entry>> {
-        let mut entries = self.children("")?;
-        entries.sort_unstable_by(|a, b| a.path.cmp(&b.path));
-        Ok(entries)
-    }
-
-    fn children(&self, prefix: &str) -> io::Result<Vec<Entry>> {
-        let mut entries = Vec::new();
-        for child in self.0.entries()? {
-            let child = child?;
-            // A name that is not UTF-8 could not be asked for in any request.
-            let Ok(name) = child.file_name().into_string() else { continue };
-            let metadata = match child.metadata() {
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                metadata => metadata?,
-            };
-            if metadata.is_file() || metadata.is_dir() {
-                entries.push(Entry {
-                    path: format!("{prefix}{name}"),
-                    size: if metadata.is_dir() { 0 } else { metadata.len() },
-                    is_dir: metadata.is_dir(),
-                    modified: metadata.modified()?.into_std().into(),
-                });
-            }
-        }
-        Ok(entries)
-    }
-
-    /// Gives `NotFound` for whatever is not a regular file inside the folder.
+    /// Gives `NotFound` for whatever is not a regular file inside the folder, or a link to one.
     pub fn open_file(&self, path: &str) -> io::Result<File> {
         // Without NONBLOCK, opening a pipe would wait for a writer.
-        let file = self.open_with(path, OFlags::NONBLOCK)?;
+        let file = self.open_linked(path, OFlags::NONBLOCK)?;
         if file.metadata()?.is_file() { Ok(file) } else { Err(not_found(path)) }
     }
 
-    fn open_with(&self, path: &str, flags: OFlags) -> io::Result<File> {
+    fn open_linked(&self, path: &str, flags: OFlags) -> io::Result<File> {
         check_relative_name(path).map_err(|_| not_found(path))?;
-        let flags = (flags | OFlags::NOFOLLOW).bits().cast_signed();
-        match self.0.open_with(path, OpenOptions::new().read(true).custom_flags(flags)) {
-            Ok(file) => Ok(file.into_std()),
-            Err(error) => match Errno::from_io_error(&error) {
-                // cap-std reports a way out of the folder with no error number.
-                None | Some(Errno::LOOP | Errno::NOTDIR | Errno::NXIO | Errno::NAMETOOLONG) => Err(not_found(path)),
-                Some(_) => Err(error),
-            },
+        match if_present(self.open_real(path, flags))? {
+            Some(file) => Ok(file),
+            None => self.open_real(&self.real_path(path)?, flags),
         }
+    }
+
+    pub(super) fn open_real(&self, path: &str, flags: OFlags) -> io::Result<File> {
+        let flags = (flags | OFlags::NOFOLLOW).bits().cast_signed();
+        let opened = self.0.dir.open_with(path, OpenOptions::new().read(true).custom_flags(flags));
+        opened.map(cap_std::fs::File::into_std).map_err(|error| if is_no_way(&error) { not_found(path) } else { error })
+    }
+
+    fn real_path(&self, path: &str) -> io::Result<String> {
+        if let Target::Inside(real) = self.resolve("", path)? { Ok(real) } else { Err(not_found(path)) }
+    }
+
+    /// Follows `path` from the subfolder `start`, which has no link in it. Looks at nothing outside the folder.
+    pub(super) fn resolve(&self, start: &str, path: &str) -> io::Result<Target> {
+        let mut place = self.0.path.join(start);
+        let mut ahead: Vec<String> = path.rsplit('/').map(str::to_owned).collect();
+        let mut links = 0;
+        while let Some(part) = ahead.pop() {
+            match part.as_str() {
+                "" | "." => continue,
+                ".." => {
+                    place.pop();
+                    continue;
+                }
+                part => place.push(part),
+            }
+            // The folders above this one are passed by name alone.
+            if self.0.path.starts_with(&place) {
+                continue;
+            }
+            let Ok(inside) = place.strip_prefix(&self.0.path) else { return Ok(Target::Outside) };
+            let text = match self.0.dir.read_link_contents(inside) {
+                Ok(text) => text,
+                Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => continue,
+                Err(error) if error.kind() == ErrorKind::NotFound || is_no_way(&error) => return Ok(Target::Missing),
+                Err(error) => return Err(error),
+            };
+            links += 1;
+            let text = self.by_own_path(text);
+            let Some(words) = text.to_str().filter(|_| links <= MAX_LINKS) else { return Ok(Target::Missing) };
+            place.pop();
+            if text.is_absolute() {
+                place = "/".into();
+            }
+            ahead.extend(words.rsplit('/').map(str::to_owned));
+        }
+        Ok(match place.strip_prefix(&self.0.path).ok().and_then(Path::to_str) {
+            Some("") => Target::Inside(".".to_owned()),
+            Some(inside) => Target::Inside(inside.to_owned()),
+            None => Target::Outside,
+        })
+    }
+
+    /// A program that asks where it is gets another path than ours if there is a link above the folder.
+    fn by_own_path(&self, link: PathBuf) -> PathBuf {
+        let resolved = || fs::read_link(self.handle_path()).ok();
+        let may_differ = link.is_absolute() && !link.starts_with(&self.0.path);
+        let inside = may_differ.then(resolved).flatten().and_then(|resolved| link.strip_prefix(resolved).ok());
+        inside.map(|inside| self.0.path.join(inside)).unwrap_or(link)
+    }
+
+    /// Leads to the open folder itself, whatever the job has put in its place since.
+    fn handle_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.0.dir.as_raw_fd()).into()
     }
 
     /// Writes a file whole and durably, creating its folders. A link of that name is replaced, not followed.
@@ -124,78 +144,73 @@ impl Folder {
     }
 
     fn write_from(&self, path: &str, contents: &mut dyn Read) -> io::Result<()> {
-        let (Self(parent), name) = self.make_parent(path)?;
-        // This path leads to the open folder itself, whatever the job has put in its place since.
-        let place = format!("/proc/self/fd/{}/{name}", parent.as_raw_fd());
-        Draft::new(Path::new(&place), contents)?.replace()
+        let (parent, name) = self.make_parent(path)?;
+        Draft::new(&parent.handle_path().join(name), contents)?.replace()
     }
 
     /// Gives another folder's file a new name in this one, or a copy where the file system will not link it.
     pub fn link_from(&self, source: &Self, from: &str, to: &str) -> io::Result<()> {
         let mut file = source.open_file(from)?;
-        let (Self(parent), name) = self.make_parent(to)?;
-        match source.0.hard_link(from, &parent, name) {
-            Ok(()) => Ok(rustix::fs::fsync(&*parent)?),
-            Err(_) => self.write_from(to, &mut file),
+        let (parent, name) = self.make_parent(to)?;
+        if source.0.dir.hard_link(source.real_path(from)?, &parent.0.dir, name).is_ok() {
+            return sync_parent(&parent.handle_path().join(name));
         }
+        self.write_from(to, &mut file)?;
+        self.open_file(to)?.set_permissions(file.metadata()?.permissions())
+    }
+
+    pub fn symlink(&self, target: &Path, path: &str) -> io::Result<()> {
+        let (parent, name) = self.make_parent(path)?;
+        std::os::unix::fs::symlink(target, parent.handle_path().join(name))
+    }
+
+    /// Gives it another name in the same folder. A link is renamed, not followed.
+    pub fn add_suffix(&self, path: &str, suffix: &str) -> io::Result<()> {
+        let (parent, name) = self.parent(path)?;
+        parent.0.dir.rename(name, &parent.0.dir, format!("{name}{suffix}"))
     }
 
     /// A link is removed, not followed.
     pub fn remove_file(&self, path: &str) -> io::Result<()> {
-        if_present(self.0.remove_file(path)).map(drop)
+        let (parent, name) = self.parent(path)?;
+        parent.0.dir.remove_file(name)?;
+        sync_parent(&parent.handle_path().join(name))
     }
 
-    fn make_parent<'a>(&self, path: &'a str) -> io::Result<(Self, &'a str)> {
+    pub fn remove_tree(&self, path: &str) -> io::Result<()> {
+        let (parent, name) = self.parent(path)?;
+        remove_tree(&parent.handle_path().join(name))
+    }
+
+    fn parent<'a>(&self, path: &'a str) -> io::Result<(Self, &'a str)> {
         check_relative_name(path).map_err(|fault| io::Error::new(ErrorKind::InvalidInput, fault))?;
         Ok(match path.rsplit_once('/') {
-            Some((parent, name)) => (self.0.create_dir_all(parent).and_then(|()| self.subfolder(parent))?, name),
+            Some((parent, name)) => (self.subfolder(parent)?, name),
             None => (self.clone(), path),
         })
     }
+
+    fn make_parent<'a>(&self, path: &'a str) -> io::Result<(Self, &'a str)> {
+        if let Some(found) = if_present(self.parent(path))? {
+            return Ok(found);
+        }
+        self.0.dir.create_dir_all(Path::new(path).parent().unwrap_or(Path::new(".")))?;
+        self.parent(path)
+    }
+}
+
+/// The path leads to nothing that may be opened. cap-std reports a way out of the folder with no error number.
+fn is_no_way(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), None | Some(Errno::LOOP | Errno::NOTDIR | Errno::NXIO | Errno::NAMETOOLONG))
 }
 
 fn not_found(path: &str) -> io::Error {
     io::Error::new(ErrorKind::NotFound, format!("{path:?} is not a regular file or folder here"))
 }
 
-/// Large enough that system calls and thread hand-overs cost little; small enough for many downloads at once.
-pub(super) const CHUNK_BYTES: usize = 1 << 20;
-
-/// A range of a file, a chunk at a time. A file that ends early is an error.
-pub struct FileChunks {
-    file: File,
-    range: Range<u64>,
-}
-
-impl FileChunks {
-    pub fn new(file: File, range: Range<u64>) -> Self {
-        Self { file, range }
-    }
-}
-
-impl Iterator for FileChunks {
-    type Item = io::Result<Vec<u8>>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        if self.range.is_empty() {
-            return None;
-        }
-        let wanted = (self.range.end - self.range.start).min(CHUNK_BYTES as u64) as usize;
-        let mut chunk = Vec::with_capacity(wanted);
-        let read = rustix::io::pread(&self.file, rustix::buffer::spare_capacity(&mut chunk), self.range.start);
-        chunk.truncate(wanted);
-        self.range.start += chunk.len() as u64;
-        Some(match read {
-            Ok(0) => Err(io::Error::new(ErrorKind::UnexpectedEof, "a file shrank while it was being read")),
-            Ok(_) => Ok(chunk),
-            Err(error) => Err(error.into()),
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use std::{fs, os::unix::fs::symlink};
+    use std::os::unix::fs::symlink;
 
     use super::*;
 
@@ -215,10 +230,14 @@ mod tests {
     }
 
     #[test]
-    fn only_regular_files_and_folders_are_listed() {
-        let (_root, folder) = results_with_traps();
-        let listed: Vec<_> = folder.list().unwrap().into_iter().map(|entry| (entry.path, entry.size)).collect();
-        assert_eq!(listed, [("train".to_owned(), 0), ("train/model.pth".to_owned(), 7)]);
+    fn an_absolute_link_that_stays_inside_is_followed_under_either_name_of_the_folder() {
+        let (root, _) = results_with_traps();
+        symlink(root.path(), root.path().join("alias")).unwrap();
+        let folder = Folder::open(&root.path().join("alias/results")).unwrap();
+        for (name, target) in [("by-alias", "alias/results/train"), ("by-real-path", "results/train")] {
+            symlink(root.path().join(target), root.path().join("results").join(name)).unwrap();
+            assert_eq!(io::read_to_string(folder.open_file(&format!("{name}/model.pth")).unwrap()).unwrap(), "weights");
+        }
     }
 
     #[test]

@@ -4,13 +4,19 @@
 
 pub mod archive;
 mod bundle;
+mod checkpoint;
 mod folder;
 mod in_place;
 mod layout;
+mod reading;
 mod streaming;
+mod walk;
 
-pub use bundle::Bundle;
-pub use folder::{Entry, FileChunks, Folder};
+pub use bundle::{Bundle, TOO_MANY_FILES};
+pub use checkpoint::Extent;
+pub use folder::Folder;
 pub use in_place::Roots;
 pub use layout::Layout;
-pub use streaming::{Chunks, read_ahead};
+pub use reading::{CHANGED, FileChunks, Version, VersionReader};
+pub use streaming::{Chunks, Pieces, read_ahead};
+pub use walk::{Entry, Found, Reason, Skipped, Walk};

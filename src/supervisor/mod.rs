@@ -41,6 +41,7 @@ use crate::{
     runtime::{self, Runtime, environment::ATTEMPT_MARK},
     sys::{
         draft::Draft,
+        files::remove_tree,
         processes,
         tools::{self, Variables},
     },
@@ -302,7 +303,7 @@ impl Supervisor<'_> {
         self.log.close();
         let ending = Ending { exit_code, finding, by_itself, started_at: self.started_at, ended_at: Timestamp::now() };
         // A private /tmp may be large, and may be what filled the disk.
-        let _ = fs::remove_dir_all(runtime::scratch(&self.plan.launch.attempt));
+        let _ = remove_tree(&runtime::scratch(&self.plan.launch.attempt));
         // Only this process knows the outcome, so it outwaits a full disk.
         while self
             .records

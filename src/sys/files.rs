@@ -6,6 +6,8 @@ use std::{
     path::Path,
 };
 
+pub use super::tree::remove as remove_tree;
+
 /// Turns "there is no such file" into `None`.
 pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
@@ -17,10 +19,6 @@ pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 /// True only if it is known not to exist.
 pub fn is_gone(path: &Path) -> bool {
     matches!(if_present(path.symlink_metadata()), Ok(None))
-}
-
-pub fn remove_tree(path: &Path) -> io::Result<()> {
-    if_present(fs::remove_dir_all(path)).map(drop)
 }
 
 pub fn holds_files(dir: &Path) -> bool {

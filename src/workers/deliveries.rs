@@ -31,9 +31,9 @@ use crate::{
         transition::{self, destination},
     },
     remote::{self, BucketClient, Fault, Meter},
-    storage::Folder,
+    storage::{Entry, Folder, Found},
     store::Fence,
-    sys::files::if_present,
+    sys::files::{blocking, if_present},
 };
 
 /// TAO's name.
@@ -49,6 +49,14 @@ struct Parcel {
     modified: Timestamp,
     /// Where it is read from.
     from: (Folder, String),
+}
+
+struct Gathered {
+    parcels: Vec<Parcel>,
+    left_out: usize,
+    journal: Arc<File>,
+    /// The journal's lines so far.
+    journalled: HashSet<String>,
 }
 
 #[derive(Clone)]
@@ -83,7 +91,10 @@ impl Deliveries {
             never = self.report_delivery(&job, &meter) => match never {},
         };
         let update = match sent {
-            Ok(()) => DeliveryUpdate::Done(format!("results sent to {uri}")),
+            Ok(0) => DeliveryUpdate::Done(format!("results sent to {uri}")),
+            Ok(left_out) => DeliveryUpdate::Done(format!(
+                "results sent to {uri}, but for {left_out} that the list of the job's files names as skipped"
+            )),
             Err(fault) => {
                 let finding = Finding::new(cause::RESULTS_UPLOAD, format!("cannot send the results to {uri}: {fault}"));
                 tracing::info!(job = %job.id, why = finding.evidence, "a delivery failed");
@@ -110,12 +121,20 @@ impl Deliveries {
         }
     }
 
-    async fn send_results(&self, job: &Job, workspace: &Workspace, folder: &str, meter: &Meter) -> remote::Result<()> {
+    /// Gives how many things among the results are no file that can be sent.
+    async fn send_results(
+        &self,
+        job: &Job,
+        workspace: &Workspace,
+        folder: &str,
+        meter: &Meter,
+    ) -> remote::Result<usize> {
         meter.update(|progress| progress.step = TransferStep::Listing);
         let client = self.engine.bucket_client(workspace, None, self.engine.config.transfer_retries)?;
         let listed = job.clone();
         let gathered = self.engine.blocking(move |engine| Ok(gather_parcels(engine, &listed))).await;
-        let (parcels, journal, journalled) = gathered.map_err(|error| Fault::new(error.to_string()))??;
+        let Gathered { parcels, left_out, journal, journalled } =
+            gathered.map_err(|error| Fault::new(error.to_string()))??;
         let (step, total_files) = (TransferStep::Copying, parcels.len() as u64);
         let total_bytes = Some(parcels.iter().map(|parcel| parcel.size).sum());
         meter.update(|progress| *progress = TransferProgress { step, total_files, total_bytes, ..*progress });
@@ -132,12 +151,13 @@ impl Deliveries {
             } else {
                 send(client, &key, &parcel, meter).await.map_err(|fault| fault.context(&parcel.name))?;
                 // A line that is lost only has the file sent twice.
-                let _ = (&mut &*journal).write_all(format!("{line}\n").as_bytes());
+                let journal = journal.clone();
+                let _ = blocking(move || (&*journal).write_all(format!("{line}\n").as_bytes())).await;
             }
             meter.update(|progress| progress.files += 1);
-            Ok(())
+            remote::Result::Ok(())
         });
-        uploads.buffer_unordered(UPLOADS_AT_ONCE).try_collect().await
+        uploads.buffer_unordered(UPLOADS_AT_ONCE).try_collect().await.map(|()| left_out)
     }
 }
 
@@ -147,13 +167,19 @@ async fn send(client: &BucketClient, key: &str, parcel: &Parcel, meter: &Meter) 
     client.upload(key, opened.map_err(std::io::Error::from)??, parcel.size, meter).await
 }
 
-/// What there is to send, the journal, and its lines so far. Blocks.
-fn gather_parcels(engine: &Engine, job: &Job) -> std::io::Result<(Vec<Parcel>, File, HashSet<String>)> {
-    let mut parcels = Vec::new();
+/// Blocks. A bucket has no links, so one is sent as the file that it leads to.
+fn gather_parcels(engine: &Engine, job: &Job) -> std::io::Result<Gathered> {
+    let (mut parcels, mut left_out) = (Vec::new(), 0);
     if let Some(results) = if_present(Folder::open(&engine.layout.results(job)))? {
-        for entry in results.list()?.into_iter().filter(|entry| !entry.is_dir && entry.path != LOG_NAME) {
-            let from = (results.clone(), entry.path.clone());
-            parcels.push(Parcel { name: entry.path, size: entry.size, modified: entry.modified, from });
+        for found in results.walk() {
+            match found? {
+                Found::Entry(entry) if entry.is_dir || entry.path == LOG_NAME => {}
+                Found::Entry(Entry { path, version, .. }) => {
+                    let from = (results.clone(), path.clone());
+                    parcels.push(Parcel { name: path, size: version.size, modified: version.modified, from });
+                }
+                Found::Skipped(_) => left_out += 1,
+            }
         }
     }
     let (records, log) = (engine.layout.job_folder(job.id), engine.layout.log(job.id));
@@ -164,5 +190,5 @@ fn gather_parcels(engine: &Engine, job: &Job) -> std::io::Result<(Vec<Parcel>, F
     }
     let journal = OpenOptions::new().create(true).append(true).open(records.join("delivered"))?;
     let lines = String::from_utf8_lossy(&fs::read(records.join("delivered"))?).lines().map(str::to_owned).collect();
-    Ok((parcels, journal, lines))
+    Ok(Gathered { parcels, left_out, journal: Arc::new(journal), journalled: lines })
 }

@@ -170,7 +170,8 @@ async fn a_link_that_a_job_leaves_is_not_followed_out() {
         server.get(&format!("jobs/{}/files/{name}", id(&job))).await.refused(404, &[name]);
     }
     server.get(&format!("jobs/{}/files/a%2F..%2F..%2Flog", id(&job))).await.refused(400, &[".."]);
-    assert!(names_in(&server.get(&format!("jobs/{}/archive", id(&job))).await.body).is_empty());
+    let archive = server.get(&format!("jobs/{}/archive", id(&job))).await.body;
+    assert_eq!(names_in(&archive), [format!("{}.left-out.txt", id(&job))]);
 }
 
 #[tokio::test]

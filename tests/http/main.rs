@@ -19,6 +19,8 @@ mod logs;
 mod networks;
 mod openapi;
 mod queue;
+mod results;
+mod resuming;
 mod search;
 mod server;
 mod sources;

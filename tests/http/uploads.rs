@@ -215,3 +215,23 @@ async fn a_refused_command_leaves_no_dataset_and_deletes_none_of_the_users() {
         assert_eq!(server.get("datasets").await.json()["datasets"], json!([own]));
     }
 }
+
+#[tokio::test]
+async fn a_list_of_classes_keeps_its_bytes_and_a_trainer_reads_a_clean_copy() {
+    let server = Server::start().await;
+    let list = "\u{feff}Class name\r\n# pets\r\ndog\r\n\r\ncaf\u{e9}\r\ndog\r\n";
+    let files = [("classes.txt", list), ("images_train/dog/1.png", ""), ("images_train/cafe\u{301}/2.png", "")];
+    let [plain, images] =
+        [json!({}), json!({"type": "image_classification"})].map(|fields| server.dataset(fields, tar_gz(&files)));
+    let (plain, images) = (plain.await, images.await);
+    for dataset in [&plain, &images] {
+        assert_eq!(server.get(&format!("datasets/{}/files/classes.txt", id(dataset))).await.body, list.as_bytes());
+    }
+
+    server.site.install("classification_pyt", "#!/bin/sh\necho 'Execution status: PASS'");
+    let model = server.classification_model(json!({"release": "6.26.3", "train_datasets": [images["id"]]})).await;
+    let job = server.run(json!({"model": model["id"], "action": "train"})).await;
+    let file = async |name: &str| server.get(&format!("jobs/{}/files/{name}", id(&job))).await.text();
+    assert!(file("spec.yaml").await.contains(&format!("{}/classes-train.txt", id(&job))));
+    assert_eq!(file("classes-train.txt").await, "dog\ncafe\u{301}\n");
+}

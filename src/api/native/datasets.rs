@@ -12,7 +12,11 @@ use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::{AboutChanges, outputs::FileList, paging};
+use super::{
+    AboutChanges,
+    file_list::{self, FileList, Page},
+    paging,
+};
 use crate::{
     api::{
         extract::{JsonBody, Path, Query},
@@ -244,10 +248,10 @@ pub async fn summary(access: Access, Path(id): Path<DatasetId>) -> Result<Json<D
 }
 
 /// List a dataset's files
-#[utoipa::path(get, path = "/taod/v1/datasets/{id}/files", tag = "datasets", params(("id" = DatasetId, Path)),
+#[utoipa::path(get, path = "/taod/v1/datasets/{id}/files", tag = "datasets", params(("id" = DatasetId, Path), Page),
     responses((status = 200, body = FileList)))]
-pub async fn files(access: Access, Path(id): Path<DatasetId>) -> Result<Json<FileList>> {
-    Ok(Json(access.outputs().entries(Some(access.datasets().folder(id).await?)).await?.into()))
+pub async fn files(access: Access, Path(id): Path<DatasetId>, Query(page): Query<Page>) -> Result<Response> {
+    file_list::reply(Some(access.datasets().folder(id).await?), page).await
 }
 
 /// Download one file of a dataset; takes HEAD and Range
@@ -261,7 +265,7 @@ pub async fn file(
     headers: HeaderMap,
 ) -> Result<Response> {
     let file = access.outputs().file_in(Some(access.datasets().folder(id).await?), path.clone()).await?;
-    Ok(transfer::file(file, &path, &method, &headers).await?)
+    transfer::file(file, &path, &method, &headers).await
 }
 
 /// The parameters and default spec of one of a dataset's actions

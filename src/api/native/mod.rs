@@ -1,14 +1,15 @@
 //! `/taod/v1`: our own API, with everything that TAO's lacks. Made for curl; unknown fields are refused by name.
 
 mod datasets;
+mod file_list;
 mod job_view;
 mod jobs;
 mod logs;
 mod models;
 mod networks;
 mod outputs;
-mod plan_view;
 mod paging;
+mod plan_view;
 mod pools;
 mod search_view;
 mod session;
@@ -41,7 +42,7 @@ pub fn routes() -> Routes {
         .with(routes!(outputs::metrics))
         .with(routes!(outputs::plan))
         .with(routes!(outputs::files))
-        .with(routes!(outputs::file))
+        .with(routes!(outputs::file, outputs::delete_file))
         .with(routes!(outputs::archive))
         .with(routes!(datasets::create, datasets::list))
         .with(routes!(datasets::get, datasets::update, datasets::delete))

@@ -2,20 +2,23 @@
 
 use axum::{
     Json,
-    http::{HeaderMap, Method},
+    http::{HeaderMap, Method, StatusCode},
     response::{IntoResponse, Response},
 };
-use serde::Serialize;
-use utoipa::ToSchema;
 
-use super::plan_view::PlanView;
+use super::{
+    file_list::{self, FileList, Page},
+    plan_view::PlanView,
+};
 use crate::{
-    api::{extract::Path, routes::Binary, transfer},
-    domain::{ids::JobId, time::Timestamp},
+    api::{
+        extract::{Path, Query},
+        routes::Binary,
+        transfer,
+    },
+    domain::ids::JobId,
     progress::Progress,
-    service::{Access, Error, Result},
-    storage::{Bundle, Entry},
-    sys::files::blocking,
+    service::{Access, Result},
 };
 
 /// A job's progress and curves, from its `status.json`
@@ -32,30 +35,11 @@ pub async fn plan(access: Access, Path(id): Path<JobId>) -> Result<Json<PlanView
     access.outputs().plan(id).await.map(|plan| Json(plan.into()))
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct FileList {
-    files: Vec<FileEntry>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct FileEntry {
-    path: String,
-    size: u64,
-    modified_at: Timestamp,
-}
-
-impl From<Vec<Entry>> for FileList {
-    fn from(entries: Vec<Entry>) -> Self {
-        let entry = |Entry { path, size, modified, .. }| FileEntry { path, size, modified_at: modified };
-        Self { files: entries.into_iter().filter(|entry| !entry.is_dir).map(entry).collect() }
-    }
-}
-
 /// List a job's results
-#[utoipa::path(get, path = "/taod/v1/jobs/{id}/files", tag = "jobs", params(("id" = JobId, Path)),
+#[utoipa::path(get, path = "/taod/v1/jobs/{id}/files", tag = "jobs", params(("id" = JobId, Path), Page),
     responses((status = 200, body = FileList)))]
-pub async fn files(access: Access, Path(id): Path<JobId>) -> Result<Json<FileList>> {
-    Ok(Json(access.outputs().entries(access.outputs().results(id).await?).await?.into()))
+pub async fn files(access: Access, Path(id): Path<JobId>, Query(page): Query<Page>) -> Result<Response> {
+    file_list::reply(access.outputs().results(id).await?, page).await
 }
 
 /// Download one result; takes HEAD and Range
@@ -68,18 +52,24 @@ pub async fn file(
     headers: HeaderMap,
 ) -> Result<Response> {
     let file = access.outputs().file_in(access.outputs().results(id).await?, path.clone()).await?;
-    Ok(transfer::file(file, &path, &method, &headers).await?)
+    transfer::file(file, &path, &method, &headers).await
+}
+
+/// Delete one result of a job that is paused or has ended
+#[utoipa::path(delete, path = "/taod/v1/jobs/{id}/files/{path}", tag = "jobs",
+    params(("id" = JobId, Path), ("path" = String, Path)), responses((status = 204, description = "Deleted")))]
+pub async fn delete_file(access: Access, Path((id, path)): Path<(JobId, String)>) -> Result<StatusCode> {
+    access.outputs().delete_result(id, path).await.map(|()| StatusCode::NO_CONTENT)
 }
 
 /// Download all of a job's results as a tar.gz; takes HEAD and Range
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/archive", tag = "jobs", params(("id" = JobId, Path)),
     responses((status = "2XX", content((Binary = "application/gzip")))))]
 pub async fn archive(access: Access, Path(id): Path<JobId>, method: Method, headers: HeaderMap) -> Result<Response> {
+    let may_grow = !access.jobs().get(id).await?.status.state.is_at_rest();
     let results = access.outputs().results(id).await?;
-    let bundle = blocking(move || {
-        let mut bundle = Bundle::default();
-        results.map(|results| bundle.add_folder(results, &id.to_string(), |_| true)).transpose()?;
-        Ok(bundle)
+    let bundle = transfer::build_bundle(move |bundle| {
+        results.map_or(Ok(()), |results| bundle.add_folder(&results, &id.to_string(), may_grow, &|_| true))
     });
-    Ok(transfer::bundle(bundle.await.map_err(Error::from)?, &format!("{id}.tar.gz"), &method, &headers))
+    transfer::bundle(bundle.await?, &format!("{id}.tar.gz"), &method, &headers).await
 }

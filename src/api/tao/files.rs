@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream};
 
 use super::{
     Dialect,
-    call::{Call, Result, invalid, ok},
+    call::{Call, Result, invalid},
     job_view::JobStatus,
     progress, search_view,
 };
@@ -19,8 +19,7 @@ use crate::{
     api::transfer,
     domain::job::Job,
     service::{Error, LogRequest},
-    storage::Bundle,
-    sys::files::blocking,
+    storage::{Bundle, Entry},
 };
 
 /// The log's name in a job's archive.
@@ -68,13 +67,15 @@ async fn whole_log(call: &Call, job: &Job) -> Result<Response> {
 
 pub async fn list(call: Call) -> Result<Response> {
     let job = call.job().await?;
-    let entries = call.outputs().entries(call.outputs().results(job.id).await?).await?;
+    let (id, results) = (job.id, call.outputs().results(job.id).await?);
     // Version 2 lists a bucket, which has no folders.
-    let listed = entries.iter().filter(|entry| !entry.is_dir || call.dialect < Dialect::V2);
-    let mut names: Vec<_> = listed.map(|entry| format!("{}/{}", job.id, entry.path)).collect();
-    names.extend((call.flag("retrieve_logs") == Some(true)).then(|| log_name(call.dialect, &job)));
-    names.extend((call.flag("retrieve_specs") == Some(true)).then(|| spec_name(&job)));
-    ok(names)
+    let lists_folders = call.dialect < Dialect::V2;
+    let name = move |entry: Entry| (lists_folders || !entry.is_dir).then(|| format!("{id}/{}", entry.path));
+    let entries = results.into_iter().flat_map(|results| results.entries());
+    let log = (call.flag("retrieve_logs") == Some(true)).then(|| log_name(call.dialect, &job));
+    let spec = (call.flag("retrieve_specs") == Some(true)).then(|| spec_name(&job));
+    let names = entries.filter_map(move |entry| entry.map(name).transpose()).chain(log.into_iter().chain(spec).map(Ok));
+    Ok(transfer::json(transfer::json_array(names)).await?)
 }
 
 /// Which of a job's files go into an archive.
@@ -90,14 +91,14 @@ struct Selection {
 async fn bundle(call: &Call, job: &Job, selection: Selection) -> Result<Bundle> {
     let (results, log) = (call.outputs().results(job.id).await?, call.outputs().log_file(job.id).await?);
     let (top, ending) = (job.id.to_string(), log_ending(call.dialect, job));
-    let built = blocking(move || {
-        let mut bundle = Bundle::default();
+    let may_grow = !job.status.state.is_at_rest();
+    let built = transfer::build_bundle(move |bundle| {
         let is_selected = |path: &str| match &selection.paths {
             Some(paths) => Path::new(path).ancestors().filter_map(Path::to_str).any(|path| paths.contains(path)),
             None => path != ARCHIVED_LOG,
         };
         if let Some(results) = results {
-            bundle.add_folder(results, &top, |entry| is_selected(&entry.path))?;
+            bundle.add_folder(&results, &top, may_grow, &is_selected)?;
         }
         match (&selection.log, log) {
             (Some(name), Some(log)) => bundle.add_file(name, log, ending)?,
@@ -107,9 +108,9 @@ async fn bundle(call: &Call, job: &Job, selection: Selection) -> Result<Bundle> 
         if let Some((name, spec)) = selection.spec {
             bundle.add_bytes(&name, spec);
         }
-        Ok(bundle)
+        Ok(())
     });
-    Ok(built.await.map_err(Error::from)?)
+    Ok(built.await?)
 }
 
 /// All of the results, and the log.
@@ -117,8 +118,8 @@ pub async fn archive(call: &Call, job: &Job) -> Result<Bundle> {
     bundle(call, job, Selection { log: Some(format!("{}/{ARCHIVED_LOG}", job.id)), ..Selection::default() }).await
 }
 
-fn send(call: &Call, job: &Job, bundle: Bundle) -> Result<Response> {
-    Ok(transfer::bundle(bundle, &format!("{}.tar.gz", job.id), &call.method, &call.headers))
+async fn send(call: &Call, job: &Job, bundle: Bundle) -> Result<Response> {
+    Ok(transfer::bundle(bundle, &format!("{}.tar.gz", job.id), &call.method, &call.headers).await?)
 }
 
 pub async fn download(call: Call) -> Result<Response> {
@@ -128,7 +129,7 @@ pub async fn download(call: Call) -> Result<Response> {
         let state = job.status.state.name();
         return Err(invalid(format!("the job is {state}; wait for it to stop, or use download_selective_files")));
     }
-    send(&call, &job, archive(&call, &job).await?)
+    send(&call, &job, archive(&call, &job).await?).await
 }
 
 pub async fn download_some(call: Call) -> Result<Response> {
@@ -151,8 +152,7 @@ pub async fn download_some(call: Call) -> Result<Response> {
     }
 
     let results = call.outputs().results(job.id).await?;
-    let entries = if paths.is_empty() { Vec::new() } else { call.outputs().entries(results.clone()).await? };
-    let found: Vec<_> = entries.iter().filter(|entry| paths.contains(&entry.path)).collect();
+    let found = call.outputs().find(results.clone(), paths.clone()).await?;
     if let Some(path) = paths.iter().find(|path| !path.is_empty() && !found.iter().any(|entry| entry.path == **path)) {
         return Err(Error::missing("file", format!("{path:?} in this job; list_files gives the names")).into());
     }
@@ -163,8 +163,8 @@ pub async fn download_some(call: Call) -> Result<Response> {
         ([], None, Some((_, spec))) if is_raw => Ok(spec.clone().into_response()),
         ([file], None, None) if is_raw && !file.is_dir => {
             let opened = call.outputs().file_in(results, file.path.clone()).await?;
-            Ok(transfer::file(opened, &file.path, &call.method, &call.headers).await.map_err(Error::from)?)
+            Ok(transfer::file(opened, &file.path, &call.method, &call.headers).await?)
         }
-        _ => send(&call, &job, bundle(&call, &job, Selection { paths: Some(paths), ..selection }).await?),
+        _ => send(&call, &job, bundle(&call, &job, Selection { paths: Some(paths), ..selection }).await?).await,
     }
 }

@@ -80,7 +80,7 @@ fn files(dir: &str, names: &str) -> Files {
 
 fn dataset(role: Role, name: &str, format: &str) -> DatasetInput {
     let (dir, derived) = (format!("/data/{name}").into(), format!("/derived/{name}").into());
-    DatasetInput { role, format: format.to_owned(), dir, derived, entries: Vec::new() }
+    DatasetInput { role, format: format.to_owned(), dir, derived, entries: Vec::new(), clean_classes: None }
 }
 
 impl Job {

@@ -9,18 +9,18 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::Value;
 
-use crate::{domain::time::Timestamp, sys::shell::shell_quote};
-
-pub fn printable(text: &str) -> String {
-    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
-}
+pub use crate::sys::terminal::printable;
+use crate::{
+    domain::time::Timestamp,
+    sys::{shell::shell_quote, terminal::printable_json},
+};
 
 pub fn print_line(text: &str) -> Result<()> {
     Ok(writeln!(io::stdout(), "{}", printable(text))?)
 }
 
 pub fn print_json(value: &Value) -> Result<()> {
-    Ok(writeln!(io::stdout(), "{value:#}")?)
+    Ok(writeln!(io::stdout(), "{}", printable_json(&format!("{value:#}")))?)
 }
 
 pub fn remark(text: &str) {

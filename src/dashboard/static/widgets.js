@@ -2,9 +2,8 @@
 
 import { address } from "./api.js";
 import { h } from "./dom.js";
-import { ago, bytes, count, dateTime, shortId } from "./format.js";
+import { ago, bytes, dateTime, shortId } from "./format.js";
 
-const MOST_FILES = 500;
 const TONES = {
   good: ["succeeded", "ready", "free", "healthy", "best"],
   bad: ["failed", "unreachable", "disabled"],
@@ -84,8 +83,8 @@ export function table(allColumns, rows, { key = (row) => row.id, short = false }
   );
 }
 
-/** `owner` is the path of a job or dataset. */
-export function fileTable(owner, files) {
+/** `owner` is the path of a job or dataset, and the rest is the first page of its files. */
+export function fileTable(owner, { files, skipped, next }) {
   const download = (file) => h("a", { href: address(`${owner}/files/${file.path}`), download: true }, file.path);
   const columns = [
     { title: "File", cell: download, kind: "wraps" },
@@ -93,8 +92,9 @@ export function fileTable(owner, files) {
     { title: "Written", cell: (file) => time(file.modified_at), kind: "right wide-only" },
   ];
   return [
-    table(columns, files.slice(0, MOST_FILES), { key: (file) => file.path, short: true }),
-    files.length > MOST_FILES && h("p", { class: "muted" }, `And ${count(files.length - MOST_FILES, "more file")}.`),
+    table(columns, files, { key: (file) => file.path, short: true }),
+    ...skipped.map(({ path, message }) => h("p", { class: "muted" }, `${path} cannot be downloaded: ${message}.`)),
+    next !== null && h("p", { class: "muted" }, "There are more files than these."),
   ];
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc};
 
-use super::{Draft, Refusable, files_in, rejected};
+use super::{Draft, Refusable, rejected};
 use crate::{
     catalog::{self, Ancestor, DatasetInput, Files, Network, Role, Weights},
     domain::{
@@ -15,7 +15,7 @@ use crate::{
         model::CheckpointMethod,
         source::dataset_unavailable,
     },
-    engine::{Engine, Error, Pool, Result, search},
+    engine::{Engine, Error, Pool, Result, checkpoints, search},
     sys::files::is_gone,
 };
 
@@ -100,7 +100,7 @@ impl Engine {
         let network = self.network_of_task(task).map_err(rejected)?;
         let pretrained = task.pretrained.iter().map(|id| self.weights(*id, &task.release, is_dry_run));
         Ok(ActionInputs {
-            results: files_in(self.layout.results(&stored.job)).map_err(rejected)?,
+            results: checkpoints::own(self.layout.results(&stored.job), task).map_err(rejected)?,
             ancestors: self.ancestors(stored, task, &network).map_err(rejected)?,
             is_dry_run,
             pretrained: pretrained.collect::<Refusable<_>>()?,
@@ -156,7 +156,7 @@ impl Engine {
             let Task::Action(theirs) = &work.task else { break };
             ancestors.push(Ancestor {
                 action: theirs.action.clone(),
-                files: files_in(self.layout.results(job))?,
+                files: checkpoints::offered(self.layout.results(job))?,
                 spec: theirs.spec.clone(),
                 epoch: self.chosen_epoch(job, task, network),
             });
@@ -176,7 +176,8 @@ impl Engine {
     fn dataset_input(&self, role: Role, dataset: &Dataset) -> DatasetInput {
         let dir = self.layout.dataset(dataset);
         let (format, entries) = (dataset.format.clone(), catalog::layout::entries(&dir));
-        DatasetInput { role, format, dir, derived: self.layout.derived(dataset), entries }
+        let clean_classes = catalog::layout::clean_class_list(&dir);
+        DatasetInput { role, format, dir, derived: self.layout.derived(dataset), entries, clean_classes }
     }
 }
 

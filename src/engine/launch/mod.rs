@@ -5,11 +5,7 @@
 mod inputs;
 mod render;
 
-use std::{
-    fs, io,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{fs, io, path::Path, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +13,6 @@ use self::{inputs::Stored, render::Rendered};
 use super::{Engine, Error, Pool, Result, search};
 use crate::{
     automl::PARAMS_FILE,
-    catalog::Files,
     domain::{
         cause,
         failure::Finding,
@@ -129,6 +124,7 @@ impl Engine {
     fn stage(&self, stored: Stored, work: &Work) -> Refusable<Launch> {
         let attempt = self.layout.attempt_ref(&stored.attempt);
         self.layout.create_attempt(&attempt).map_err(|error| unwritable(&attempt.dir, &error))?;
+        self.set_aside_cut_checkpoints(&stored.job, &work.task).map_err(rejected)?;
         let inputs = self.gather(stored, work, false)?;
         let (Rendered { launch, files, .. }, job) = (self.render(&inputs, work)?, &inputs.stored.job);
         let plan = self.plan(&inputs, work)?;
@@ -151,11 +147,6 @@ impl Engine {
         write().map_err(|error| unwritable(&launch.results_dir, &error))?;
         Ok(launch)
     }
-}
-
-pub fn files_in(dir: PathBuf) -> io::Result<Files> {
-    let entries = if_present(Folder::open(&dir))?.map(|folder| folder.list()).transpose()?.unwrap_or_default();
-    Ok(Files { dir, names: entries.into_iter().filter(|entry| !entry.is_dir).map(|entry| entry.path).collect() })
 }
 
 pub fn without_secrets(work: &Work) -> Work {

@@ -18,6 +18,7 @@ use crate::{
     runtime::{self, Runtime, environment::ATTEMPT_MARK},
     supervisor::records::{Claim, Container, Records, modified_at},
     sys::{
+        files::remove_tree,
         processes::{self, FileId, Identity},
         tools::Variables,
     },
@@ -146,7 +147,7 @@ pub fn cleanup(attempt: &AttemptRef, runtime: &Runtime, tool_env: &Variables) ->
     }
     // What a job made undeletable goes with the job itself.
     let _ = fs::remove_file(runtime::script_path(attempt));
-    let _ = fs::remove_dir_all(runtime::scratch(attempt));
+    let _ = remove_tree(&runtime::scratch(attempt));
     Ok(())
 }
 

@@ -89,7 +89,7 @@ impl Jobs<'_> {
         self.access.submissions().check_trial_may_resume(&job).await?;
         let pool = self.engine.pool_for(Some(&job.pool))?;
         let mut work = self.engine.stored_work(id).await?;
-        if let Some(spec) = spec {
+        if let Some(mut spec) = spec {
             let Task::Action(task) = &mut work.task else {
                 return Err(Error::Invalid("`spec`: a command has no spec".to_owned()));
             };
@@ -97,6 +97,7 @@ impl Jobs<'_> {
                 Some(parent) => self.engine.store.read().job(parent).await?,
                 None => None,
             };
+            self.engine.choose_checkpoint(&job, task, &mut spec).await?;
             spec_path::merge(&mut task.spec, &spec);
             // A checkpoint belongs to the shape that wrote it.
             let (gpus, nodes) = (Some(job.resources.gpus), Some(job.resources.nodes));

@@ -47,7 +47,7 @@ impl Models<'_> {
                 let copy = scratch.path().join("copy");
                 io::copy(&mut checkpoint, &mut File::create(&copy)?)?;
                 let dir = engine.layout.uploaded_weights(model.id);
-                crate::sys::files::if_present(std::fs::remove_dir_all(&dir))?;
+                crate::sys::files::remove_tree(&dir)?;
                 engine.place_weights(&copy, path.rsplit('/').next().unwrap_or(&path), &dir)?;
                 Ok(model)
             })

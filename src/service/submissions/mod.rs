@@ -323,6 +323,7 @@ fn task_for(subject: Loaded, action: &str) -> (UserId, Environment, ActionTask) 
         pretrained: Vec::new(),
         metric: None,
         checkpoint: CheckpointChoice::default(),
+        resume_after: None,
     };
     match subject {
         Loaded::Model(model) => {

@@ -11,7 +11,7 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    catalog::{self, Files},
+    catalog,
     domain::{
         cause,
         failure::Failure,
@@ -20,12 +20,12 @@ use crate::{
         search::LogTail,
     },
     engine::{
-        Engine, Result,
+        Engine, Result, checkpoints,
         search::{BEST, SearchReport},
     },
     progress::Progress,
-    storage::Folder,
-    sys::{files::if_present, names::check_relative_name},
+    storage::{Entry, Folder, Found, Reason, Skipped},
+    sys::files::if_present,
 };
 
 /// This name, and the keys in the list, are those that NVIDIA's notebooks read.
@@ -98,11 +98,11 @@ impl SearchFiles<'_> {
             let dir = self.engine.layout.results(trial);
             let removed = self.engine.blocking(move |_| {
                 let Some(folder) = if_present(Folder::open(&dir))? else { return Ok(()) };
-                let names = file_names(&folder)?;
-                Ok(names
-                    .iter()
-                    .filter(|name| catalog::is_checkpoint(name))
-                    .try_for_each(|name| folder.remove_file(name))?)
+                for entry in checkpoints::among(&folder)? {
+                    // It may have gone already, under its name in a linked folder.
+                    if_present(folder.remove_file(&entry.path))?;
+                }
+                Ok(())
             });
             if let Err(error) = removed.await {
                 tracing::warn!(trial = %trial.id, %error, "cannot remove a trial's checkpoints");
@@ -110,10 +110,6 @@ impl SearchFiles<'_> {
         }
         Ok(())
     }
-}
-
-fn file_names(folder: &Folder) -> io::Result<Vec<String>> {
-    Ok(folder.list()?.into_iter().filter(|entry| !entry.is_dir).map(|entry| entry.path).collect())
 }
 
 fn controller(report: &SearchReport) -> Vec<u8> {
@@ -142,24 +138,38 @@ fn link_best(engine: &Engine, job: &Job, task: &Task, report: &SearchReport) -> 
     let Some((trial, stored)) = report.best() else { return Ok(()) };
     let dir = engine.layout.results(trial);
     let source = Folder::open(&dir)?;
-    let mut names = file_names(&source)?;
-    if let Task::Action(task) = task {
-        let network = engine.network_of_task(task).map_err(io::Error::other)?;
-        let files = Files { dir, names: names.clone() };
-        let chosen = network.action(&task.action).map_err(io::Error::other)?.checkpoint(&files, stored.best_epoch);
-        names.retain(|name| !catalog::is_checkpoint(name) || Some(name.as_str()) == chosen);
-    }
+    let chosen = match task {
+        Task::Action(task) => {
+            let network = engine.network_of_task(task).map_err(io::Error::other)?;
+            let (action, whole) =
+                (network.action(&task.action).map_err(io::Error::other)?, checkpoints::whole(&source)?);
+            Some(action.checkpoint(&whole, stored.best_epoch).map(str::to_owned))
+        }
+        Task::Command(_) => None,
+    };
+    let is_wanted = |name: &str| match &chosen {
+        Some(chosen) if catalog::is_checkpoint(name) => chosen.as_deref() == Some(name),
+        _ => name != CONTROLLER,
+    };
+    // After a resume, this holds an earlier best.
+    own.remove_tree(BEST)?;
     own.write(&format!("{BEST}/{CONTROLLER}"), &list)?;
     let best = own.subfolder(BEST)?;
-    // After a resume, this holds an earlier best.
-    for name in file_names(&best)?.iter().filter(|name| *name != CONTROLLER) {
-        best.remove_file(name)?;
+    for found in source.walk() {
+        match found? {
+            // A link becomes the file that it leads to, which may itself be left behind or deleted.
+            Found::Entry(Entry { path, is_dir: false, .. }) if is_wanted(&path) => {
+                best.link_from(&source, &path, &path)?
+            }
+            Found::Skipped(Skipped { path, reason: Reason::OutsideLink, link: Some(text) }) if is_wanted(&path) => {
+                best.symlink(&dir.join(&path).with_file_name(text), &path)?;
+            }
+            _ => {}
+        }
     }
     // NVIDIA's notebooks look for a spec in protobuf text by this ending.
-    if matches!(task, Task::Action(_)) && names.iter().any(|name| name == "spec.txt") {
-        best.link_from(&source, "spec.txt", "spec.protobuf")?;
+    if matches!(task, Task::Action(_)) {
+        if_present(best.link_from(&source, "spec.txt", "spec.protobuf"))?;
     }
-    // A name that no request could give, such as one with a control character, is left behind.
-    names.retain(|name| name != CONTROLLER && check_relative_name(name).is_ok());
-    names.iter().try_for_each(|name| best.link_from(&source, name, name))
+    Ok(())
 }

@@ -22,6 +22,7 @@ pub struct Site {
     /// Over the defaults; an empty value removes one.
     pub env: Vec<(String, String)>,
     listen: String,
+    is_bound_by_permissions: bool,
 }
 
 impl Site {
@@ -31,12 +32,23 @@ impl Site {
         let pool = "[pools.local]\nruntime = 'process'\ngpus = ['0', '1']\nmax_cpu_jobs = 8";
         let pool = if config.contains("[pools.") { "" } else { pool };
         fs::write(dir.path().join("taod.toml"), format!("{config}\n{pool}")).unwrap();
-        Self { dir, database: new_database().await, env: Vec::new(), listen: "127.0.0.1:0".to_owned() }
+        Self {
+            dir,
+            database: new_database().await,
+            env: Vec::new(),
+            listen: "127.0.0.1:0".to_owned(),
+            is_bound_by_permissions: false,
+        }
     }
 
     pub fn env(mut self, name: &str, value: impl ToString) -> Self {
         self.env.push((name.to_owned(), value.to_string()));
         self
+    }
+
+    /// Has files' permissions hold for the server even if the tests run as root.
+    pub fn bound_by_permissions(self) -> Self {
+        Self { is_bound_by_permissions: true, ..self }
     }
 
     /// Inside the test's own folder, which also holds `data` and `state`. A `bin` there comes first on `PATH`.
@@ -58,6 +70,10 @@ impl Site {
     pub fn command(&self) -> Command {
         let stand_ins = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stand-ins/bin");
         let mut command = Command::new(env!("CARGO_BIN_EXE_taod"));
+        if self.is_bound_by_permissions && rustix::process::geteuid().is_root() {
+            command = Command::new("setpriv");
+            command.args(["--bounding-set=-all", "--inh-caps=-all", env!("CARGO_BIN_EXE_taod")]);
+        }
         command.args(["serve", "--data-dir", "data", "--state-dir", "state", "--config", "taod.toml"]);
         command.args(["--listen", &self.listen]).args(self.database.iter().flat_map(|url| ["--database", url]));
         command.current_dir(self.dir.path()).env_clear().stdin(Stdio::null());

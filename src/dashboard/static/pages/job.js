@@ -21,6 +21,7 @@ import {
 import { SearchView } from "./search.js";
 
 const FIRST_LINES = 100_000;
+const MOST_FILES = 500;
 const FILES_REFRESH_MS = 10_000;
 const MOST_CLASSES = 200;
 
@@ -59,7 +60,8 @@ export function jobPage(page) {
     }
     body.hidden = false;
     if (hasMoved || (!hasEnded(job) && Date.now() - filesRead > FILES_REFRESH_MS)) {
-      update(files, await get(`${path}/files`).then((reply) => filesCard(path, reply.files), problemCard("Files")));
+      const listing = get(`${path}/files`, { limit: MOST_FILES });
+      update(files, await listing.then((reply) => filesCard(path, reply), problemCard("Files")));
       filesRead = Date.now();
     }
     if (hasMoved) {
@@ -239,15 +241,16 @@ function timelineTable(events) {
   return table(columns, events, { key: () => null, short: true });
 }
 
-function filesCard(path, files) {
-  if (!files.length)
+function filesCard(path, listing) {
+  const { files, skipped, next } = listing;
+  if (!files.length && !skipped.length)
     return card("Files", h("p", { class: "muted" }, "What the job writes into its folder appears here."));
   const all = h(
     "a",
     { href: address(`${path}/archive`), download: true },
-    `Download ${count(files.length, "file")} as one archive`,
+    `Download ${next ? "all files" : count(files.length, "file")} as one archive`,
   );
-  return card("Files", fileTable(path, files), h("p", {}, all));
+  return card("Files", fileTable(path, listing), h("p", {}, all));
 }
 
 function planCard(plan) {

@@ -1,0 +1,104 @@
+//! The files that a job has written.
+
+use std::{
+    collections::HashSet,
+    fs::File,
+    io::{self, ErrorKind},
+};
+
+use super::{Error, Outputs, Result};
+use crate::{
+    domain::{ids::JobId, job::Task},
+    engine::checkpoints,
+    storage::{Entry, Folder, Found},
+    sys::{files::if_present, names::check_relative_name},
+};
+
+impl Outputs<'_> {
+    /// `None` until the job has started.
+    pub async fn results(&self, id: JobId) -> Result<Option<Folder>> {
+        let dir = self.engine.layout.results(&self.access.jobs().get(id).await?);
+        let opened = self.engine.blocking(move |_| match Folder::open(&dir) {
+            // The job has put something else in its folder's place.
+            Err(error) if error.kind() == ErrorKind::NotADirectory => Ok(None),
+            opened => Ok(if_present(opened)?),
+        });
+        opened.await
+    }
+
+    /// The path in a job's results of its best checkpoint, or else of its latest.
+    pub async fn checkpoint(&self, id: JobId, best: bool) -> Result<String> {
+        let job = self.access.jobs().get(id).await?;
+        let missing = Error::missing("checkpoint in the results of job", id);
+        let Task::Action(task) = self.engine.stored_work(id).await?.task else { return Err(missing) };
+        let network = self.engine.network_of_task(&task).map_err(Error::Invalid)?;
+        self.engine
+            .blocking(move |engine| {
+                let epoch = engine.best_epoch(&job, task.metric.as_deref(), &network).filter(|_| best);
+                let files = checkpoints::offered(engine.layout.results(&job))?;
+                let action = network.action(&task.action).map_err(Error::Invalid)?;
+                action.checkpoint(&files, epoch).map(str::to_owned).ok_or(missing)
+            })
+            .await
+    }
+
+    /// The files and folders that have these paths.
+    pub async fn find(&self, folder: Option<Folder>, paths: HashSet<String>) -> Result<Vec<Entry>> {
+        let found = self.engine.blocking(move |_| {
+            let entries = folder.iter().flat_map(Folder::entries);
+            let wanted = entries.filter(|entry| !entry.as_ref().is_ok_and(|entry| !paths.contains(&entry.path)));
+            Ok(wanted.take(paths.len()).collect::<io::Result<_>>()?)
+        });
+        found.await
+    }
+
+    pub async fn file_in(&self, folder: Option<Folder>, path: String) -> Result<File> {
+        check_relative_name(&path).map_err(Error::Invalid)?;
+        let opened = self.engine.blocking(move |_| {
+            let folder = folder.ok_or_else(|| no_file(&path))?;
+            folder.open_file(&path).map_err(|error| match error.kind() {
+                ErrorKind::NotFound | ErrorKind::PermissionDenied => match folder.look_up(&path) {
+                    Ok(Some(Found::Skipped(skipped))) => {
+                        Error::NotFound(format!("{path:?} cannot be downloaded: {}", skipped.message()))
+                    }
+                    _ => no_file(&path),
+                },
+                _ => error.into(),
+            })
+        });
+        opened.await
+    }
+
+    /// A file or a link; for one, a checkpoint that a resume should not take.
+    pub async fn delete_result(&self, id: JobId, path: String) -> Result<()> {
+        let job = self.access.jobs().get(id).await?;
+        check_relative_name(&path).map_err(Error::Invalid)?;
+        // A search resumes its trials, and reads their files, by itself.
+        for id in [id].into_iter().chain(job.trial.map(|trial| trial.search)) {
+            let state = self.access.jobs().get(id).await?.status.state;
+            if !state.is_at_rest() {
+                return Err(Error::Conflict(format!("job {id} is {}; pause or cancel it first", state.name())));
+            }
+        }
+        if let Some(child) = self.engine.store.read().unended_child(id).await? {
+            return Err(Error::Conflict(format!("job {child} needs the results of job {id}; cancel it first")));
+        }
+        let folder = self.results(id).await?.ok_or_else(|| no_file(&path))?;
+        let removed = self.engine.blocking(move |engine| {
+            let _no_backup = engine.layout.keep_backups_out()?;
+            folder.remove_file(&path).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => no_file(&path),
+                ErrorKind::IsADirectory => Error::Invalid(format!("{path:?} is a folder; name a file in it")),
+                ErrorKind::PermissionDenied => {
+                    Error::Conflict(format!("the permissions of its folder do not let the server delete {path:?}"))
+                }
+                _ => error.into(),
+            })
+        });
+        removed.await
+    }
+}
+
+fn no_file(path: &str) -> Error {
+    Error::missing("file", format_args!("{path:?}"))
+}
