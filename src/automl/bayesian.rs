@@ -49,7 +49,7 @@ pub fn suggest(searcher: &Searcher, trials: &[Trial], rng: &mut Rng) -> Option<V
     peaks.filter(|(score, _)| score.is_finite()).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, point)| point)
 }
 
-pub fn is_same(a: &[f64], b: &[f64]) -> bool {
+fn is_same(a: &[f64], b: &[f64]) -> bool {
     a.iter().zip(b).all(|(a, b)| (a - b).abs() < 1e-6)
 }
 

@@ -35,6 +35,10 @@ pub fn started(stored: &StoredTrial, job: JobId) -> String {
     format!("trial {} is job {job}: {}{length}\n", stored.number, values(&stored.trial.params))
 }
 
+pub fn used_up(trials: usize) -> String {
+    format!("the space is used up: there are no other values to try after trial {}\n", trials.saturating_sub(1))
+}
+
 pub fn promoted(stored: &StoredTrial, epochs: u32) -> String {
     format!("trial {} is promoted, and resumes to epoch {epochs}\n", stored.number)
 }

@@ -5,6 +5,7 @@
 
 mod bayesian;
 mod gaussian;
+mod goals;
 mod halving;
 pub mod log_lines;
 mod ranges;

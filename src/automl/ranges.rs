@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use super::goals::metric_name;
 use crate::{
     catalog::{Action, Kind, Network, Parameter},
     domain::{
@@ -27,6 +28,8 @@ pub struct Spec<'a> {
     pub values: &'a Value,
     /// The model's own choice.
     pub metric: Option<&'a str>,
+    /// The model's word on that metric.
+    pub goal: Option<Goal>,
 }
 
 impl Spec<'_> {
@@ -41,15 +44,11 @@ impl Spec<'_> {
     }
 
     /// The names that a trial may report the metric under, in order of preference, and which way it is better.
-    pub(super) fn metrics(&self, asked: Option<&str>) -> (Vec<String>, Goal) {
-        let asked = asked.or(self.metric).filter(|name| !name.trim().is_empty());
-        let is_main = |main: &str| asked.is_none_or(|name| ["kpi", "map", main].contains(&name));
-        let (name, goal) = match (&self.network.metric, asked) {
-            (Some(main), _) if is_main(&main.name) => (&*main.name, if main.minimise { Goal::Min } else { Goal::Max }),
-            (_, Some(name)) if name != "kpi" => (name, Goal::of(name)),
-            _ => ("loss", Goal::Min),
-        };
-        (if name == "loss" { LOSSES.map(str::to_owned).into() } else { vec![name.to_owned()] }, goal)
+    pub(super) fn metrics(&self, asked: Option<&str>, goal: Option<Goal>) -> Result<(Vec<String>, Goal), String> {
+        let name = metric_name(asked.or(self.metric), self.network);
+        let goal = goal.or(self.goal.filter(|_| name == metric_name(self.metric, self.network)));
+        let names = if name == "loss" { LOSSES.map(str::to_owned).into() } else { vec![name.to_owned()] };
+        Ok((names, Goal::for_metric(name, goal, Some(self.network))?))
     }
 
     pub(super) fn epochs(&self) -> Option<u32> {
@@ -78,6 +77,11 @@ impl Spec<'_> {
         let has_ends = asked.min.is_some() || asked.max.is_some();
         if asked.options.is_some() {
             return asked.domain().map(Some);
+        }
+        if matches!(parameter.kind, Kind::Integer | Kind::OrderedInt)
+            && asked.step.is_some_and(|step| step.fract() != 0.0)
+        {
+            return Err("it is an integer, so its `step` must be a whole number".to_owned());
         }
         let mut usual = self.usual_range(parameter);
         if usual.options.is_some() && !has_ends {
@@ -198,7 +202,7 @@ fn integers(parameter: &Parameter, value: Option<f64>) -> SearchRange {
         }
         (limits, None) => limits,
     };
-    SearchRange { min, max, step: multiple.or(Some(1)), ..SearchRange::default() }
+    SearchRange { min, max, step: multiple.or(Some(1.0)), ..SearchRange::default() }
 }
 
 fn reals(parameter: &Parameter, value: Option<f64>) -> SearchRange {

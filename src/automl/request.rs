@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
-
 use super::ranges::Spec;
 use crate::domain::{
     resources::Resources,
@@ -24,27 +22,19 @@ const MAX_SPACE_BYTES: usize = 64 * 1024;
 const MAX_NAME_BYTES: usize = 200;
 
 /// Makes a job into a search, whose trials are copies of that job with other values.
-#[derive(Clone, Debug, Default, Deserialize, utoipa::ToSchema)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(test, derive(serde::Deserialize))]
 pub struct SearchRequest {
-    /// `bayesian` (the default), `hyperband`, `asha` or `random`.
     pub algorithm: Option<String>,
-    /// As `status.json` names it. A model's own metric, or its network's, by default.
     pub metric: Option<String>,
-    /// By default `min` for a loss, cost or error, and otherwise `max`.
     pub goal: Option<Goal>,
     pub max_trials: Option<u32>,
-    /// The most trials at once. By default, as many as the pool will start.
     pub parallel: Option<u32>,
     pub seed: Option<u64>,
-    /// By parameter. A network has a default space.
     pub space: Option<BTreeMap<String, SearchRange>>,
-    /// For `hyperband` and `asha`: how long the best trials train, in units of `epoch_multiplier` epochs.
     pub max_epochs: Option<u32>,
-    /// For `hyperband` and `asha`: one trial in this many is promoted.
     pub reduction_factor: Option<u32>,
     pub epoch_multiplier: Option<u32>,
-    /// Whether trials that lost keep their checkpoints. By default a command's do and a network's do not.
     pub keep_checkpoints: Option<bool>,
 }
 
@@ -54,7 +44,7 @@ impl SearchRange {
             Self { options: Some(options), .. } if options.len() > MAX_OPTIONS => {
                 Err(format!("it may have at most {MAX_OPTIONS} options"))
             }
-            Self { step: Some(0), .. } => Err("`step` must be at least 1".to_owned()),
+            Self { step: Some(step), .. } if *step <= 0.0 => Err("`step` must be above 0".to_owned()),
             Self { options: Some(options), min: None, max: None, log: None, step: None, weights, .. } => {
                 Domain::options(options.clone(), weights.clone())
             }
@@ -127,16 +117,16 @@ impl SearchRequest {
         };
         let max_trials = within("max_trials", self.max_trials, 1, MAX_TRIALS)?;
         let max_trials = max_trials.map_or(usual_trials.min(MAX_TRIALS as usize), |count| count as usize);
-        let (metrics, usual_goal) = match (spec, &self.metric) {
+        let (metrics, goal) = match (spec, &self.metric) {
             (_, Some(metric)) if metric.trim().is_empty() || metric.len() > MAX_NAME_BYTES => {
                 return Err(format!("`metric` must be a name of 1 to {MAX_NAME_BYTES} bytes"));
             }
-            (Some(spec), metric) => spec.metrics(metric.as_deref()),
-            (None, Some(metric)) => (vec![metric.clone()], Goal::of(metric)),
+            (Some(spec), metric) => spec.metrics(metric.as_deref(), self.goal)?,
+            (None, Some(metric)) => (vec![metric.clone()], Goal::for_metric(metric, self.goal, None)?),
             (None, None) => return Err("give a `metric`, as the command names it in status.json".to_owned()),
         };
         let space = self.space(spec, algorithm.promotes().then(|| ladder.epochs(0)))?;
-        let (goal, seed) = (self.goal.unwrap_or(usual_goal), self.seed.unwrap_or(spare_seed));
+        let seed = self.seed.unwrap_or(spare_seed);
         let searcher = Searcher { algorithm, goal, max_trials, seed, ladder, space };
         if searcher.space.draw(&mut searcher.rng(0)).is_none() {
             let pairs: Vec<_> = searcher.space.orderings.iter().map(|(a, b)| format!("`{a}` below `{b}`")).collect();

@@ -12,7 +12,7 @@ use crate::{
         search::{Algorithm, Params, Search, Searcher, StoredTrial, TrialState},
         spec_path,
     },
-    progress::{Axis, Progress},
+    progress::Progress,
 };
 
 /// When this many first trials fail alike, the fault is taken to be the job's and not its values'.
@@ -73,8 +73,8 @@ impl Search {
             let evidence = format!("the metric `{}` was never reported; the trial reported {reported}", self.metric());
             return Err(failure(cause::METRIC_MISSING, evidence, remedy));
         };
-        match curve.latest.and(curve.best(self.searcher.goal)) {
-            Some(best) => Ok((best.value, best.x.try_into().ok().filter(|_| curve.axis != Axis::Line))),
+        match curve.latest().filter(|value| value.is_finite()).and(curve.best(self.searcher.goal)) {
+            Some((value, epoch)) => Ok((value, epoch.and_then(|epoch| epoch.try_into().ok()))),
             None => Err(failure(
                 cause::METRIC_NOT_FINITE,
                 format!("the metric `{name}` ended as NaN or infinite"),

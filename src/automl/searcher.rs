@@ -1,5 +1,7 @@
 //! What to try next: a pure function of the settings and the trials so far.
 
+use std::collections::HashSet;
+
 use rand::SeedableRng;
 
 use super::{Rng, bayesian, halving};
@@ -17,6 +19,8 @@ pub enum Next {
         trial: usize,
         epochs: u32,
     },
+    /// Every choice of values has been tried, so `max_trials` is to become the number of trials.
+    UsedUp,
     Wait,
     Done,
 }
@@ -31,7 +35,8 @@ impl Searcher {
         if let Some((trial, rung)) = promotion {
             Next::Promote { trial, epochs: self.ladder.epochs(rung) }
         } else if trials.len() < self.max_trials {
-            Next::Start { params: self.suggest(trials), epochs: self.first_epochs(trials.len()) }
+            let epochs = self.first_epochs(trials.len());
+            self.suggest(trials).map_or(Next::UsedUp, |params| Next::Start { params, epochs })
         } else if trials.iter().any(|trial| trial.state == TrialState::Running) {
             Next::Wait
         } else {
@@ -53,23 +58,14 @@ impl Searcher {
         }
     }
 
-    fn suggest(&self, trials: &[Trial]) -> Params {
+    /// Values that no trial has had: the model's choice, or else a draw, or else any that draws are unlikely to find.
+    fn suggest(&self, trials: &[Trial]) -> Option<Params> {
         let mut rng = self.rng(trials.len());
         let modelled = (self.algorithm == Algorithm::Bayesian).then(|| bayesian::suggest(self, trials, &mut rng));
-        self.space.params(&modelled.flatten().unwrap_or_else(|| self.draw(trials, &mut rng)))
-    }
-
-    /// A random point, which repeats a trial only when a space of few values is used up.
-    fn draw(&self, trials: &[Trial], rng: &mut Rng) -> Vec<f64> {
-        let tried: Vec<_> = trials.iter().map(|trial| self.space.point(&trial.params)).collect();
-        let mut point = vec![0.5; self.space.dimensions.len()];
-        for drawn in std::iter::from_fn(|| self.space.draw(rng)).take(200) {
-            point = drawn;
-            if !tried.iter().any(|known| bayesian::is_same(known, &point)) {
-                break;
-            }
-        }
-        point
+        let draws = std::iter::from_fn(|| self.space.draw(&mut rng)).take(200);
+        let likely = modelled.flatten().into_iter().chain(draws).map(|point| self.space.params(&point));
+        let tried: HashSet<_> = trials.iter().map(|trial| &trial.params).collect();
+        likely.chain(self.space.combinations()).find(|params| !tried.contains(params))
     }
 
     /// A stream of its own for each trial, so that nothing need be remembered between them.

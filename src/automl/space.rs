@@ -8,9 +8,13 @@ use crate::domain::search::{Dimension, Domain, Params, Space};
 
 /// Integers beyond this do not survive a trip through a float.
 const LARGEST_INTEGER: f64 = 9e15;
+/// A multiple of a fractional step is rounded to 15 digits, so that three times 0.1 is 0.3.
+const MOST_FRACTIONAL_STEPS: f64 = 1e12;
+/// Bounds the walk through a space whose orderings rule out nearly all of it.
+const MAX_COMBINATIONS: usize = 100_000;
 
 impl Domain {
-    pub fn range(min: f64, max: f64, log: bool, step: Option<u32>) -> Result<Self, String> {
+    pub fn range(min: f64, max: f64, log: bool, step: Option<f64>) -> Result<Self, String> {
         if min >= max {
             return Err(format!("its range is empty: min {min} is not below max {max}"));
         }
@@ -20,12 +24,17 @@ impl Domain {
         if log && min <= 0.0 {
             return Err(format!("a log scale needs a min above 0, not {min}"));
         }
-        let Some(unit) = step.map(f64::from) else { return Ok(Self::Range { min, max, log, step }) };
-        let (first, last) = ((min / unit).ceil() * unit, (max / unit).floor() * unit);
+        let Some(unit) = step else { return Ok(Self::Range { min, max, log, step }) };
+        if unit.fract() != 0.0 && min.abs().max(max.abs()) / unit > MOST_FRACTIONAL_STEPS {
+            return Err(format!("a step of {unit} is too fine for its range; leave `step` out"));
+        }
+        let nearest = |end: f64| (end / unit).round();
+        let first = multiple(nearest(min) + f64::from(multiple(nearest(min), unit) < min), unit);
+        let last = multiple(nearest(max) - f64::from(multiple(nearest(max), unit) > max), unit);
         if first <= last {
             Ok(Self::Range { min: first, max: last, log, step })
         } else {
-            Err(format!("its range is empty: no whole multiple of {unit} lies between {min} and {max}"))
+            Err(format!("its range is empty: no multiple of {unit} lies between {min} and {max}"))
         }
     }
 
@@ -51,8 +60,8 @@ impl Domain {
                 let (from, to) = scaled_ends(*min, *max, *log, *step);
                 let scaled = from + position * (to - from);
                 let value = if *log { scaled.exp() } else { scaled };
-                match step.map(f64::from) {
-                    Some(step) => Value::from(((value / step).round() * step).clamp(*min, *max) as i64),
+                match *step {
+                    Some(step) => stepped(multiple((value / step).round(), step).clamp(*min, *max), step),
                     None => Value::from(shorten(value, if *log { value } else { max - min }).clamp(*min, *max)),
                 }
             }
@@ -64,6 +73,18 @@ impl Domain {
                 });
                 options.get(passed.count()).or(options.last()).cloned().unwrap_or_default()
             }
+        }
+    }
+
+    /// Its values in order, if they can be counted.
+    fn nth(&self, index: usize) -> Option<Value> {
+        match self {
+            Self::Range { min, max, step, .. } => {
+                let step = (*step)?;
+                let value = multiple((min / step).round() + index as f64, step);
+                (value <= *max).then(|| stepped(value, step))
+            }
+            Self::Options { options, .. } => options.get(index).cloned(),
         }
     }
 
@@ -94,9 +115,19 @@ impl Domain {
     }
 }
 
+fn multiple(count: f64, step: f64) -> f64 {
+    // Adding 0 turns -0 into 0, which would otherwise be a second value.
+    let value = count * step + 0.0;
+    if step.fract() == 0.0 { value } else { format!("{value:.14e}").parse().unwrap_or(value) }
+}
+
+fn stepped(value: f64, step: f64) -> Value {
+    if step.fract() == 0.0 { Value::from(value as i64) } else { Value::from(value) }
+}
+
 /// A stepped range reaches half a step past each end, so that the ends are as likely as their neighbours.
-fn scaled_ends(min: f64, max: f64, log: bool, step: Option<u32>) -> (f64, f64) {
-    let margin = step.map_or(0.0, |step| f64::from(step) / 2.0);
+fn scaled_ends(min: f64, max: f64, log: bool, step: Option<f64>) -> (f64, f64) {
+    let margin = step.map_or(0.0, |step| step / 2.0);
     let (from, to) = (min - margin, max + margin);
     if log { (from.ln(), to.ln()) } else { (from, to) }
 }
@@ -130,7 +161,28 @@ impl Space {
             let (dimension, at) = self.dimensions.iter().zip(point).find(|(dimension, _)| dimension.name == name)?;
             dimension.domain.value(*at).as_f64()
         };
+        self.keeps_orderings(&value)
+    }
+
+    fn keeps_orderings(&self, value: &dyn Fn(&str) -> Option<f64>) -> bool {
         self.orderings.iter().all(|(low, high)| value(low).zip(value(high)).is_none_or(|(low, high)| low < high))
+    }
+
+    /// Every choice of values that keeps the orderings. None if a range has no step.
+    pub(super) fn combinations(&self) -> impl Iterator<Item = Params> {
+        let following = |indices: &Vec<usize>| {
+            let has_more = |(dim, index): (&Dimension, &usize)| dim.domain.nth(index + 1).is_some();
+            let turning = self.dimensions.iter().zip(indices).position(has_more)?;
+            let mut next = indices.clone();
+            next[..turning].fill(0);
+            next[turning] += 1;
+            Some(next)
+        };
+        let params = |indices: Vec<usize>| -> Option<Params> {
+            self.dimensions.iter().zip(indices).map(|(dim, at)| Some((dim.name.clone(), dim.domain.nth(at)?))).collect()
+        };
+        let all = std::iter::successors(Some(vec![0; self.dimensions.len()]), following).take(MAX_COMBINATIONS);
+        all.map_while(params).filter(|params| self.keeps_orderings(&|name| params.get(name)?.as_f64()))
     }
 
     /// A random point that keeps the orderings, unless they leave next to no room.
@@ -152,7 +204,7 @@ mod tests {
     #[test]
     fn empty_ranges_are_refused() {
         assert!(Domain::range(1.0, 1.0, false, None).unwrap_err().contains("empty"));
-        assert!(Domain::range(33.0, 63.0, false, Some(32)).unwrap_err().contains("multiple of 32"));
+        assert!(Domain::range(33.0, 63.0, false, Some(32.0)).unwrap_err().contains("multiple of 32"));
         assert!(Domain::range(0.0, 1.0, true, None).unwrap_err().contains("log"));
         assert!(Domain::range(f64::MIN, f64::MAX, false, None).unwrap_err().contains("wide"));
         assert!(Domain::options(vec![json!(1)], Some(vec![0.0])).unwrap_err().contains("empty"));
@@ -161,16 +213,25 @@ mod tests {
     #[test]
     fn positions_spread_by_scale_step_and_weight() {
         assert_eq!(Domain::range(1e-5, 1e-1, true, None).unwrap().value(0.5), json!(1e-3));
-        let sizes = Domain::range(20.0, 100.0, false, Some(32)).unwrap();
+        let sizes = Domain::range(20.0, 100.0, false, Some(32.0)).unwrap();
         assert_eq!([0.0, 0.33, 0.34, 0.67, 1.0].map(|at| sizes.value(at)), [32, 32, 64, 96, 96].map(Value::from));
         let kinds = Domain::options(vec![json!("a"), json!("b")], Some(vec![1.0, 3.0])).unwrap();
         assert_eq!([0.0, 0.24, 0.26, 1.0].map(|at| kinds.value(at)), ["a", "a", "b", "b"].map(Value::from));
     }
 
+    #[test]
+    fn a_fractional_step_gives_short_decimals_and_both_ends() {
+        let tenths = Domain::range(0.1, 0.3, false, Some(0.1)).unwrap();
+        assert_eq!([0.0, 0.5, 1.0].map(|at| tenths.value(at)), [0.1, 0.2, 0.3].map(Value::from));
+        assert_eq!([2, 3].map(|index| tenths.nth(index)), [Some(json!(0.3)), None]);
+        assert_eq!(Domain::range(-1.0, 1.0, false, Some(0.5)).unwrap().value(0.45).to_string(), "0.0");
+        assert!(Domain::range(0.0, 1.0, false, Some(1e-300)).unwrap_err().contains("too fine"));
+    }
+
     proptest! {
         #[test]
         fn a_value_is_in_range_and_is_found_again_at_its_position(
-            min in 1e-9..1e3, width in 8.0..1e6, log: bool, step in prop::option::of(1..8u32), at in 0.0..=1.0,
+            min in 1e-9..1e3, width in 8.0..1e6, log: bool, step in prop::option::of((1..32u32).prop_map(|quarters| f64::from(quarters) / 4.0)), at in 0.0..=1.0,
         ) {
             let domain = Domain::range(min, min + width, log, step).unwrap();
             let value = domain.value(at);

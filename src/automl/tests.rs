@@ -23,7 +23,7 @@ fn resolve(request: Value, spec: Option<&Spec>) -> Result<Search, String> {
 fn with_spec<T>(release: &str, network: &str, test: impl FnOnce(&Spec) -> T) -> T {
     let network = Catalog::load(None, None).unwrap().network(release, network).unwrap();
     let action = network.action("train").unwrap();
-    test(&Spec { network: &network, action, values: &action.default_spec(&[]), metric: None })
+    test(&Spec { network: &network, action, values: &action.default_spec(&[]), metric: None, goal: None })
 }
 
 fn domain<'a>(search: &'a Search, ending: &str) -> &'a Domain {
@@ -41,7 +41,7 @@ fn every_networks_default_space_gives_specs_that_it_accepts() {
     for release in catalog.releases() {
         for network in catalog.networks(&release).unwrap() {
             let Ok(action) = network.action("train") else { continue };
-            let spec = Spec { network: &network, action, values: &action.default_spec(&[]), metric: None };
+            let spec = Spec { network: &network, action, values: &action.default_spec(&[]), metric: None, goal: None };
             if spec.default_space().is_empty() {
                 continue;
             }
@@ -101,14 +101,38 @@ fn a_models_settings_add_remove_and_override() {
         assert!(request(json!({"add": ["train.seed"]})).unwrap_err().contains("override_automl_disabled_params"));
         assert!(request(json!({"add": ["train.seed"], "allow_disabled": true})).is_ok());
         assert!(request(json!({"remove": ["train.lrr"]})).unwrap_err().ends_with("the nearest is `train.lr`"));
-        assert_eq!(spec.metrics(Some("kpi")), (vec!["val_accuracy".to_owned()], Goal::Max));
-        assert!(spec.metrics(Some("loss")).0.contains(&"val_loss".to_owned()));
+        assert_eq!(spec.metrics(Some("kpi"), None).unwrap(), (vec!["val_accuracy".to_owned()], Goal::Max));
+        assert!(spec.metrics(Some("loss"), None).unwrap().0.contains(&"val_loss".to_owned()));
     });
 }
 
 #[test]
+fn usual_measures_have_a_goal_and_other_names_have_none() {
+    for (names, goal) in [
+        (
+            "val_rmse MAE eval/wer valLoss dice_loss top1_error fid50k_full test-perplexity val_cross_entropy",
+            Some(Goal::Min),
+        ),
+        ("val_acc_1 accuracy_top-1 metrics/mAP50-95(B) macro_f1 valAUC r2 rougeL val_mIoU top5", Some(Goal::Max)),
+        ("score value lr glossary mapping neg_log_loss accuracy_drop loss_scale rmse_per_acc", None),
+    ] {
+        names.split(' ').for_each(|name| assert_eq!(Goal::of(name), goal, "{name}"));
+    }
+}
+
+#[test]
+fn no_networks_main_metric_goes_against_its_name() {
+    let catalog = Catalog::load(None, None).unwrap();
+    for network in catalog.releases().iter().flat_map(|release| catalog.networks(release).unwrap()) {
+        let name = goals::metric_name(None, &network);
+        let own = Goal::for_metric(name, None, Some(&network)).unwrap();
+        assert!(Goal::of(name).is_none_or(|goal| goal == own), "{} {}: {name}", network.release, network.name);
+    }
+}
+
+#[test]
 fn a_space_as_it_is_shown_can_be_asked_for_again() {
-    let shown = |space: Value| json!(resolve(json!({"metric": "m", "space": space}), None).unwrap().ranges());
+    let shown = |space: Value| json!(resolve(json!({"metric": "mse", "space": space}), None).unwrap().ranges());
     let space = shown(json!({"size": {"min": 20, "max": 40, "step": 32}}));
     assert_eq!(space, json!({"size": {"options": [32]}}));
     assert_eq!(shown(space.clone()), space);
@@ -119,15 +143,17 @@ fn bad_requests_are_refused_with_the_reason() {
     let unit = json!({"min": 0, "max": 1});
     for (request, reason) in [
         (json!({"space": {"x": unit}}), "give a `metric`"),
-        (json!({"metric": "m"}), "nothing to search"),
-        (json!({"metric": "m", "space": {"x": {"min": 2, "max": 1}}}), "`x`: its range is empty"),
-        (json!({"metric": "m", "space": {"x": {"options": []}}}), "options is empty"),
-        (json!({"metric": "m", "space": {"x": {"min": 2}}}), "either `min` and `max`"),
-        (json!({"metric": "m", "space": {"x": {"min": 0, "max": 1, "below": "y"}}}), "not in the space"),
-        (json!({"metric": "m", "space": {"x": {"min": 2, "max": 3, "below": "y"}, "y": unit}}), "no room"),
-        (json!({"metric": "m", "space": {"epochs": unit}, "algorithm": "asha"}), "this algorithm sets it"),
-        (json!({"metric": "m", "space": {"x": unit}, "max_trials": 0}), "`max_trials` must be from 1"),
-        (json!({"metric": "m", "space": {"x": unit}, "reduction_factor": 1}), "`reduction_factor` must be from 2"),
+        (json!({"metric": "score", "space": {"x": unit}}), "set `goal` to `min` or `max`"),
+        (json!({"metric": "mse", "space": {"x": {"min": 0, "max": 1, "step": 0}}}), "`step` must be above 0"),
+        (json!({"metric": "mse"}), "nothing to search"),
+        (json!({"metric": "mse", "space": {"x": {"min": 2, "max": 1}}}), "`x`: its range is empty"),
+        (json!({"metric": "mse", "space": {"x": {"options": []}}}), "options is empty"),
+        (json!({"metric": "mse", "space": {"x": {"min": 2}}}), "either `min` and `max`"),
+        (json!({"metric": "mse", "space": {"x": {"min": 0, "max": 1, "below": "y"}}}), "not in the space"),
+        (json!({"metric": "mse", "space": {"x": {"min": 2, "max": 3, "below": "y"}, "y": unit}}), "no room"),
+        (json!({"metric": "mse", "space": {"epochs": unit}, "algorithm": "asha"}), "this algorithm sets it"),
+        (json!({"metric": "mse", "space": {"x": unit}, "max_trials": 0}), "`max_trials` must be from 1"),
+        (json!({"metric": "mse", "space": {"x": unit}, "reduction_factor": 1}), "`reduction_factor` must be from 2"),
     ] {
         let refusal = resolve(request, None).unwrap_err();
         assert!(refusal.contains(reason), "{refusal}");

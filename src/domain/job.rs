@@ -41,8 +41,8 @@ pub struct Job {
     pub status: Status,
 }
 
-/// Which search a job is a trial of.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+/// Which search a job is a trial of: a part of its [`StoredTrial`](super::search::StoredTrial).
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct TrialPlace {
     pub search: JobId,
     /// From 0.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     about::About,
     ids::{DatasetId, JobId, ModelId, UserId, WorkspaceId},
-    search::Automl,
+    search::{Automl, Goal},
     secret::Secret,
     time::Timestamp,
 };
@@ -63,6 +63,15 @@ impl Model {
             updated_at: now,
         }
     }
+
+    pub fn goal(&self) -> Option<Goal> {
+        self.checkpoint.goal_for(self.metric.as_deref())
+    }
+
+    /// For the metric that it has now.
+    pub fn set_goal(&mut self, goal: Option<Goal>) {
+        self.checkpoint.goal = goal.map(|goal| (self.metric.clone(), goal));
+    }
 }
 
 /// Where one of the catalogue's pretrained models comes from.
@@ -107,6 +116,15 @@ pub struct CheckpointChoice {
     pub method: CheckpointMethod,
     /// For [`CheckpointMethod::Epoch`], by parent job.
     pub epochs: BTreeMap<JobId, u32>,
+    /// With the metric that it was given for, so that it cannot be taken for another's.
+    #[serde(default)]
+    goal: Option<(Option<String>, Goal)>,
+}
+
+impl CheckpointChoice {
+    pub fn goal_for(&self, metric: Option<&str>) -> Option<Goal> {
+        self.goal.as_ref().filter(|(own, _)| own.as_deref() == metric).map(|(_, goal)| *goal)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]

@@ -59,6 +59,7 @@ pub struct Keys {
 pub struct Searcher {
     pub algorithm: Algorithm,
     pub goal: Goal,
+    /// Lowered to the number of trials once the space is used up.
     pub max_trials: usize,
     pub seed: u64,
     pub ladder: Ladder,
@@ -135,12 +136,6 @@ pub enum Goal {
 }
 
 impl Goal {
-    /// What a metric's name suggests: losses, costs and errors should fall, and all else should rise.
-    pub fn of(metric: &str) -> Self {
-        let name = metric.to_lowercase();
-        if ["loss", "cost", "error", "fid50k"].iter().any(|word| name.contains(word)) { Self::Min } else { Self::Max }
-    }
-
     /// The value as something to minimise.
     pub fn loss(self, value: f64) -> f64 {
         match self {
@@ -183,15 +178,15 @@ pub struct Dimension {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Domain {
-    /// Both ends are included. With a `step`, only whole multiples of it.
-    Range { min: f64, max: f64, log: bool, step: Option<u32> },
+    /// Both ends are included. With a `step`, only multiples of it.
+    Range { min: f64, max: f64, log: bool, step: Option<f64> },
     /// A weight is an option's relative chance in a random draw.
     Options { options: Vec<Value>, weights: Vec<f64> },
 }
 
 /// A model's standing order to search whenever it is trained, which is how TAO's clients ask for AutoML.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Automl {
     pub enabled: bool,
     pub algorithm: Option<Algorithm>,
@@ -215,8 +210,7 @@ pub struct Automl {
 }
 
 /// Either `min` and `max`, or `options`. For a network's parameter, the catalogue supplies what is left out.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct SearchRange {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min: Option<f64>,
@@ -224,9 +218,9 @@ pub struct SearchRange {
     pub max: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub log: Option<bool>,
-    /// Only whole multiples of this; 1 gives integers.
+    /// Only multiples of this; a whole number gives integers.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub step: Option<u32>,
+    pub step: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub options: Option<Vec<Value>>,
     /// Each option's relative chance in a random draw.

@@ -2,10 +2,10 @@
 
 use std::{fs::File, sync::Arc};
 
-use super::Engine;
+use super::{Engine, Result};
 use crate::{
     catalog::Network,
-    domain::{job::Job, search::Goal},
+    domain::job::{ActionTask, Job},
     progress::Progress,
     storage::Folder,
 };
@@ -21,12 +21,22 @@ impl Engine {
         job.status_files.iter().find_map(|name| results.open_file(name).ok())
     }
 
-    /// By the given metric if the job reported it, or else by the network's main one. Blocks.
-    pub fn best_epoch(&self, job: &Job, metric: Option<&str>, network: &Network) -> Option<u32> {
-        let progress = self.read_progress(job)?;
-        let main =
-            network.metric.as_ref().map(|main| (main.name.as_str(), if main.minimise { Goal::Min } else { Goal::Max }));
-        let mut candidates = metric.map(|name| (name, Goal::of(name))).into_iter().chain(main);
-        candidates.find_map(|(name, goal)| progress.best_epoch(name, goal))?.try_into().ok()
+    /// The epoch of `job` that `task` takes for its best. Blocks.
+    pub fn best_epoch(&self, job: &Job, task: &ActionTask, network: &Network) -> Option<u32> {
+        task.checkpoint.best_epoch(&*self.read_progress(job)?, task.metric.as_deref(), network)
+    }
+
+    /// Keeps the summary of a job at rest for later lists. Without it they are only slower, so a failure can wait.
+    pub async fn keep_summary(&self, job: &Job, summary: &Progress) {
+        let saved: Result<()> = async {
+            let mut session = self.store.write().await?;
+            session.save_summary(job, summary).await?;
+            Ok(session.commit().await?)
+        }
+        .await;
+        match saved {
+            Ok(()) => self.progress.forget(job.id),
+            Err(error) => tracing::warn!(job = %job.id, %error, "cannot store the summary of the job's progress"),
+        }
     }
 }

@@ -9,7 +9,7 @@ use super::Result;
 use crate::{
     automl::Next,
     domain::{
-        job::{Job, Work},
+        job::{Job, Task, Work},
         resources::Resources,
         search::{Search, StoredTrial},
     },
@@ -49,8 +49,17 @@ impl SearchReport {
 pub fn first_work(search: &Search, work: &Work) -> Work {
     match search.searcher.next(&[]) {
         Next::Start { params, epochs } => Work { task: search.task_for(&work.task, &params, epochs), ..work.clone() },
-        Next::Promote { .. } | Next::Wait | Next::Done => work.clone(),
+        Next::Promote { .. } | Next::UsedUp | Next::Wait | Next::Done => work.clone(),
     }
+}
+
+/// What is stored of a trial's work. A command's `files` stay with the search, and the store adds them on reading.
+pub fn trial_work(search: &Search, work: &Work, stored: &StoredTrial) -> Work {
+    let mut work = work.clone();
+    if let Task::Command(command) = &mut work.task {
+        command.files.clear();
+    }
+    Work { task: search.task_for(&work.task, &stored.trial.params, stored.epochs), ..work }
 }
 
 /// Turns a job that has passed its checks into the parent of trials like it.

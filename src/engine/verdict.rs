@@ -46,10 +46,16 @@ impl Engine {
         let mut session = self.store.read();
         let Work { task, env, .. } = session.work(job.id).await?.ok_or_else(|| Error::missing("job", job.id))?;
         let trusted = session.user(job.owner).await?.is_some_and(|owner| owner.is_trusted());
+        let search = match job.trial {
+            Some(trial) => session.job(trial.search).await?.and_then(|parent| parent.search),
+            None => None,
+        };
         drop(session);
         let (job, attempt) = (job.clone(), attempt.clone());
         self.blocking(move |engine| {
-            let Some(failure) = engine.failure(&job, &attempt, &task, &ending) else {
+            // A trial is run for its metric, so one that has none has failed, whatever its exit code.
+            let unscored = || search?.score(&engine.read_progress(&job).unwrap_or_default()).err();
+            let Some(failure) = engine.failure(&job, &attempt, &task, &ending).or_else(unscored) else {
                 return Ok(Verdict::default());
             };
             // A file that the server could not open would count against the job, so the verdict waits.

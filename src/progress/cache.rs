@@ -9,13 +9,13 @@ use std::{
     time::Instant,
 };
 
+use rustix::io::Errno;
+
 use super::Progress;
 use crate::domain::ids::JobId;
 
 pub(super) const MAX_LINE_BYTES: u64 = 1024 * 1024;
-/// Of a file that has gained more than this, only the end is read.
-const MAX_READ_BYTES: u64 = 128 * 1024 * 1024;
-const MAX_CACHE_BYTES: usize = 16 * 1024 * 1024;
+const MAX_CACHE_BYTES: usize = 64 * 1024 * 1024;
 const FINGERPRINT_BYTES: u64 = 512;
 
 /// Forgets the jobs read longest ago; that costs only a second reading.
@@ -24,49 +24,51 @@ pub struct Cache {
     entries: Mutex<HashMap<JobId, Entry>>,
 }
 
-#[derive(Clone)]
 struct Entry {
-    progress: Arc<Progress>,
-    offset: u64,
-    /// Of the bytes just before `offset`, to notice a file that was written anew.
-    fingerprint: u32,
+    /// Locked while the file is read, so that requests which come meanwhile share the one reading.
+    reading: Arc<Mutex<Reading>>,
     weight: usize,
     read_at: Instant,
+}
+
+#[derive(Default)]
+struct Reading {
+    progress: Arc<Progress>,
+    /// Of the first byte not taken in.
+    offset: u64,
+    /// `offset` is within a line that is too long to be a report.
+    is_skipping: bool,
+    /// Of the bytes just before `offset`, to notice a file that was written anew.
+    fingerprint: Option<u32>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Cache {
     /// Blocks.
     pub fn read(&self, job: JobId, file: File) -> io::Result<Arc<Progress>> {
-        let length = file.metadata()?.len();
-        let known = self.entries().get_mut(&job).map(|entry| {
-            entry.read_at = Instant::now();
-            entry.clone()
-        });
-        let (mut progress, offset) = match known {
-            Some(entry) if fingerprint(&file, entry.offset).ok() == Some(entry.fingerprint) => {
-                (entry.progress, entry.offset)
-            }
-            _ => (Arc::default(), 0),
+        let shared = {
+            let (mut entries, read_at) = (lock(&self.entries), Instant::now());
+            let entry = entries.entry(job).or_insert_with(|| Entry { reading: Arc::default(), weight: 0, read_at });
+            entry.read_at = read_at;
+            entry.reading.clone()
         };
-        if offset < length {
-            let start = offset.max(length.saturating_sub(MAX_READ_BYTES));
-            let offset = fold_lines(Arc::make_mut(&mut progress), &file, start, length)?;
-            // A file cut short meanwhile is simply read afresh next time.
-            if let Ok(fingerprint) = fingerprint(&file, offset) {
-                let (progress, weight) = (progress.clone(), progress.weight());
-                self.keep(job, Entry { progress, offset, fingerprint, weight, read_at: Instant::now() });
-            }
+        let mut reading = lock(&shared);
+        if reading.catch_up(&file)? {
+            self.weigh(job, reading.progress.weight());
         }
-        Ok(progress)
+        Ok(reading.progress.clone())
     }
 
-    fn entries(&self) -> MutexGuard<'_, HashMap<JobId, Entry>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn forget(&self, job: JobId) {
+        lock(&self.entries).remove(&job);
     }
 
-    fn keep(&self, job: JobId, entry: Entry) {
-        let mut entries = self.entries();
-        entries.insert(job, entry);
+    fn weigh(&self, job: JobId, weight: usize) {
+        let mut entries = lock(&self.entries);
+        entries.entry(job).and_modify(|entry| (entry.weight, entry.read_at) = (weight, Instant::now()));
         let mut weight: usize = entries.values().map(|entry| entry.weight).sum();
         while weight > MAX_CACHE_BYTES
             && entries.len() > 1
@@ -78,21 +80,49 @@ impl Cache {
     }
 }
 
-/// Returns the offset of the first byte not taken in.
-fn fold_lines(progress: &mut Progress, mut file: &File, mut offset: u64, end: u64) -> io::Result<u64> {
-    file.seek(SeekFrom::Start(offset))?;
-    let mut reader = BufReader::new(file.take(end - offset));
-    let mut line = Vec::new();
-    loop {
-        line.clear();
-        let length = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
-        if length == MAX_LINE_BYTES && !line.ends_with(b"\n") {
-            offset += length + reader.skip_until(b'\n')? as u64;
-        // An object that parses is whole, even if its newline never comes.
-        } else if progress.fold(&line) || line.ends_with(b"\n") {
-            offset += length;
-        } else {
-            return Ok(offset);
+impl Reading {
+    /// Whether there may have been anything new.
+    fn catch_up(&mut self, file: &File) -> io::Result<bool> {
+        let end = file.metadata()?.len();
+        // It is put back only at the end, so after a failure the file is read afresh.
+        let known = self.fingerprint.take();
+        if known.is_none() || known != fingerprint(file, self.offset).ok() {
+            *self = Self::default();
+        } else if self.offset >= end {
+            self.fingerprint = known;
+            return Ok(false);
+        }
+        while self.fold_lines(file, end)? {
+            // A sparse file can claim any length, and its holes hold no line.
+            self.offset = match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(self.offset)) {
+                Err(Errno::NXIO) => end,
+                data => data?.min(end),
+            };
+        }
+        self.fingerprint = fingerprint(file, self.offset).ok();
+        Ok(true)
+    }
+
+    /// True if it has stopped within a line that is too long.
+    fn fold_lines(&mut self, mut file: &File, end: u64) -> io::Result<bool> {
+        file.seek(SeekFrom::Start(self.offset))?;
+        let mut reader = BufReader::with_capacity(1 << 16, file.take(end - self.offset));
+        let (progress, mut line) = (Arc::make_mut(&mut self.progress), Vec::new());
+        loop {
+            line.clear();
+            let length = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
+            let is_ended = line.ends_with(b"\n");
+            if self.is_skipping || (length == MAX_LINE_BYTES && !is_ended) {
+                (self.offset, self.is_skipping) = (self.offset + length, !is_ended);
+                if !is_ended {
+                    return Ok(length == MAX_LINE_BYTES);
+                }
+            // An object that parses is whole, even if its newline never comes.
+            } else if progress.fold(&line) || is_ended {
+                self.offset += length;
+            } else {
+                return Ok(false);
+            }
         }
     }
 }

@@ -10,21 +10,25 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use self::curve::Place;
 use crate::domain::search::Goal;
 
 pub use cache::Cache;
-pub use curve::{Axis, Curve, Point};
+pub use curve::{Axis, Curve};
 
 const MAX_METRICS: usize = 256;
 const MAX_CATEGORY_VALUES: usize = 20_000;
 const MAX_NAME_BYTES: usize = 200;
 const MAX_TEXT_BYTES: usize = 8 * 1024;
+/// Over all of a summary's curves, and again over its classes.
+const SUMMARY_VALUES: usize = 100;
 
-/// Each scalar is the last one that the program reported.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, utoipa::ToSchema)]
+/// Each scalar is the last one that the program reported. Only a [`Self::summary`] is ever stored.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Progress {
     /// The program's own word, such as `RUNNING` or `SUCCESS`.
     pub status: Option<String>,
@@ -32,8 +36,8 @@ pub struct Progress {
     pub date: Option<String>,
     pub time: Option<String>,
     /// Some trainers count from 0 and some from 1.
-    pub epoch: Option<i64>,
-    pub max_epoch: Option<i64>,
+    pub epoch: Option<f64>,
+    pub max_epoch: Option<f64>,
     pub step: Option<i64>,
     pub max_step: Option<i64>,
     pub cur_iter: Option<i64>,
@@ -45,6 +49,9 @@ pub struct Progress {
     pub graphical: BTreeMap<String, Curve>,
     /// The latest values by metric and class.
     pub categorical: BTreeMap<String, BTreeMap<String, f64>>,
+    counts_epochs_from_zero: bool,
+    /// `step` and `max_step` are those of the epoch, and not of the run.
+    restarts_steps: bool,
 }
 
 impl Progress {
@@ -55,8 +62,41 @@ impl Progress {
 
     /// The first epoch at which the metric had its best value.
     pub fn best_epoch(&self, metric: &str, goal: Goal) -> Option<i64> {
-        let curve = self.curve(metric).filter(|curve| curve.axis != Axis::Line)?;
-        curve.best(goal).map(|point| point.x).filter(|epoch| *epoch >= 0)
+        self.curve(metric)?.best(goal)?.1
+    }
+
+    /// The epoch under way, for those who know only whole ones.
+    pub fn whole_epoch(&self) -> Option<i64> {
+        self.epoch.map(|epoch| epoch.ceil() as i64)
+    }
+
+    /// How much of the run is done, from 0 to 1, if the program has said how long it is.
+    pub fn share_done(&self) -> Option<f64> {
+        let steps = self.step.or(self.cur_iter).zip(self.max_step.filter(|last| *last > 0));
+        let by_step = steps.map(|(step, last)| (step as f64 / last as f64).min(1.0));
+        let share = match (self.epoch.zip(self.max_epoch.filter(|last| *last > 0.0)), by_step) {
+            (None, by_step) => by_step.filter(|_| !self.restarts_steps)?,
+            (Some((epoch, last)), None) => epoch / last,
+            (Some((epoch, last)), Some(by_step)) => {
+                let before = epoch.floor() - f64::from(!self.counts_epochs_from_zero);
+                // Only a second epoch shows whether steps restart, so they never count past the end of this one.
+                if self.restarts_steps { (before + by_step) / last } else { by_step.min((before + 1.0) / last) }
+            }
+        };
+        Some(share.clamp(0.0, 1.0))
+    }
+
+    /// A few kilobytes that are enough for a list: the same latest and best values, with fewer of the others.
+    pub fn summary(&self) -> Self {
+        let epochs = (SUMMARY_VALUES / (self.kpi.len() + self.graphical.len()).max(1)).max(1);
+        let mut summary = self.clone();
+        for curve in summary.kpi.values_mut().chain(summary.graphical.values_mut()) {
+            *curve = curve.outline(epochs);
+        }
+        if self.categorical.values().map(BTreeMap::len).sum::<usize>() > SUMMARY_VALUES {
+            summary.categorical.clear();
+        }
+        summary
     }
 
     /// Takes in one line; false if it is not a JSON object.
@@ -75,22 +115,10 @@ impl Progress {
                 *field = Some(text);
             }
         }
-        let count = |key: &str| line.get(key).and_then(number).filter(|n| (0.0..1e15).contains(n)).map(|n| n as i64);
-        for (key, field) in [
-            ("epoch", &mut self.epoch),
-            ("max_epoch", &mut self.max_epoch),
-            ("step", &mut self.step),
-            ("max_step", &mut self.max_step),
-            ("cur_iter", &mut self.cur_iter),
-        ] {
-            *field = count(key).or(*field);
+        if line.get("status").is_some_and(|status| status == "STARTED") {
+            self.kpi.values_mut().chain(self.graphical.values_mut()).for_each(Curve::restart);
         }
-
-        let (axis, x, is_stated) = match (self.epoch, self.cur_iter.or(self.step)) {
-            (Some(epoch), _) => (Axis::Epoch, epoch, count("epoch").is_some()),
-            (None, Some(step)) => (Axis::Step, step, count("cur_iter").or(count("step")).is_some()),
-            (None, None) => (Axis::Line, 0, false),
-        };
+        let place = self.move_on(&line);
         // OpenMMLab's trainers repeat the last validation's results on each training line.
         let repeats_kpi = line.get("mode").is_some_and(|mode| mode == "train");
         for (section, curves) in [("kpi", &mut self.kpi), ("graphical", &mut self.graphical)] {
@@ -101,7 +129,7 @@ impl Progress {
                 if let Some(value) = number(value)
                     && (curves.len() < MAX_METRICS || curves.contains_key(metric))
                 {
-                    curves.entry(metric.clone()).or_default().add(axis, Point { x, value }, is_stated);
+                    curves.entry(metric.clone()).or_default().add(place, value);
                 }
             }
         }
@@ -109,6 +137,30 @@ impl Progress {
             self.record_classes(metric, classes);
         }
         true
+    }
+
+    /// Takes in a line's counters.
+    fn move_on(&mut self, line: &Map<String, Value>) -> Place {
+        let amount = |key: &str| line.get(key).and_then(number).filter(|n| (0.0..1e15).contains(n)).map(f64::abs);
+        let count = |key: &str| amount(key).map(|n| n as i64);
+        let (epoch, own_step) = (amount("epoch"), count("cur_iter").or(count("step")));
+        let is_later_epoch = epoch.zip(self.epoch).is_some_and(|(now, before)| now.floor() > before.floor());
+        let is_no_later_step = own_step.zip(self.cur_iter.or(self.step)).is_some_and(|(now, before)| now <= before);
+        if is_later_epoch && own_step.is_some() {
+            self.restarts_steps = is_no_later_step;
+        }
+        self.counts_epochs_from_zero |= epoch.is_some_and(|epoch| epoch < 1.0);
+        (self.epoch, self.max_epoch) = (epoch.or(self.epoch), amount("max_epoch").or(self.max_epoch));
+        for (key, field) in
+            [("step", &mut self.step), ("max_step", &mut self.max_step), ("cur_iter", &mut self.cur_iter)]
+        {
+            *field = count(key).or(*field);
+        }
+        match (self.epoch, self.cur_iter.or(self.step)) {
+            (Some(at), _) => Place { axis: Axis::Epoch, at, step: own_step, is_stated: epoch.is_some() },
+            (None, Some(at)) => Place { axis: Axis::Step, at: at as f64, step: None, is_stated: own_step.is_some() },
+            (None, None) => Place { axis: Axis::Line, at: 0.0, step: None, is_stated: false },
+        }
     }
 
     fn record_classes(&mut self, metric: &str, classes: &Value) {
@@ -126,7 +178,7 @@ impl Progress {
     /// Roughly the bytes that this takes in memory.
     fn weight(&self) -> usize {
         let curves = self.kpi.values().chain(self.graphical.values());
-        let points: usize = curves.map(|curve| MAX_NAME_BYTES + curve.points.capacity() * size_of::<Point>()).sum();
+        let points: usize = curves.map(|curve| MAX_NAME_BYTES + curve.weight()).sum();
         let classes: usize = self.categorical.values().map(|classes| classes.len() * 100).sum();
         MAX_TEXT_BYTES + points + classes
     }
@@ -159,13 +211,14 @@ fn parse(line: &[u8]) -> Option<Map<String, Value>> {
     serde_json::from_str(line).or_else(|_| serde_json::from_str(&quote_non_finite(line))).ok()
 }
 
-/// Python writes `NaN` and `Infinity` bare, which is not JSON.
+/// Python's `json` writes the first three bare, and `printf` the others. None is JSON.
+const NOT_FINITE: [&str; 7] = ["NaN", "Infinity", "-Infinity", "nan", "-nan", "inf", "-inf"];
+
 fn quote_non_finite(line: &str) -> String {
     let mut out = String::with_capacity(line.len());
     let (mut rest, mut in_string, mut escaped) = (line, false, false);
     while let Some(next) = rest.chars().next() {
-        if !in_string && let Some(word) = ["NaN", "Infinity", "-Infinity"].iter().find(|word| rest.starts_with(**word))
-        {
+        if !in_string && let Some(word) = NOT_FINITE.iter().find(|word| rest.starts_with(**word)) {
             out.extend(["\"", word, "\""]);
             rest = &rest[word.len()..];
             continue;

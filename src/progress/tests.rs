@@ -13,8 +13,15 @@ fn folded(lines: &str) -> Progress {
     progress
 }
 
-fn pairs(points: &[Point]) -> Vec<(i64, f64)> {
-    points.iter().map(|point| (point.x, point.value)).collect()
+fn pairs(curve: &Curve) -> Vec<(f64, f64)> {
+    curve.points().iter().map(|point| (point.x, point.value)).collect()
+}
+
+/// Lines that report `a`, each from its other fields and its value.
+fn reports(lines: &[(&str, f64)]) -> Progress {
+    folded(
+        &lines.iter().map(|(fields, value)| format!("{{\"kpi\": {{\"a\": {value}}}, {fields}}}\n")).collect::<String>(),
+    )
 }
 
 #[test]
@@ -28,8 +35,8 @@ fn a_validation_reported_before_its_epoch_is_filed_under_that_epoch() {
         {"epoch": 2, "kpi": {"acc": 0.9}}
         {"status": "RUNNING", "kpi": {"train_loss": 1.4}}"#,
     );
-    assert_eq!(pairs(&progress.kpi["acc"].points), [(0, 0.5), (1, 0.9), (2, 0.9)]);
-    assert_eq!(pairs(&progress.kpi["train_loss"].points), [(2, 1.4)]);
+    assert_eq!(pairs(&progress.kpi["acc"]), [(0.0, 0.5), (1.0, 0.9), (2.0, 0.9)]);
+    assert_eq!(pairs(&progress.kpi["train_loss"]), [(2.0, 1.4)]);
     assert_eq!(progress.best_epoch("acc", Goal::Max), Some(1));
     assert_eq!(progress.best_epoch("acc", Goal::Min), Some(0));
     assert_eq!((progress.max_epoch, progress.message.as_deref()), (Some(2), Some("Starting")));
@@ -38,10 +45,10 @@ fn a_validation_reported_before_its_epoch_is_filed_under_that_epoch() {
 #[test]
 fn without_epochs_a_curve_runs_by_step_or_by_line() {
     let by_step = folded("{\"step\": 10, \"kpi\": {\"a\": 1}}\n{\"step\": 20, \"kpi\": {\"a\": 2}}");
-    assert_eq!((by_step.kpi["a"].axis, pairs(&by_step.kpi["a"].points)), (Axis::Step, vec![(10, 1.0), (20, 2.0)]));
+    assert_eq!((by_step.kpi["a"].axis, pairs(&by_step.kpi["a"])), (Axis::Step, vec![(10.0, 1.0), (20.0, 2.0)]));
     let by_line = folded("{\"kpi\": {\"a\": 3}}\n{\"kpi\": {\"a\": 3}}\n{\"kpi\": {\"a\": 1}}");
-    assert_eq!(pairs(&by_line.kpi["a"].points), [(0, 3.0), (1, 3.0), (2, 1.0)]);
-    assert_eq!(pairs(&by_line.kpi["a"].by_epoch()), [(-1, 1.0)]);
+    assert_eq!(pairs(&by_line.kpi["a"]), [(0.0, 3.0), (1.0, 3.0), (2.0, 1.0)]);
+    assert_eq!(by_line.kpi["a"].by_epoch(), [(-1, 1.0)]);
     assert_eq!(by_line.best_epoch("a", Goal::Min), None);
 }
 
@@ -49,14 +56,87 @@ fn without_epochs_a_curve_runs_by_step_or_by_line() {
 fn numbers_come_in_every_form_that_trainers_write() {
     let progress = folded(
         r#"{"epoch": "1", "kpi": {"a": "0.25", "b": {"value": 2}, "c": [1]}, "categorical": {"ap": {"car": 0.5, "bus": NaN}}}
-        {"epoch": 2, "message": "loss is \"NaN\\", "kpi": {"a": NaN, "b": 3}, "graphical": {"loss": -Infinity}}
+        {"epoch": 2, "message": "loss is \"NaN\\", "kpi": {"a": NaN, "b": 3}, "graphical": {"loss": -Infinity, "c": -nan}}
         {"epoch": 3, "mode": "train", "kpi": {"b": 4}}"#,
     );
-    assert_eq!((pairs(&progress.kpi["a"].points), progress.kpi["a"].latest), (vec![(1, 0.25)], None));
-    assert_eq!(pairs(&progress.kpi["b"].points), [(1, 2.0), (2, 3.0)]);
-    assert!(progress.graphical["loss"].points.is_empty() && !progress.kpi.contains_key("c"));
+    assert_eq!(progress.kpi["a"].by_epoch(), [(1, 0.25)]);
+    assert!(progress.kpi["a"].latest().unwrap().is_nan() && progress.graphical["c"].latest().unwrap().is_nan());
+    assert_eq!(pairs(&progress.kpi["b"]), [(1.0, 2.0), (2.0, 3.0)]);
+    assert!(progress.graphical["loss"].latest() == Some(f64::NEG_INFINITY) && !progress.kpi.contains_key("c"));
     assert_eq!(progress.message.as_deref(), Some("loss is \"NaN\\"));
     assert_eq!(progress.categorical["ap"], BTreeMap::from([("car".to_owned(), 0.5)]));
+}
+
+#[test]
+fn every_report_of_an_epoch_counts_and_is_drawn() {
+    for epoch in [
+        [r#""epoch": 1"#; 2],
+        [r#""epoch": 1, "step": 10"#, r#""epoch": 1, "step": 20"#],
+        [r#""epoch": 1"#, r#""x": 0"#],
+    ] {
+        let curve = &reports(&[(epoch[0], 0.9), (epoch[1], 0.5), (r#""epoch": 2"#, 0.6)]).kpi["a"];
+        assert_eq!(pairs(curve), [(1.0, 0.9), (1.5, 0.5), (2.0, 0.6)]);
+        assert_eq!((curve.best(Goal::Max), curve.by_epoch()), (Some((0.9, Some(1))), vec![(1, 0.5), (2, 0.6)]));
+    }
+    let fractional = reports(&[(r#""epoch": 0.25"#, 3.0), (r#""epoch": 0.5"#, 1.0), (r#""epoch": 0.5"#, 2.0)]);
+    assert_eq!(pairs(&fractional.kpi["a"]), [(0.25, 3.0), (0.5, 1.0), (0.625, 2.0)]);
+    let epoch_comes_late = reports(&[(r#""step": 1"#, 0.9), (r#""step": 2"#, 0.1), (r#""epoch": 1"#, 0.5)]);
+    assert_eq!(epoch_comes_late.kpi["a"].best(Goal::Max), Some((0.9, Some(0))));
+}
+
+#[test]
+fn a_result_that_an_epoch_only_repeats_gives_way_to_its_own() {
+    let lines = [(r#""epoch": 0"#, 0.9), (r#""epoch": 1"#, 0.9), (r#""epoch": 1"#, 0.9), (r#""x": 0"#, 0.5)];
+    let progress = reports(&[&lines[..], &[(r#""epoch": 1"#, 0.5), (r#""x": 0"#, 0.5)]].concat());
+    assert_eq!(pairs(&progress.kpi["a"]), [(0.0, 0.9), (1.0, 0.5)]);
+}
+
+#[test]
+fn a_resumed_run_replaces_what_came_after_its_checkpoint() {
+    let first =
+        [(r#""epoch": 1, "step": 1"#, 1.0), (r#""epoch": 2, "step": 2"#, 2.0), (r#""epoch": 2, "step": 3"#, 9.0)];
+    for (resumed, curve) in [
+        (r#""epoch": 1"#, vec![(1.0, 5.0)]),
+        (r#""epoch": 2, "step": 2"#, vec![(1.0, 1.0), (2.0, 5.0)]),
+        (r#""epoch": 2, "status": "STARTED""#, vec![(1.0, 1.0), (2.0, 5.0)]),
+        (r#""epoch": 2, "step": 3, "status": "STARTED""#, vec![(1.0, 1.0), (2.0, 2.0), (2.5, 5.0)]),
+    ] {
+        assert_eq!(pairs(&reports(&[&first[..], &[(resumed, 5.0)]].concat()).kpi["a"]), curve, "{resumed}");
+    }
+}
+
+#[test]
+fn the_share_done_moves_within_an_epoch() {
+    for (lines, share) in [
+        (r#"{"epoch": 0.5, "max_epoch": 2}"#, Some(0.25)),
+        (r#"{"epoch": 0, "max_epoch": 1, "step": 30, "max_step": 100}"#, Some(0.3)),
+        (r#"{"epoch": 0, "step": 30, "max_step": 100}"#, Some(0.3)),
+        (r#"{"epoch": 1, "max_epoch": 4, "step": 10, "max_step": 10}"#, Some(0.25)),
+        ("{\"epoch\": 1, \"max_epoch\": 4, \"step\": 10, \"max_step\": 10}\n{\"epoch\": 2, \"step\": 5}", Some(0.375)),
+        (r#"{"epoch": 3, "step": 30}"#, None),
+    ] {
+        assert_eq!(folded(lines).share_done(), share, "{lines}");
+    }
+}
+
+#[test]
+fn a_stored_summary_is_small_and_has_the_same_latest_and_best() {
+    let line = |epoch: i32| format!(r#"{{"epoch": {epoch}, "kpi": {{"a": {}, "b": NaN}}}}"#, (epoch - 777).abs());
+    let whole = folded(&(0..1500).map(line).collect::<Vec<_>>().join("\n"));
+    let stored = serde_json::to_string(&whole.summary()).unwrap();
+    let summary: Progress = serde_json::from_str(&stored).unwrap();
+    assert!(stored.len() < 3000, "{stored}");
+    assert_eq!((summary.kpi["a"].latest(), summary.best_epoch("a", Goal::Min)), (Some(722.0), Some(777)));
+    assert!(summary.kpi["b"].latest().unwrap().is_nan());
+}
+
+#[test]
+fn a_file_of_any_length_is_read_from_its_start() {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(b"{\"kpi\": {\"a\": 1}}\n").unwrap();
+    std::os::unix::fs::FileExt::write_all_at(&file, b"\n{\"kpi\": {\"a\": 2}}\n", 1 << 38).unwrap();
+    file.set_len(1 << 39).unwrap();
+    assert_eq!(pairs(&Cache::default().read(JobId::random(), file).unwrap().kpi["a"]), [(0.0, 1.0), (1.0, 2.0)]);
 }
 
 #[test]
@@ -66,9 +146,9 @@ fn a_long_run_is_thinned_evenly_and_keeps_its_best() {
         let loss = if step == 777 { -1 } else { step % 10 };
         progress.fold(format!(r#"{{"step": {step}, "kpi": {{"loss": {loss}, "once{step}": 1}}}}"#).as_bytes());
     }
-    let points = &progress.kpi["loss"].points;
-    assert!(points.len() <= MAX_POINTS && points.windows(2).all(|pair| pair[1].x - pair[0].x <= 64));
-    assert_eq!(progress.kpi["loss"].best(Goal::Min), Some(Point { x: 777, value: -1.0 }));
+    let points = progress.kpi["loss"].points();
+    assert!(points.len() <= MAX_POINTS && points.windows(2).all(|pair| pair[1].x - pair[0].x <= 64.0));
+    assert_eq!(progress.kpi["loss"].best(Goal::Min), Some((-1.0, Some(777))));
     assert_eq!(progress.kpi.len(), MAX_METRICS);
 }
 
@@ -77,16 +157,16 @@ fn a_file_is_read_through_half_lines_rubbish_and_rewrites() {
     let (cache, job) = (Cache::default(), JobId::random());
     let mut file = tempfile::NamedTempFile::new().unwrap();
     let path = file.path().to_owned();
-    let read = || pairs(&cache.read(job, std::fs::File::open(&path).unwrap()).unwrap().kpi["a"].points);
+    let read = || pairs(&cache.read(job, std::fs::File::open(&path).unwrap()).unwrap().kpi["a"]);
     file.write_all(b"\xff\x00rubbish\n[1]\n{\"kpi\": {\"a\": 1}}\n{\"kpi\": {\"a\"").unwrap();
-    assert_eq!(read(), [(0, 1.0)]);
+    assert_eq!(read(), [(0.0, 1.0)]);
     file.write_all(b": 2}}").unwrap();
-    assert_eq!(read(), [(0, 1.0), (1, 2.0)]);
+    assert_eq!(read(), [(0.0, 1.0), (1.0, 2.0)]);
     write!(file, "\r\n{}\n{{\"kpi\": {{\"a\": 3}}}}\n", "[".repeat(2 * MAX_LINE_BYTES as usize)).unwrap();
-    assert_eq!(read(), [(0, 1.0), (1, 2.0), (2, 3.0)]);
+    assert_eq!(read(), [(0.0, 1.0), (1.0, 2.0), (2.0, 3.0)]);
     for value in [7.0, 8.0] {
         std::fs::write(&path, format!("{{\"kpi\": {{\"a\": {value}}}}}\n")).unwrap();
-        assert_eq!(read(), [(0, value)]);
+        assert_eq!(read(), [(0.0, value)]);
     }
 }
 
@@ -103,12 +183,13 @@ fn near_status_line() -> impl Strategy<Value = String> {
 
 proptest! {
     #[test]
-    fn any_lines_give_ordered_finite_curves(lines in proptest::collection::vec(near_status_line(), 0..20)) {
+    fn any_lines_give_ordered_curves(lines in proptest::collection::vec(near_status_line(), 0..20)) {
         let progress = folded(&lines.join("\n"));
         for curve in progress.kpi.values().chain(progress.graphical.values()) {
-            prop_assert!(curve.points.is_sorted_by(|a, b| a.x < b.x), "{curve:?}");
-            prop_assert!(curve.points.iter().all(|point| point.value.is_finite() && point.x >= -1));
-            prop_assert_eq!(curve.best(Goal::Max).is_some(), !curve.points.is_empty());
+            let points = curve.points();
+            prop_assert!(points.is_sorted_by(|a, b| a.x <= b.x), "{curve:?}");
+            prop_assert!(points.iter().all(|point| point.x.is_finite() && point.x >= -1.0));
+            prop_assert_eq!(curve.best(Goal::Max).is_some(), points.iter().any(|point| point.value.is_finite()));
         }
         prop_assert!(progress.categorical.values().flat_map(BTreeMap::values).all(|value| value.is_finite()));
     }

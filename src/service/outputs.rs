@@ -15,8 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Outputs, Plan, Result};
 use crate::{
-    catalog::Network,
-    domain::{ids::JobId, job::Job},
+    domain::ids::JobId,
     logs,
     progress::Progress,
     storage::{self, FileChunks},
@@ -86,20 +85,6 @@ impl Outputs<'_> {
     pub async fn progress(&self, id: JobId) -> Result<Arc<Progress>> {
         let job = self.access.jobs().get(id).await?;
         self.engine.blocking(move |engine| Ok(engine.read_progress(&job).unwrap_or_default())).await
-    }
-
-    /// The epoch at which each job's metric was best.
-    pub async fn best_epochs(
-        &self,
-        jobs: Vec<Job>,
-        metric: Option<String>,
-        network: Arc<Network>,
-    ) -> Result<Vec<Option<u32>>> {
-        self.engine
-            .blocking(move |engine| {
-                Ok(jobs.iter().map(|job| engine.best_epoch(job, metric.as_deref(), &network)).collect())
-            })
-            .await
     }
 
     /// The plan of the latest attempt, or for a job that has had none, of its first.

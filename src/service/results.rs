@@ -34,7 +34,7 @@ impl Outputs<'_> {
         let network = self.engine.network_of_task(&task).map_err(Error::Invalid)?;
         self.engine
             .blocking(move |engine| {
-                let epoch = engine.best_epoch(&job, task.metric.as_deref(), &network).filter(|_| best);
+                let epoch = engine.best_epoch(&job, &task, &network).filter(|_| best);
                 let files = checkpoints::offered(engine.layout.results(&job))?;
                 let action = network.action(&task.action).map_err(Error::Invalid)?;
                 action.checkpoint(&files, epoch).map(str::to_owned).ok_or(missing)

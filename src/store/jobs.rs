@@ -165,8 +165,20 @@ impl Session {
         self.first(sql, args![key], |row| Ok((job(row)?, row.get("request_hash")?))).await
     }
 
+    /// A trial's includes the `files` of its search, which are stored only there.
     pub async fn work(&mut self, id: JobId) -> Result<Option<Work>> {
-        self.first("SELECT work FROM job_work WHERE job_id = $1", args![id], |row| row.json("work")).await
+        let sql = "SELECT own.work, shared.work AS search_work FROM jobs JOIN job_work own ON own.job_id = jobs.id
+                   LEFT JOIN job_work shared ON shared.job_id = jobs.search_id WHERE jobs.id = $1";
+        self.first(sql, args![id], |row| {
+            let mut work: Work = row.json("work")?;
+            if let Task::Command(own) = &mut work.task
+                && let Some(Json(Work { task: Task::Command(mut shared), .. })) = row.optional("search_work")?
+            {
+                own.files.append(&mut shared.files);
+            }
+            Ok(work)
+        })
+        .await
     }
 
     /// Empty for a command. Shared, because clients that poll a job are sent it each time.

@@ -19,6 +19,7 @@ mod pools;
 mod queue;
 mod searches;
 mod sql;
+mod summaries;
 mod users;
 mod weights;
 mod workspaces;

@@ -8,6 +8,7 @@ mod support;
 mod access;
 mod backup;
 mod cli;
+mod curves;
 mod dashboard;
 mod datasets;
 mod doctor;

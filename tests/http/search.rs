@@ -91,6 +91,46 @@ async fn trials_that_crash_diverge_or_report_nothing_are_recorded_and_the_search
     assert_eq!([2, 3].map(cause), ["metric-not-finite", "metric-missing"]);
     assert_eq!((count(&job, "failed"), &job["search"]["best"]["value"]), (3, &json!(4.0)));
     assert!(server.log(&job).await.contains("failed (metric-not-finite)"));
+    for trial in trials(&job) {
+        let own = server.job(&trial["job"]).await;
+        assert_eq!((&own["state"], &own["failure"]), (&trial["state"], &trial["failure"]));
+    }
+}
+
+#[tokio::test]
+async fn the_best_of_an_epochs_reports_counts_in_the_direction_of_the_measure() {
+    let server = Server::start().await;
+    let report = r#"echo "{\"epoch\": 1, \"kpi\": {\"val_rmse\": $value}}" >> status.json"#;
+    let body = format!("for value in $x $((10 - x)); do {report}; done");
+    let settings = json!({"metric": "val_rmse", "space": {"x": {"options": [1, 4]}}});
+    let best = server.run(search(&body, settings)).await["search"]["best"].take();
+    assert_eq!((&best["params"]["x"], &best["value"]), (&json!(1), &json!(1.0)));
+    server.post("jobs", search(REPORT, json!({"metric": "quality"}))).await.refused(400, &["`quality`", "`goal`"]);
+}
+
+#[tokio::test]
+async fn a_search_tries_each_value_once_and_ends_when_there_are_no_more() {
+    let server = Server::start().await;
+    let settings = json!({"algorithm": "bayesian", "space": {"x": {"min": 0.5, "max": 1.5, "step": 0.5}}});
+    let job = server.run(search(REPORT, settings.clone())).await;
+    let mut tried: Vec<_> = trials(&job).iter().map(|trial| trial["params"]["x"].to_string()).collect();
+    tried.sort();
+    assert_eq!((tried.join(" ").as_str(), &job["search"]["max_trials"]), ("0.5 1.0 1.5", &json!(3)));
+    assert!(server.log(&job).await.contains("the space is used up"));
+    assert_eq!(trials(&server.reaches(&server.submit(search("exit 1", settings)).await, "failed").await).len(), 3);
+}
+
+#[tokio::test]
+async fn a_searchs_files_reach_each_trial_and_are_stored_once() {
+    let mut server = Server::start().await;
+    let request = search(&format!("[ $(wc -c < big) = 500000 ] && {REPORT}"), json!({"max_trials": 3}));
+    let job = server.run(with(request, json!({"files": {"big": "x".repeat(500_000)}}))).await;
+    assert_eq!(count(&job, "succeeded"), 3);
+    server.kill();
+    // This breaks a constraint if a trial's work is large.
+    let sql = "UPDATE job_work SET work = NULL WHERE length(work) > 10000
+               AND job_id IN (SELECT id FROM jobs WHERE search_id IS NOT NULL)";
+    server.site.execute(sql).await;
 }
 
 #[tokio::test]

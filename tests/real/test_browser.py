@@ -139,6 +139,19 @@ def test_a_job_says_why_it_waits_and_why_it_failed(page, server):
         expect(page.locator(".notice")).to_contain_text(text)
 
 
+def test_a_curve_by_step_shows_its_progress_and_a_loss_that_diverged(page, server):
+    line = '{{"epoch": 0, "max_epoch": 1, "step": {}, "max_step": 10, "kpi": {{"loss": {}}}}}\n'
+    lines = "".join(line.format(step, loss) for step, loss in enumerate(["0.9", "0.5", "NaN"], 1))
+    job = server.api.submit(command=["sh", "-c", "cp lines status.json; sleep 600"], files={"lines": lines})
+    page.goto(f"/#/jobs/{job['id']}")
+    expect(page.locator(".legend")).to_have_text("loss NaN")
+    expect(page.locator(".chart circle")).to_have_count(2)
+    expect(page.locator(".chart .not-finite")).to_have_count(1)
+    expect(page.get_by_text("Epoch 0 of 1, step 3 of 10")).to_be_visible()
+    expect(page.get_by_label("Progress")).to_have_js_property("value", 0.3)
+    server.api.post(f"/jobs/{job['id']}/cancel", {})
+
+
 def test_markup_in_names_logs_and_metrics_is_only_text(page, server):
     status = f'{{"epoch": 1, "kpi": {{"{MARKUP}": 1}}, "categorical": {{"x": {{"{MARKUP}": 1}}}}}}'
     steps = f"echo '{MARKUP}'; echo '{status}' > status.json; touch '<b onclick=alert(3)>'; sleep 600"

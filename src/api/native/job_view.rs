@@ -6,17 +6,19 @@ use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::search_view::SearchView;
+use super::{
+    metrics_view::ProgressView,
+    search_view::{SearchView, TrialPlaceView},
+};
 use crate::{
     api::fields::{Variables, variables},
     domain::{
         failure::Failure,
         ids::{DatasetId, JobId, ModelId, UserId},
-        job::{Job, Task, TrialPlace, Waiting},
+        job::{Job, Task, Waiting},
         lifecycle::State,
         time::Timestamp,
     },
-    progress::Progress,
     service::{Access, JobReport, Result},
 };
 
@@ -46,7 +48,7 @@ pub struct JobView {
     /// Set for a search, which holds no GPU itself.
     search: Option<SearchView>,
     /// Set for one of a search's trials.
-    trial: Option<TrialPlace>,
+    trial: Option<TrialPlaceView>,
     pool: String,
     /// On each node.
     gpus: u32,
@@ -68,19 +70,6 @@ pub struct JobView {
     work: Option<WorkView>,
 }
 
-#[derive(Serialize, ToSchema)]
-#[schema(as = JobProgress)]
-struct ProgressView {
-    epoch: Option<i64>,
-    max_epoch: Option<i64>,
-    step: Option<i64>,
-    max_step: Option<i64>,
-    eta: Option<String>,
-    message: Option<String>,
-    /// The latest value of each.
-    metrics: BTreeMap<String, f64>,
-}
-
 /// What the job runs: a command, or a network's action.
 #[derive(Default, Serialize, ToSchema)]
 #[schema(as = JobWork)]
@@ -99,21 +88,6 @@ struct WorkView {
     env: Variables,
 }
 
-impl From<&Progress> for ProgressView {
-    fn from(progress: &Progress) -> Self {
-        let curves = progress.graphical.iter().chain(&progress.kpi);
-        Self {
-            epoch: progress.epoch,
-            max_epoch: progress.max_epoch,
-            step: progress.step.or(progress.cur_iter),
-            max_step: progress.max_step,
-            eta: progress.eta.clone(),
-            message: progress.message.clone(),
-            metrics: curves.filter_map(|(name, curve)| Some((name.clone(), curve.latest?))).collect(),
-        }
-    }
-}
-
 impl From<JobReport> for JobView {
     fn from(JobReport { job, waiting, progress, silent_for, search, .. }: JobReport) -> Self {
         Self {
@@ -125,7 +99,7 @@ impl From<JobReport> for JobView {
             waiting,
             sending: job.status.note.clone().filter(|_| job.status.is_delivering()),
             preparing: job.status.note.filter(|_| job.status.state == State::Starting),
-            progress: progress.as_deref().map(ProgressView::from),
+            progress: progress.as_deref().map(|progress| ProgressView::new(progress, job.status.state)),
             silent_seconds: silent_for.map(|silence| silence.as_secs()),
             exit_code: job.status.exit_code,
             failure: job.status.failure,
@@ -133,7 +107,7 @@ impl From<JobReport> for JobView {
             action: job.action,
             after: job.parent,
             search: search.as_ref().map(SearchView::from),
-            trial: job.trial,
+            trial: job.trial.map(TrialPlaceView::from),
             pool: job.pool,
             gpus: job.resources.gpus,
             nodes: job.resources.nodes,

@@ -8,7 +8,7 @@ use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::{AboutChanges, paging};
+use super::{AboutChanges, paging, search_fields::AutomlFields};
 use crate::{
     api::{
         extract::{JsonBody, Path, Query},
@@ -20,7 +20,7 @@ use crate::{
         ids::{DatasetId, JobId, ModelId, UserId, WorkspaceId},
         job::Subject,
         model::{BuiltIn, CheckpointMethod, Model},
-        search::Automl,
+        search::Goal,
         time::Timestamp,
     },
     service::{Access, Error, NewModel, Result, nullable},
@@ -43,10 +43,12 @@ pub struct ModelView {
     /// Set for the catalogue's pretrained models.
     built_in: Option<BuiltIn>,
     metric: Option<String>,
+    /// Null unless it was given.
+    goal: Option<Goal>,
     checkpoint: CheckpointMethod,
     checkpoint_epochs: BTreeMap<JobId, u32>,
     workspace: Option<WorkspaceId>,
-    automl: Automl,
+    automl: AutomlFields,
     /// Shown to the model's owner alone.
     encryption_key: Option<String>,
     env: BTreeMap<String, String>,
@@ -63,6 +65,7 @@ fn view(access: &Access, model: Model) -> ModelView {
         actions: network.map(|network| network.action_names()).unwrap_or_default(),
         env: variables(&model.about.env, &access.caller, model.owner),
         encryption_key: (access.caller.user.id == model.owner).then(|| model.encryption_key.expose().to_owned()),
+        goal: model.goal(),
         id: model.id,
         name: model.about.name,
         description: model.about.description,
@@ -78,7 +81,7 @@ fn view(access: &Access, model: Model) -> ModelView {
         checkpoint: model.checkpoint.method,
         checkpoint_epochs: model.checkpoint.epochs,
         workspace: model.workspace,
-        automl: model.automl,
+        automl: model.automl.into(),
         owner: model.owner,
         public: model.about.public,
         read_only: model.about.read_only,
@@ -109,6 +112,9 @@ pub struct ModelFields {
     /// Picks the best epoch; by default the network's main metric.
     #[serde(default, deserialize_with = "nullable")]
     metric: Option<Option<String>>,
+    /// Whether a lower or a higher `metric` is better. Needed unless it has the name of a usual measure.
+    #[serde(default, deserialize_with = "nullable")]
+    goal: Option<Option<Goal>>,
     /// Which of its parent's checkpoints a job gets.
     checkpoint: Option<CheckpointMethod>,
     /// For `checkpoint: "epoch"`, by parent job.
@@ -117,7 +123,7 @@ pub struct ModelFields {
     #[serde(default, deserialize_with = "nullable")]
     workspace: Option<Option<WorkspaceId>>,
     /// Replaces all of the model's AutoML settings.
-    automl: Option<Automl>,
+    automl: Option<AutomlFields>,
     encryption_key: Option<String>,
     /// For each of the model's jobs.
     env: Option<BTreeMap<String, String>>,
@@ -139,9 +145,12 @@ impl ModelFields {
         set(&mut model.pretrained, self.pretrained);
         set(&mut model.workspace, self.workspace);
         set(&mut model.metric, self.metric);
+        if let Some(goal) = self.goal {
+            model.set_goal(goal);
+        }
         set(&mut model.checkpoint.method, self.checkpoint);
         set(&mut model.checkpoint.epochs, self.checkpoint_epochs);
-        set(&mut model.automl, self.automl);
+        set(&mut model.automl, self.automl.map(Into::into));
         set(&mut model.encryption_key, self.encryption_key.map(Into::into));
         Ok(())
     }

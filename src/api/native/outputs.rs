@@ -3,11 +3,12 @@
 use axum::{
     Json,
     http::{HeaderMap, Method, StatusCode},
-    response::{IntoResponse, Response},
+    response::Response,
 };
 
 use super::{
     file_list::{self, FileList, Page},
+    metrics_view::MetricsView,
     plan_view::PlanView,
 };
 use crate::{
@@ -17,15 +18,14 @@ use crate::{
         transfer,
     },
     domain::ids::JobId,
-    progress::Progress,
     service::{Access, Result},
 };
 
 /// A job's progress and curves, from its `status.json`
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/metrics", tag = "jobs", params(("id" = JobId, Path)),
-    responses((status = 200, body = Progress)))]
-pub async fn metrics(access: Access, Path(id): Path<JobId>) -> Result<Response> {
-    Ok(Json(&*access.outputs().progress(id).await?).into_response())
+    responses((status = 200, body = MetricsView)))]
+pub async fn metrics(access: Access, Path(id): Path<JobId>) -> Result<Json<MetricsView>> {
+    Ok(Json(MetricsView::from(&*access.outputs().progress(id).await?)))
 }
 
 /// How a job was launched, or would be

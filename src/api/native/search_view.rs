@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::search_fields::{RangeFields, ranges};
 use crate::{
     domain::{
         failure::Failure,
         ids::JobId,
-        job::Job,
+        job::{Job, TrialPlace},
         lifecycle::State,
-        search::{Algorithm, Goal, Params, SearchRange, StoredTrial},
+        search::{Algorithm, Goal, Params, StoredTrial},
     },
     service::SearchReport,
 };
@@ -22,11 +23,12 @@ pub struct SearchView {
     algorithm: Algorithm,
     metric: String,
     goal: Goal,
+    /// Lowered to the number of trials once the space is used up.
     max_trials: usize,
     parallel: Option<u32>,
     seed: u64,
     /// With what the catalogue supplied.
-    space: BTreeMap<String, SearchRange>,
+    space: BTreeMap<String, RangeFields>,
     /// So far.
     best: Option<TrialView>,
     trials: Vec<TrialView>,
@@ -47,6 +49,21 @@ struct TrialView {
     /// How long `hyperband` or `asha` has let it train.
     epochs: Option<u32>,
     failure: Option<Failure>,
+}
+
+/// Which search a job is a trial of.
+#[derive(Serialize, ToSchema)]
+#[schema(as = TrialPlace)]
+pub struct TrialPlaceView {
+    search: JobId,
+    /// From 0.
+    number: usize,
+}
+
+impl From<TrialPlace> for TrialPlaceView {
+    fn from(TrialPlace { search, number }: TrialPlace) -> Self {
+        Self { search, number }
+    }
 }
 
 impl From<(&Job, &StoredTrial)> for TrialView {
@@ -79,7 +96,7 @@ impl From<&SearchReport> for SearchView {
             max_trials: searcher.max_trials,
             parallel: report.search.parallel,
             seed: searcher.seed,
-            space: report.search.ranges(),
+            space: ranges(report.search.ranges()),
             best: report.best().map(TrialView::from),
             trials: report.trials().map(TrialView::from).collect(),
         }

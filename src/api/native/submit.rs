@@ -13,10 +13,10 @@ use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 use utoipa::{IntoParams, ToSchema};
 
+use super::search_fields::SearchFields;
 use super::{job_view::JobView, plan_view::PlanView};
 use crate::{
     api::extract::{Query, parse_json, read_text},
-    automl::SearchRequest,
     domain::{
         ids::{DatasetId, JobId, ModelId},
         job::{CommandTask, Subject},
@@ -71,7 +71,7 @@ struct NewJob {
     retries: Option<u32>,
     /// A job that must succeed first, and whose results this one reads.
     after: Option<JobId>,
-    search: Option<SearchRequest>,
+    search: Option<SearchFields>,
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -136,7 +136,7 @@ impl NewJob {
             stop_grace: seconds("stop_grace", self.stop_grace)?,
             retries: self.retries,
             after: self.after,
-            search: self.search,
+            search: self.search.map(Into::into),
         })
     }
 

@@ -72,7 +72,7 @@ impl Range {
             valid_max: range.max,
             valid_options: range.options.clone(),
             option_weights: range.weights.clone(),
-            math_cond: range.step.filter(|step| *step > 1).map(|step| format!("/ {step}")),
+            math_cond: range.step.filter(|step| *step != 1.0).map(|step| format!("/ {step}")),
             ..Self::default()
         }
     }
@@ -135,16 +135,21 @@ impl AutomlFields {
     pub fn apply(self, model: &mut Model) -> service::Result<()> {
         // A client that sends back all it read has changed a setting under only one of its names.
         let shown = json!(Settings::new(&model.automl));
-        let mut layer = Some(self.0);
+        let (mut layer, mut goal) = (Some(self.0), None);
         for inner in ["automl_settings", "algorithm_specific_params", ""] {
             let Some(mut fields) = layer.take() else { break };
             let refuse = |name: &str, why| Error::Invalid(format!("`{name}`: {why}"));
             if let Some(value) = fields.remove(inner).filter(|value| !is_blank(value)) {
                 layer = Some(loosely(&value).map_err(|why| refuse(inner, why))?);
             }
+            // TAO has no such field, but without it a client could use only the usual measures.
+            goal = optional(fields.get("goal").unwrap_or(&Value::Null)).map_err(|why| refuse("goal", why))?.or(goal);
             for (name, value) in fields.iter().filter(|(name, value)| shown.get(name) != Some(value)) {
                 set(model, name, value).map_err(|why| refuse(name, why))?;
             }
+        }
+        if goal.is_some() {
+            model.set_goal(goal);
         }
         Ok(())
     }
@@ -212,7 +217,7 @@ fn ranges(value: &Value) -> Checked<BTreeMap<String, SearchRange>> {
             None => SearchRange {
                 min: bound("valid_min")?,
                 max: bound("valid_max")?,
-                step: fields["math_cond"].as_str().and_then(|text| text.strip_prefix('/')?.trim().parse().ok()),
+                step: fields["math_cond"].as_str().and_then(|text| serde_json::from_str(text.strip_prefix('/')?).ok()),
                 ..SearchRange::default()
             },
         };
@@ -240,7 +245,7 @@ pub async fn parameter_details(call: Call) -> Result<Response> {
     let name = call.required("network_arch")?;
     let network = call.networks().catalog().network(&call.release_with(name), name).map_err(invalid)?;
     let action = network.action("train").map_err(invalid)?;
-    let spec = Spec { network: &network, action, values: &action.default_spec(&[]), metric: None };
+    let spec = Spec { network: &network, action, values: &action.default_spec(&[]), metric: None, goal: None };
     let detail = |name: String| {
         let parameter = spec.parameter(&name)?;
         let default = Range {

@@ -155,11 +155,12 @@ impl ModelView {
         let reports = job_view::reports_of(call, Subject::Model(model.id)).await?;
         let mut view = Self::new(call, model).with_reports(call, &reports);
         let Ok(network) = call.networks().of_model(model) else { return Ok(view) };
-        let (jobs, latest): (Vec<_>, Vec<_>) =
-            reports.into_iter().filter_map(|report| Some((report.job, report.progress?.epoch?))).unzip();
-        let best = call.outputs().best_epochs(jobs.clone(), model.metric.clone(), network).await?;
-        for ((job, latest), best) in jobs.iter().zip(latest).zip(best) {
-            let best = best.map_or(latest, i64::from);
+        for JobReport { job, progress, .. } in &reports {
+            let Some((progress, latest)) = progress.as_ref().and_then(|all| Some((all, all.whole_epoch()?))) else {
+                continue;
+            };
+            let best =
+                model.checkpoint.best_epoch(progress, model.metric.as_deref(), &network).map_or(latest, i64::from);
             view.checkpoint_epoch_number
                 .extend([(format!("best_model_{}", job.id), best), (format!("latest_model_{}", job.id), latest)]);
         }

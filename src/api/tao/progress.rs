@@ -91,9 +91,9 @@ impl JobResult {
         let progress = report.progress.as_deref().unwrap_or(&none);
         Self {
             detailed_status: DetailedStatus::new(report, progress),
-            epoch: progress.epoch,
-            cur_epoch: progress.epoch,
-            max_epoch: progress.max_epoch,
+            epoch: progress.whole_epoch(),
+            cur_epoch: progress.whole_epoch(),
+            max_epoch: progress.max_epoch.map(|last| last.ceil() as i64),
             cur_iter: progress.cur_iter,
             eta: progress.eta.clone(),
             time_per_epoch: progress.time_per_epoch.clone(),
@@ -137,16 +137,16 @@ pub fn explain(Failure { cause, evidence, remedy }: &Failure) -> String {
 }
 
 fn by_epoch(curve: &Curve) -> Map<String, Value> {
-    curve.by_epoch().into_iter().map(|point| (point.x.to_string(), point.value.into())).collect()
+    curve.by_epoch().into_iter().map(|(epoch, value)| (epoch.to_string(), value.into())).collect()
 }
 
 fn kpi((metric, curve): (&String, &Curve)) -> Kpi {
-    Kpi { metric: metric.clone(), values: by_epoch(curve), value: curve.latest }
+    Kpi { metric: metric.clone(), values: by_epoch(curve), value: curve.latest().filter(|value| value.is_finite()) }
 }
 
 fn graph((metric, curve): (&String, &Curve)) -> Graph {
     let values = by_epoch(curve);
-    let y_max = curve.points.iter().map(|point| point.value).fold(0.0, f64::max);
+    let y_max = values.values().filter_map(Value::as_f64).fold(0.0, f64::max);
     Graph { metric: metric.clone(), x_min: 0, x_max: values.len(), values, y_min: 0.0, y_max, units: None }
 }
 

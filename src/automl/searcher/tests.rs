@@ -30,6 +30,7 @@ fn run(
     objective: impl Fn(&Params) -> Option<f64>,
 ) -> (Vec<Trial>, Vec<(u32, usize)>) {
     let (mut trials, mut running, mut runs) = (Vec::new(), VecDeque::new(), BTreeMap::new());
+    let mut searcher = searcher.clone();
     loop {
         match if running.len() < parallel { searcher.next(&trials) } else { Next::Wait } {
             Next::Start { params, epochs } => {
@@ -41,6 +42,7 @@ fn run(
                 trials[trial].state = TrialState::Running;
                 running.push_back((trial, epochs));
             }
+            Next::UsedUp => searcher.max_trials = trials.len(),
             Next::Wait => {
                 let (index, epochs) = running.pop_front().expect("a searcher waits only for a running trial");
                 *runs.entry(epochs).or_default() += 1;
@@ -101,15 +103,18 @@ fn the_same_record_gives_the_same_next_trial() {
 }
 
 #[test]
-fn few_values_are_all_tried_before_one_repeats() {
+fn no_values_are_tried_twice_and_a_search_ends_when_all_have_been() {
     for algorithm in Algorithm::ALL {
-        let mut searcher = searcher(algorithm, 11, 7);
-        for dimension in &mut searcher.space.dimensions {
-            dimension.domain = Domain::range(1.0, 3.0, false, Some(1)).unwrap();
-        }
-        let (trials, _) = run(&searcher, 2, bowl);
-        let distinct: std::collections::HashSet<_> = trials[..9].iter().map(|trial| &trial.params).collect();
-        assert_eq!((trials.len(), distinct.len()), (11, 9));
+        let mut searcher = searcher(algorithm, 49, 7);
+        // An option that is given twice, and one that no draw would find.
+        let options = Domain::options([1, 1, 2, 3].map(|x| json!(x)).into(), Some(vec![1.0, 1.0, 1.0, 1e-12]));
+        searcher.space.dimensions[0].domain = options.unwrap();
+        searcher.space.dimensions[1].domain = Domain::range(2.5, 3.5, false, Some(0.5)).unwrap();
+        searcher.space.orderings.push(("x".into(), "y".into()));
+        let (trials, runs) = run(&searcher, 2, bowl);
+        let distinct: HashSet<_> = trials.iter().map(|trial| &trial.params).collect();
+        assert_eq!((trials.len(), distinct.len()), (7, 7));
+        assert_eq!(runs.last().unwrap().0, if algorithm.promotes() { 27 } else { 0 });
     }
 }
 

@@ -50,10 +50,15 @@ pub struct Waiting {
 
 #[derive(Deserialize)]
 struct Progress {
-    epoch: Option<i64>,
-    max_epoch: Option<i64>,
+    epoch: Option<f64>,
+    max_epoch: Option<f64>,
+    step: Option<i64>,
+    max_step: Option<i64>,
+    percent: Option<f64>,
     eta: Option<String>,
     metrics: BTreeMap<String, Option<f64>>,
+    #[serde(default)]
+    not_finite: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -92,6 +97,14 @@ struct Event {
     message: String,
 }
 
+impl Progress {
+    fn metrics(&self) -> impl Iterator<Item = String> {
+        self.metrics.iter().filter_map(|(name, value)| {
+            Some(format!("{name} {}", value.map(number).or_else(|| self.not_finite.get(name).cloned())?))
+        })
+    }
+}
+
 impl Job {
     fn gpus_text(&self) -> String {
         if self.nodes > 1 { format!("{}x{}", self.nodes, self.gpus) } else { self.gpus.to_string() }
@@ -102,11 +115,18 @@ impl Job {
         Some(span(self.ended_at.or(is_live.then(Timestamp::now))?.since(self.started_at?)))
     }
 
-    fn epochs(&self) -> Option<String> {
+    fn position(&self) -> Option<String> {
         let progress = self.progress.as_ref()?;
-        let of = progress.max_epoch.map(|last| format!("/{last}")).unwrap_or_default();
-        let eta = progress.eta.as_ref().filter(|_| self.state == State::Running);
-        Some(format!("epoch {}{of}{}", progress.epoch?, eta.map(|eta| format!(", {eta} left")).unwrap_or_default()))
+        let of = |last: Option<String>| last.map(|last| format!("/{last}")).unwrap_or_default();
+        let exact = |epoch: f64| if epoch.fract() == 0.0 { epoch.to_string() } else { number(epoch) };
+        let is_running = self.state == State::Running;
+        let parts = [
+            progress.epoch.map(|epoch| format!("epoch {}{}", exact(epoch), of(progress.max_epoch.map(exact)))),
+            progress.step.map(|step| format!("step {step}{}", of(progress.max_step.map(|last| last.to_string())))),
+            progress.percent.filter(|_| is_running).map(|percent| format!("{}%", percent.floor())),
+            progress.eta.as_ref().filter(|_| is_running).map(|eta| format!("{eta} left")),
+        ];
+        Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
     }
 
     /// The one thing most worth knowing.
@@ -116,14 +136,12 @@ impl Job {
             (cause, _) => cause.to_owned(),
         });
         let waiting = self.waiting.as_ref().map(|waiting| waiting.reason.clone());
-        failure.or(waiting).or_else(|| self.preparing.clone().or(self.sending.clone())).or_else(|| self.epochs())
+        failure.or(waiting).or_else(|| self.preparing.clone().or(self.sending.clone())).or_else(|| self.position())
     }
 
     fn facts(&self) -> Vec<Vec<String>> {
         let (work, failure) = (self.work.as_ref(), self.failure.as_ref());
-        let metrics = self.progress.iter().flat_map(|progress| &progress.metrics);
-        let metrics: Vec<_> =
-            metrics.filter_map(|(name, value)| Some(format!("{name} {}", number((*value)?)))).collect();
+        let metrics: Vec<_> = self.progress.iter().flat_map(Progress::metrics).collect();
         let best = self.search.as_ref().and_then(|search| search.best.as_ref());
         let facts = [
             ("Id", Some(self.id.clone())),
@@ -140,7 +158,7 @@ impl Job {
             ("Cause", failure.map(|failure| failure.cause.clone())),
             ("Evidence", failure.map(|failure| failure.evidence.clone())),
             ("Remedy", failure.map(|failure| failure.remedy.clone())),
-            ("Progress", self.epochs()),
+            ("Progress", self.position()),
             ("Metrics", Some(metrics.join(", "))),
             (
                 "Best",

@@ -56,9 +56,7 @@ class Chart {
   }
 
   show(plot) {
-    // A diverged loss has no place on the axis.
-    const finite = (series) => ({ ...series, points: series.points.filter((point) => Number.isFinite(point.value)) });
-    this.#plot = { ...plot, series: plot.series.map(finite) };
+    this.#plot = plot;
     this.#xs = [...new Set(this.#plot.series.flatMap((series) => series.points.map((point) => point.x)))];
     this.#xs.sort((a, b) => a - b);
     this.#draw();
@@ -72,14 +70,16 @@ class Chart {
   #draw() {
     const { title, axis, series } = this.#plot;
     const width = Math.max(this.element.clientWidth, 200);
-    const values = series.flatMap(({ points }) => points.map((point) => point.value));
+    const values = series.flatMap(({ points }) => points.map((point) => point.value)).filter(Number.isFinite);
     const low = values.reduce((a, b) => Math.min(a, b), values[0] ?? 0);
     const high = values.reduce((a, b) => Math.max(a, b), values[0] ?? 1);
     const padding = high > low ? 0 : Math.abs(high) / 10 || 1;
     const yTicks = ticks(low - padding, high + padding, 4);
     const [firstX, lastX] = [this.#xs[0] ?? 0, this.#xs.at(-1) ?? 0];
     const [left, right] = firstX === lastX ? [firstX - 1, lastX + 1] : [firstX, lastX];
-    const xTicks = ticks(left, right, width / 80).filter((x) => Number.isInteger(x) && x >= left && x <= right);
+    const areWhole = this.#xs.every(Number.isInteger);
+    const isMarked = (x) => !areWhole || Number.isInteger(x);
+    const xTicks = ticks(left, right, width / 80).filter((x) => isMarked(x) && x >= left && x <= right);
     const x = (this.#toPixel = scale(left, right, MARGIN.left, width - MARGIN.right));
     const y = scale(yTicks[0], yTicks.at(-1), HEIGHT - MARGIN.bottom, MARGIN.top);
 
@@ -87,9 +87,10 @@ class Chart {
     const shown = ({ points }) => (cursor === null ? points.at(-1) : points.find((point) => point.x === cursor));
     const color = (index) => `series-${(series[index].color ?? index) % COLORS}`;
     const line = (x1, x2, y1, y2, kind) => svg("line", { x1, x2, y1, y2, class: kind });
+    const caption = cursor === null ? `by ${axis}` : `${axis} ${Number(cursor.toFixed(3))}`;
     update(
       this.element,
-      h("figcaption", {}, title, h("span", { class: "muted" }, cursor === null ? `by ${axis}` : `${axis} ${cursor}`)),
+      h("figcaption", {}, title, h("span", { class: "muted" }, caption)),
       svg(
         "svg",
         { viewBox: `0 0 ${width} ${HEIGHT}`, height: HEIGHT, role: "img", "aria-label": `${title} by ${axis}` },
@@ -112,16 +113,22 @@ class Chart {
   }
 }
 
+/** NaN and infinities have no place on the axis: the line breaks there, and a cross at the top marks where. */
 function marks({ points, style = "line" }, x, y, current) {
+  const isDrawn = (point) => Number.isFinite(point?.value);
   const move = (point, index) => {
+    if (!isDrawn(point)) return "";
     const [across, up] = [x(point.x).toFixed(1), y(point.value).toFixed(1)];
-    if (index === 0) return `M${across} ${up}`;
+    if (!isDrawn(points[index - 1])) return `M${across} ${up}`;
     return style === "steps" ? `H${across}V${up}` : `L${across} ${up}`;
   };
+  const cross = (point) => `M${(x(point.x) - 3).toFixed(1)} ${MARGIN.top - 3}l6 6m0 -6l-6 6`;
   const marksAll = style === "dots" || (style === "line" && points.length <= MOST_MARKERS);
-  const marked = marksAll ? points : points.filter((point) => point === current);
+  const marked = points.filter((point) => isDrawn(point) && (marksAll || point === current));
+  const diverged = points.filter((point) => !isDrawn(point));
   return [
     style !== "dots" && svg("path", { d: points.map(move).join("") }),
+    diverged.length > 0 && svg("path", { class: "not-finite", d: diverged.map(cross).join("") }),
     marked.map((point) =>
       svg("circle", { cx: x(point.x), cy: y(point.value), r: point === current || style === "dots" ? 4 : 2.5 }),
     ),

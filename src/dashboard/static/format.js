@@ -5,7 +5,7 @@ export const count = (n, noun, plural = `${noun}s`) => `${n.toLocaleString("en")
 export const shortId = (id) => id.slice(0, 8);
 
 export function number(value) {
-  if (typeof value !== "number") return String(value ?? "–");
+  if (!Number.isFinite(value)) return String(value ?? "–");
   if (Number.isInteger(value) && Math.abs(value) < 1e9) return String(value);
   const isExtreme = Math.abs(value) < 1e-3 || Math.abs(value) >= 1e6;
   return isExtreme ? Number(value.toPrecision(3)).toExponential() : String(Number(value.toPrecision(4)));

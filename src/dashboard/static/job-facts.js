@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { duration, secondsBetween, shortId, timeLeft } from "./format.js";
+import { duration, number, secondsBetween, shortId, timeLeft } from "./format.js";
 import { badge, link, muted, table, time } from "./widgets.js";
 
 export const hasEnded = (job) => ["succeeded", "failed", "canceled"].includes(job.state);
@@ -16,6 +16,8 @@ export function runTime(job) {
   return job.started_at && (job.ended_at || isLive) ? duration(secondsBetween(job.started_at, job.ended_at)) : null;
 }
 
+const outOf = (now, last) => `${number(now)}${last ? ` of ${number(last)}` : ""}`;
+
 /** `{text, share}`, where `share` is from 0 to 1 or null; null if the job reports no position. */
 export function position({ progress, state, search }) {
   if (search) {
@@ -28,7 +30,11 @@ export function position({ progress, state, search }) {
       : ["Step", progress?.step, progress?.max_step];
   if (now == null) return null;
   const left = state === "running" && progress.eta ? `, ${timeLeft(progress.eta)} left` : "";
-  return { text: `${unit} ${now}${last ? ` of ${last}` : ""}${left}`, share: last ? Math.min(now / last, 1) : null };
+  const step = unit === "Epoch" && progress.step != null ? `, step ${outOf(progress.step, progress.max_step)}` : "";
+  return {
+    text: `${unit} ${outOf(now, last)}${step}${left}`,
+    share: progress.percent == null ? null : progress.percent / 100,
+  };
 }
 
 export const causeOf = ({ failure, exit_code }) =>
@@ -58,5 +64,12 @@ export function jobTable(jobs, { owners, first } = {}) {
   return table(columns, jobs);
 }
 
-/** A metrics reply as a map from each metric's name to its curve. */
-export const curvesOf = (metrics) => new Map(Object.entries({ ...metrics.graphical, ...metrics.kpi }));
+/** A metrics reply as a map from each metric's name to its curve, with NaN and infinities back among its values. */
+export function curvesOf(metrics) {
+  const whole = ({ axis, points, not_finite }) => {
+    const all = [...points, ...not_finite.map(({ x, value }) => ({ x, value: Number(value) }))];
+    return { axis, points: all.sort((a, b) => a.x - b.x), latest: all.at(-1)?.value };
+  };
+  const curves = Object.entries({ ...metrics.graphical, ...metrics.kpi });
+  return new Map(curves.map(([name, curve]) => [name, whole(curve)]));
+}

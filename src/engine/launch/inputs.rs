@@ -169,7 +169,7 @@ impl Engine {
         match task.checkpoint.method {
             CheckpointMethod::Latest => None,
             CheckpointMethod::Epoch => task.checkpoint.epochs.get(&ancestor.id).copied(),
-            CheckpointMethod::Best => self.best_epoch(ancestor, task.metric.as_deref(), network),
+            CheckpointMethod::Best => self.best_epoch(ancestor, task, network),
         }
     }
 

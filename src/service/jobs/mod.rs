@@ -89,6 +89,7 @@ impl Jobs<'_> {
         self.access.submissions().check_trial_may_resume(&job).await?;
         let pool = self.engine.pool_for(Some(&job.pool))?;
         let mut work = self.engine.stored_work(id).await?;
+        let is_changed = spec.is_some();
         if let Some(mut spec) = spec {
             let Task::Action(task) = &mut work.task else {
                 return Err(Error::Invalid("`spec`: a command has no spec".to_owned()));
@@ -118,7 +119,9 @@ impl Jobs<'_> {
         for dataset in work.task.datasets() {
             session.lock_dataset(dataset).await?.ok_or_else(|| Error::missing("dataset", dataset))?;
         }
-        session.replace_work(id, &work).await?;
+        if is_changed {
+            session.replace_work(id, &work).await?;
+        }
         self.steer(session, id, Input::Resume).await
     }
 

@@ -1,4 +1,4 @@
-//! Adds to jobs what is worked out on each read and never stored: why they wait, and how far they are.
+//! Adds to jobs what is not part of their record: why they wait, and how far they are.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -20,7 +20,7 @@ pub struct JobReport {
     pub job: Job,
     /// Set exactly when the job is queued.
     pub waiting: Option<Waiting>,
-    /// `None` until the program has reported any.
+    /// `None` until the program has reported any. In a list, a job at rest has only its summary.
     pub progress: Option<Arc<Progress>>,
     /// How long a running job has logged nothing, once that is longer than the configured time.
     pub silent_for: Option<Duration>,
@@ -35,10 +35,29 @@ impl JobReport {
 
 impl Jobs<'_> {
     pub async fn report(&self, job: Job) -> Result<JobReport> {
-        Ok(self.reports(vec![job]).await?.pop().expect("there is one report for each job"))
+        let reports = self.read_files(self.read_records(vec![job]).await?, false).await?;
+        Ok(reports.into_iter().next().expect("there is one report for each job"))
     }
 
+    /// For a list. The status file of a job at rest is read only by the first list that shows it.
     pub async fn reports(&self, jobs: Vec<Job>) -> Result<Vec<JobReport>> {
+        let is_over = |job: &Job| job.status.started_at.is_some() && job.status.state.is_at_rest();
+        let over: Vec<_> = jobs.iter().filter(|job| is_over(job)).collect();
+        let summaries = self.engine.store.read().summaries::<Progress>(&over).await?;
+        let mut reports = self.read_records(jobs).await?;
+        for report in &mut reports {
+            report.progress = summaries.get(&report.job.id).cloned();
+        }
+        let reports = self.read_files(reports, true).await?;
+        for JobReport { job, progress, .. } in &reports {
+            if let Some(summary) = progress.as_ref().filter(|_| is_over(job) && !summaries.contains_key(&job.id)) {
+                self.engine.keep_summary(job, summary).await;
+            }
+        }
+        Ok(reports)
+    }
+
+    async fn read_records(&self, jobs: Vec<Job>) -> Result<Vec<JobReport>> {
         let mut queues = HashMap::new();
         let mut reports = Vec::with_capacity(jobs.len());
         for job in jobs {
@@ -57,13 +76,21 @@ impl Jobs<'_> {
             };
             reports.push(JobReport { waiting, search, ..JobReport::bare(job) });
         }
-        if reports.iter().all(|report| report.job.status.started_at.is_none()) {
+        Ok(reports)
+    }
+
+    /// Of the jobs that have started and have no progress yet.
+    async fn read_files(&self, mut reports: Vec<JobReport>, is_list: bool) -> Result<Vec<JobReport>> {
+        let is_unread = |report: &JobReport| report.job.status.started_at.is_some() && report.progress.is_none();
+        if !reports.iter().any(is_unread) {
             return Ok(reports);
         }
         self.engine
             .blocking(move |engine| {
-                for report in reports.iter_mut().filter(|report| report.job.status.started_at.is_some()) {
-                    report.progress = engine.read_progress(&report.job);
+                for report in reports.iter_mut().filter(|report| is_unread(report)) {
+                    let is_summed_up = is_list && report.job.status.state.is_at_rest();
+                    let progress = engine.read_progress(&report.job);
+                    report.progress = progress.map(|all| if is_summed_up { Arc::new(all.summary()) } else { all });
                     report.silent_for = silence(engine, &report.job);
                 }
                 Ok(reports)

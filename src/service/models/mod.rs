@@ -67,6 +67,10 @@ impl Models<'_> {
             return Err(Error::Invalid("a model's network and release cannot change; create a new model".to_owned()));
         }
         check_about(self.caller, &model.about, before.about.public)?;
+        if (&model.metric, model.goal()) != (&before.metric, before.goal()) {
+            let network = self.engine.catalog.network(&model.release, &model.network).map_err(Error::Invalid)?;
+            model.checkpoint.check_goal(model.metric.as_deref(), &network).map_err(Error::Invalid)?;
+        }
         if model.datasets != before.datasets {
             self.check_model_datasets(&mut session, &model).await?;
         }

@@ -12,13 +12,13 @@ use self::checks::{check_command, check_request, check_trust};
 use super::{Error, Plan, Result, Submissions, specs::Loaded};
 use crate::{
     automl::SearchRequest,
-    catalog::{Need, Role, Submission},
+    catalog::{Need, Role, Submission, is_training},
     domain::{
         about::Environment,
         ids::{DatasetId, JobId, UserId},
         job::{ActionTask, CommandTask, Job, Subject, Task, Work},
         lifecycle::Status,
-        model::{CheckpointChoice, DEFAULT_ENCRYPTION_KEY, ModelDatasets},
+        model::{CheckpointChoice, CheckpointMethod, DEFAULT_ENCRYPTION_KEY, ModelDatasets},
         resources::{Capacity, Resources},
         search::Automl,
         time::Timestamp,
@@ -262,6 +262,7 @@ impl Submissions<'_> {
             Some(Capacity::Cluster { gpus, .. }) => gpus.is_empty() || gpus.values().any(|count| *count > 0),
             None => true,
         };
+        let parent_action = parent.and_then(|parent| parent.action.as_deref());
         let submission = Submission {
             spec: &task.spec,
             spec_text: task.spec_text.as_deref(),
@@ -270,7 +271,7 @@ impl Submissions<'_> {
             pool_has_gpus,
             trusted: self.caller.user.is_trusted(),
             classes: &classes,
-            parent_action: parent.and_then(|parent| parent.action.as_deref()),
+            parent_action,
         };
         let prepared = action.prepare(&submission).map_err(Error::Invalid)?;
         task.spec = prepared.spec;
@@ -285,7 +286,11 @@ impl Submissions<'_> {
         for (field, id) in task.datasets.by_field().collect::<Vec<_>>() {
             self.access.datasets().get(id).await.map_err(|error| error.in_field(field))?;
         }
-        if !action.takes_pretrained(parent.and_then(|parent| parent.action.as_deref()), task.spec_text.as_deref()) {
+        let follows_training = parent_action.is_some_and(|name| is_training(name) && action.follows().contains(&name));
+        if follows_training && task.checkpoint.method == CheckpointMethod::Best {
+            task.checkpoint.check_goal(task.metric.as_deref(), &network).map_err(Error::Invalid)?;
+        }
+        if !action.takes_pretrained(parent_action, task.spec_text.as_deref()) {
             task.pretrained.clear();
         }
         self.access.weights().check_weights(task).await?;

@@ -67,7 +67,8 @@ impl Submissions<'_> {
             return Err(format!("{} does not support AutoML", network.name));
         }
         let action = network.action(&task.action)?;
-        resolve(&Spec { network: &network, action, values: &task.spec, metric: task.metric.as_deref() })
+        let metric = task.metric.as_deref();
+        resolve(&Spec { network: &network, action, values: &task.spec, metric, goal: task.checkpoint.goal_for(metric) })
     }
 
     /// A trial runs again only as its search sees fit, except that a user may resume one that they paused.

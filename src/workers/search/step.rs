@@ -17,7 +17,7 @@ use crate::{
     },
     engine::{
         Engine, Result,
-        search::{SearchReport, as_launched},
+        search::{SearchReport, as_launched, trial_work},
         transition::{self, stop_trials},
     },
     store::{Fence, Fenced},
@@ -138,6 +138,7 @@ impl<'a> Step<'a> {
         match self.engine.blocking(move |_| Ok(searcher.next(&trials))).await? {
             Next::Start { params, epochs } => self.start(params, epochs).await,
             Next::Promote { trial, epochs } => self.promote(trial, epochs).await,
+            Next::UsedUp => self.start_no_more().await,
             Next::Wait => Ok(false),
             Next::Done => self.end(attempt, None).await,
         }
@@ -171,6 +172,13 @@ impl<'a> Step<'a> {
         self.commit(session, log_lines::started(&stored, job.id)).await
     }
 
+    async fn start_no_more(&mut self) -> Result<Moved> {
+        let Some(session) = self.write().await? else { return Ok(true) };
+        let trials = self.report.stored_trials.len();
+        self.report.search.searcher.max_trials = trials;
+        self.commit(session, log_lines::used_up(trials)).await
+    }
+
     async fn promote(&mut self, number: usize, epochs: u32) -> Result<Moved> {
         let stored = StoredTrial { epochs: Some(epochs), ..self.report.stored_trials[number].clone() };
         let lines = log_lines::promoted(&stored, epochs);
@@ -193,7 +201,7 @@ impl<'a> Step<'a> {
     }
 
     fn work_for(&self, work: &Work, stored: &StoredTrial) -> Work {
-        Work { task: self.report.search.task_for(&work.task, &stored.trial.params, stored.epochs), ..work.clone() }
+        trial_work(&self.report.search, work, stored)
     }
 
     /// A search ends only once its trials have, so that "ended" means for it too that the GPUs are free.
