@@ -62,6 +62,12 @@ impl Action {
         Ok(Prepared { spec, gpus, nodes })
     }
 
+    /// Refuses a prepared spec that only a trusted user could have given.
+    pub fn check_untrusted(&self, spec: &Value) -> Result<(), String> {
+        let check = |trusted| validate::check(self, &mut spec.clone(), &self.default_spec(&[]), trusted);
+        check(true).map_or(Ok(()), |()| check(false))
+    }
+
     fn prepare_text(&self, submission: &Submission, text: &str, changes: &Value) -> Result<Prepared, String> {
         if !submission.trusted {
             return Err("only trusted users may give `spec_text`, since it can name any file; use `spec`".to_owned());

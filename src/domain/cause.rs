@@ -12,6 +12,7 @@ pub const LOG_LIMIT: &str = "log-limit";
 pub const LOST: &str = "lost";
 pub const METRIC_MISSING: &str = "metric-missing";
 pub const METRIC_NOT_FINITE: &str = "metric-not-finite";
+pub const NOT_ALLOWED: &str = "not-allowed";
 pub const PARENT_FAILED: &str = "parent-failed";
 pub const PROGRAM_NOT_FOUND: &str = "program-not-found";
 pub const RESULTS_DELETED: &str = "results-deleted";

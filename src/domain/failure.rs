@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// Why a job failed, and what to change.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     /// A name from an open set, such as `cuda-oom`; `none` when no rule matched.
     pub cause: String,

@@ -32,7 +32,7 @@ pub struct JobFilter {
 #[derive(Clone, Debug)]
 pub enum List {
     /// Without trials.
-    Jobs(JobFilter),
+    Jobs(Box<JobFilter>),
     Models {
         owner: Option<UserId>,
     },

@@ -16,6 +16,9 @@ use super::{
     time::Timestamp,
 };
 
+/// A job sees the results of this many generations before it.
+pub const MAX_ANCESTORS: usize = 16;
+
 #[derive(Clone, Debug)]
 pub struct Job {
     pub id: JobId,

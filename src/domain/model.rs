@@ -22,6 +22,9 @@ pub struct Model {
     /// Fixed at creation, because spec defaults must fit the image.
     pub release: String,
     pub encryption_key: Secret,
+    /// The key was taken from another user's model, so its jobs get it and nobody is shown it.
+    #[serde(default)]
+    pub has_borrowed_key: bool,
     pub datasets: ModelDatasets,
     /// Models whose weights training starts from.
     pub pretrained: Vec<ModelId>,
@@ -51,6 +54,7 @@ impl Model {
             network,
             release,
             encryption_key: DEFAULT_ENCRYPTION_KEY.to_owned().into(),
+            has_borrowed_key: false,
             datasets: ModelDatasets::default(),
             pretrained: Vec::new(),
             metric: None,
@@ -61,6 +65,17 @@ impl Model {
             published: false,
             created_at: now,
             updated_at: now,
+        }
+    }
+
+    /// Only its owner is shown it.
+    pub fn key_shown_to(&self, user: UserId) -> Option<&str> {
+        (user == self.owner && !self.has_borrowed_key).then(|| self.encryption_key.expose())
+    }
+
+    pub fn set_key(&mut self, key: Option<String>) {
+        if let Some(key) = key {
+            (self.encryption_key, self.has_borrowed_key) = (key.into(), false);
         }
     }
 
@@ -98,6 +113,13 @@ pub struct ModelDatasets {
 }
 
 impl ModelDatasets {
+    pub fn remove(&mut self, id: DatasetId) {
+        self.train.retain(|used| *used != id);
+        for single in [&mut self.eval, &mut self.inference, &mut self.calibration] {
+            single.take_if(|used| *used == id);
+        }
+    }
+
     /// Each dataset with the name of the field that holds it.
     pub fn by_field(&self) -> impl Iterator<Item = (&'static str, DatasetId)> + '_ {
         let single = [

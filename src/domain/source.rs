@@ -68,7 +68,7 @@ pub struct Pull {
     pub failure: Option<PullFailure>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PullFailure {
     pub message: String,
     /// With a wrong layout: what the dataset must hold.
@@ -79,7 +79,7 @@ pub struct PullFailure {
     pub missing: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TransferProgress {
     pub step: TransferStep,
     pub files: u64,

@@ -63,7 +63,6 @@ impl CapacityWatch {
     }
 
     /// Waits for a current answer, but not for long.
-    #[cfg(test)]
     pub async fn current(&self) -> Answer {
         let latest = self.latest();
         self.subscribe().wait_for(|answer| answer.is_current).await.map_or(latest, |answer| answer.clone())

@@ -10,6 +10,7 @@ mod networks;
 mod pool;
 mod progress;
 mod quota;
+mod rights;
 pub mod search;
 pub mod sources;
 pub mod transition;

@@ -39,7 +39,7 @@ fn a_validation_reported_before_its_epoch_is_filed_under_that_epoch() {
     assert_eq!(pairs(&progress.kpi["train_loss"]), [(2.0, 1.4)]);
     assert_eq!(progress.best_epoch("acc", Goal::Max), Some(1));
     assert_eq!(progress.best_epoch("acc", Goal::Min), Some(0));
-    assert_eq!((progress.max_epoch, progress.message.as_deref()), (Some(2), Some("Starting")));
+    assert_eq!((progress.max_epoch, progress.message.as_deref()), (Some(2.0), Some("Starting")));
 }
 
 #[test]

@@ -27,7 +27,7 @@ use crate::{
     api,
     config::Config,
     domain::{resources::Capacity, secret::Secret},
-    engine::{Engine, Identity, Pool},
+    engine::{Engine, Identity, Pool, capacity::Answer},
     remote::vault::{self, Vault},
     service::Service,
     store::Store,
@@ -58,14 +58,14 @@ pub async fn serve(listen: &str, locations: Locations, config: Config, admin_key
         Engine::new(config, store, layout, vault, pools, Identity { server: format!("{host}/{address}"), host })?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
 
+    let mut tasks = JoinSet::new();
+    workers::spawn(&engine, &mut tasks);
     let key_file = admin_key.is_none().then(|| admin_key_file(&state_dir));
     let scheme = if certificate.is_some() { "https" } else { "http" };
     // In one write, so that whoever waits for the first line finds the warnings too.
     let greeting = format!("taod listening on {scheme}://{address}\n{}", greeting(&engine, key_file).await?);
     print!("{greeting}");
 
-    let mut tasks = JoinSet::new();
-    workers::spawn(&engine, &mut tasks);
     let gate = Gate::new(&engine.config.limits, open_files);
     let (app, shutdown) = (api::app(Service::new(engine.clone())), engine.shutdown.clone());
     match certificate {
@@ -119,12 +119,10 @@ async fn greeting(engine: &Arc<Engine>, key_file: Option<PathBuf>) -> Result<Str
         text += &format!("warning: {}\n", vault::WRONG_KEY);
     }
     let several_users = engine.store.read().users().await?.len() > 1;
-    for Pool { name, config, executor, .. } in engine.pools.values() {
-        // A cluster that is slow to answer must not hold up the API.
-        let gpus = match tokio::time::timeout(Duration::from_secs(3), executor.capacity()).await {
-            Ok(Ok(capacity)) => describe(capacity),
-            Ok(Err(problem)) => format!("unreachable: {problem}"),
-            Err(_) => "no answer yet".to_owned(),
+    for Pool { name, config, executor, capacity, .. } in engine.pools.values() {
+        let gpus = match capacity.current().await {
+            Answer { problem: Some(problem), .. } => format!("unreachable: {problem}"),
+            Answer { capacity, .. } => capacity.map_or_else(|| "no answer yet".to_owned(), describe),
         };
         text += &format!("pool {name} ({}): {gpus}\n", config.backend.name());
         if several_users && !executor.surroundings(None).confined {

@@ -71,24 +71,25 @@ pub async fn install_admin(session: &mut Session, chosen: Option<&Secret>) -> st
 
 impl Service {
     pub async fn authenticate(self: &Arc<Self>, secret: &str, from: IpAddr) -> Result<Access> {
-        Ok(Access { caller: self.caller(secret, from).await?, service: self.clone() })
+        let hash = hash(secret);
+        Ok(Access { caller: self.caller(&hash, from).await?, service: self.clone(), secret_hash: Some(hash) })
     }
 
-    async fn caller(&self, secret: &str, from: IpAddr) -> Result<Caller> {
-        let (hash, limit) = (hash(secret), self.engine.config.limits.max_failed_logins);
+    async fn caller(&self, hash: &str, from: IpAddr) -> Result<Caller> {
+        let limit = self.engine.config.limits.max_failed_logins;
         let guesses = || self.guesses.lock().unwrap_or_else(PoisonError::into_inner);
-        if !guesses().may_try(from, &hash, limit, Instant::now()) {
+        if !guesses().may_try(from, hash, limit, Instant::now()) {
             let message = format!("{limit} wrong keys came from {from} (`limits.max_failed_logins`); wait a minute");
             return Err(Error::OverLimit(message));
         }
-        let Some(caller) = self.engine.store.read().caller(&hash).await? else {
-            guesses().failed(from, &hash, Instant::now());
+        let Some(caller) = self.engine.store.read().caller(hash).await? else {
+            guesses().failed(from, hash, Instant::now());
             return Err(Error::Unauthorized("the key is unknown or revoked, or its user is disabled".to_owned()));
         };
         if caller.expires_at.is_some_and(|at| at < Timestamp::now()) {
             return Err(Error::Unauthorized("the login has expired; sign in again".to_owned()));
         }
-        guesses().worked(&hash);
+        guesses().worked(hash);
         Ok(caller)
     }
 
@@ -99,7 +100,7 @@ impl Service {
             || Error::Unauthorized(format!("send a key: `anonymous_user` {name:?} does not exist or is disabled"));
         let caller =
             Caller { user: user.ok_or_else(missing)?, key: KeyId(uuid::Uuid::nil()), release: None, expires_at: None };
-        Ok(Access { caller, service: self.clone() })
+        Ok(Access { caller, service: self.clone(), secret_hash: None })
     }
 
     /// Trades a key for a token that lasts as long as the key, and no longer than `lifetime`. Earlier tokens keep working.
@@ -110,7 +111,7 @@ impl Service {
         release: Option<String>,
         lifetime: Option<Duration>,
     ) -> Result<(User, Secret)> {
-        let caller = self.caller(key, from).await?;
+        let caller = self.caller(&hash(key), from).await?;
         let expires_at =
             lifetime.map(|lifetime| Timestamp::now() + lifetime).into_iter().chain(caller.expires_at).min();
         let caller = Caller { release, expires_at, ..caller };
@@ -125,6 +126,24 @@ impl Service {
     pub async fn logout(&self, token: &str) -> Result<()> {
         let mut session = self.engine.store.write().await?;
         session.delete_token(&hash(token)).await?;
-        Ok(session.commit().await?)
+        session.commit().await?;
+        self.announce_lost_access();
+        Ok(())
+    }
+
+    /// Has each open stream check its caller at once.
+    pub(super) fn announce_lost_access(&self) {
+        self.lost_access.send_replace(());
+    }
+}
+
+impl Access {
+    /// The same caller with the rights that they have now, for a reply that lasts.
+    pub(super) async fn renewed(&self) -> Result<Self> {
+        let Some(hash) = &self.secret_hash else { return self.service.anonymous(&self.caller.user.name).await };
+        let caller = self.service.engine.store.read().caller(hash).await?;
+        let caller = caller.filter(|caller| caller.expires_at.is_none_or(|at| at >= Timestamp::now()));
+        let ended = || Error::Unauthorized("the key has been revoked, or the login has ended".to_owned());
+        Ok(Self { caller: caller.ok_or_else(ended)?, ..self.clone() })
     }
 }

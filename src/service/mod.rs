@@ -25,6 +25,8 @@ mod workspaces;
 
 use std::sync::{Arc, Mutex};
 
+use tokio::sync::watch;
+
 use crate::{config::Tao, domain::user::Caller, engine::Engine, logs};
 
 pub use self::{
@@ -48,11 +50,19 @@ pub struct Service {
     logs: logs::Hub,
     intake: submissions::intake::Intake,
     guesses: Mutex<guessing::Guesses>,
+    /// Changes when a key or a user loses access through this server.
+    lost_access: watch::Sender<()>,
 }
 
 impl Service {
     pub fn new(engine: Arc<Engine>) -> Arc<Self> {
-        Arc::new(Self { engine, logs: logs::Hub::default(), intake: Default::default(), guesses: Mutex::default() })
+        Arc::new(Self {
+            engine,
+            logs: logs::Hub::default(),
+            intake: Default::default(),
+            guesses: Mutex::default(),
+            lost_access: watch::Sender::default(),
+        })
     }
 
     pub fn tao_settings(&self) -> &Tao {
@@ -65,6 +75,8 @@ impl Service {
 pub struct Access {
     pub service: Arc<Service>,
     pub caller: Caller,
+    /// Of the key or token that was shown; `None` for the anonymous user.
+    secret_hash: Option<String>,
 }
 
 /// Gives each resource a struct with the parts that its use cases need, and [`Access`] a method that makes it.
@@ -99,7 +111,7 @@ resources! {
     specs: Specs { caller, access }
     submissions: Submissions { caller, access }
     uploads: Uploads { caller, access }
-    users: Users { caller }
+    users: Users { caller, access }
     weights: Weights { caller, access }
     workspaces: Workspaces { caller }
 }

@@ -4,23 +4,29 @@ use std::{
     fs::{self, File},
     io,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 use futures_util::{
-    StreamExt,
+    StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Outputs, Plan, Result};
+use super::{Access, Error, Outputs, Plan, Result};
 use crate::{
-    domain::ids::JobId,
+    domain::ids::{JobId, UserId},
     logs,
     progress::Progress,
     storage::{self, FileChunks},
     sys::files::if_present,
 };
+
+/// Another replica's change is not announced here, so a stream with more to send asks this often.
+const ACCESS_HOLDS_FOR: Duration = Duration::from_secs(1);
+
+type LogBytes = BoxStream<'static, io::Result<Bytes>>;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LogRequest {
@@ -37,7 +43,7 @@ pub struct Log {
     /// Known unless the log is followed.
     pub length: Option<u64>,
     /// Ends in an error if it is cut short, so that a client can tell that from the job's end.
-    pub bytes: BoxStream<'static, io::Result<Bytes>>,
+    pub bytes: LogBytes,
 }
 
 impl Outputs<'_> {
@@ -53,7 +59,7 @@ impl Outputs<'_> {
         let (size, tail) = opened.as_ref().map_or((0, None), |(size, tail, _)| (*size, *tail));
         let offset = request.offset.max(tail.unwrap_or(0));
         if request.follow && !job.status.state.has_ended() {
-            return Ok(Log { offset, length: None, bytes: self.follow(id, offset) });
+            return Ok(Log { offset, length: None, bytes: self.follow(id, job.owner, offset) });
         }
         let offset = offset.min(size);
         let bytes = match opened {
@@ -63,7 +69,7 @@ impl Outputs<'_> {
         Ok(Log { offset, length: Some(size - offset), bytes })
     }
 
-    fn follow(&self, id: JobId, offset: u64) -> BoxStream<'static, io::Result<Bytes>> {
+    fn follow(&self, id: JobId, owner: UserId, offset: u64) -> LogBytes {
         let (engine, job_ended) = (self.engine.clone(), CancellationToken::new());
         let witness = job_ended.clone();
         let ended = async move {
@@ -73,7 +79,8 @@ impl Outputs<'_> {
         };
         let cut_short = stream::once(async move { !job_ended.is_cancelled() })
             .filter_map(|cut| async move { cut.then(|| Err(io::Error::other("the server is shutting down"))) });
-        self.access.service.logs.follow(self.engine.layout.log(id), offset, ended).chain(cut_short).boxed()
+        let bytes = self.access.service.logs.follow(self.engine.layout.log(id), offset, ended).chain(cut_short);
+        while_allowed(self.access.clone(), owner, bytes.boxed())
     }
 
     /// `None` until the job has begun to write it.
@@ -96,4 +103,36 @@ impl Outputs<'_> {
         }
         self.engine.first_plan(job, &self.engine.stored_work(id).await?).await
     }
+}
+
+/// Breaks the stream once its caller may no longer see what `owner` owns.
+fn while_allowed(access: Access, owner: UserId, bytes: LogBytes) -> LogBytes {
+    let mut lost_access = access.service.lost_access.subscribe();
+    // It may have been lost since the request came.
+    lost_access.mark_changed();
+    stream::try_unfold((access, bytes, lost_access, Instant::now()), move |state| async move {
+        let (access, mut bytes, mut lost_access, mut checked_at) = state;
+        loop {
+            let next = tokio::select! {
+                biased;
+                _ = lost_access.changed() => None,
+                chunk = bytes.try_next() => Some(chunk?),
+            };
+            if next.is_none() || checked_at.elapsed() > ACCESS_HOLDS_FOR {
+                checked_at = Instant::now();
+                let is_lost = match access.renewed().await {
+                    Ok(now) => !now.caller.user.acts_for(owner),
+                    // A database that is away is no reason to stop a log.
+                    Err(error) => matches!(error, Error::Unauthorized(_)),
+                };
+                if is_lost {
+                    return Err(io::Error::other("the caller may no longer read this log"));
+                }
+            }
+            if let Some(chunk) = next {
+                return Ok(chunk.map(|chunk| (chunk, (access, bytes, lost_access, checked_at))));
+            }
+        }
+    })
+    .boxed()
 }

@@ -9,6 +9,7 @@ use crate::{
     domain::{
         ids::{JobId, UserId},
         lifecycle::State,
+        limits,
         resources::Capacity,
         time::Timestamp,
     },
@@ -151,6 +152,7 @@ impl<'a> Pools<'a> {
     /// in service.
     pub async fn set_drain(&self, pool: &str, device: Option<String>, reason: Option<String>) -> Result<PoolStatus> {
         require_admin(self.caller, "drain a pool or a GPU")?;
+        limits::TEXT.check("`reason`", reason.as_ref().map_or(0, String::len))?;
         let devices: Vec<_> = self.get(pool).await?.devices.into_iter().map(|device| device.id).collect();
         if let Some(device) = device.as_ref().filter(|device| !devices.contains(device)) {
             let known = if devices.is_empty() { "none".to_owned() } else { devices.join(", ") };

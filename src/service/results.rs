@@ -80,7 +80,7 @@ impl Outputs<'_> {
                 return Err(Error::Conflict(format!("job {id} is {}; pause or cancel it first", state.name())));
             }
         }
-        if let Some(child) = self.engine.store.read().unended_child(id).await? {
+        if let Some(child) = self.engine.store.read().unended_descendant(id).await? {
             return Err(Error::Conflict(format!("job {child} needs the results of job {id}; cancel it first")));
         }
         let folder = self.results(id).await?.ok_or_else(|| no_file(&path))?;

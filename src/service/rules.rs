@@ -4,6 +4,8 @@ use crate::{
     domain::{
         about::{self, About},
         ids::UserId,
+        job::Job,
+        limits,
         user::Caller,
     },
     engine::{Error, Result},
@@ -28,9 +30,10 @@ pub fn scope(caller: &Caller) -> Option<UserId> {
     (!caller.user.admin).then_some(caller.user.id)
 }
 
-pub fn check_about(caller: &Caller, about: &About, was_public: bool) -> Result<()> {
+pub fn check_about(caller: &Caller, about: &About, before: &About) -> Result<()> {
+    limits::check_about(about, before)?;
     about::check_name("name", &about.name).and(about::check_environment(&about.env)).map_err(Error::Invalid)?;
-    if about.public && !was_public && !caller.user.is_trusted() {
+    if about.public && !before.public && !caller.user.is_trusted() {
         return Err(Error::Forbidden("only admins and trusted users may publish; leave `public` false".to_owned()));
     }
     Ok(())
@@ -43,4 +46,15 @@ pub fn require_deletable(about: &About, thing: &str) -> Result<()> {
         _ => return Ok(()),
     };
     Err(Error::Conflict(format!("the {thing} is {guard}; set `{guard}` to false before deleting it")))
+}
+
+/// A job that keeps a thing of `owner` from being deleted. Another user's does so only while it runs, since the owner
+/// could do nothing about one that is paused.
+pub fn job_in_the_way(unended: Vec<Job>, owner: UserId) -> Option<String> {
+    let job = unended.into_iter().find(|job| job.owner == owner || job.status.attempt.is_some())?;
+    Some(if job.owner == owner {
+        format!("job {} uses it and has not ended; cancel that job first", job.id)
+    } else {
+        "a running job of another user uses it; wait for that job to end".to_owned()
+    })
 }

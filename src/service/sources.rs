@@ -9,6 +9,7 @@ use crate::{
     domain::{
         dataset::Dataset,
         ids::{UploadId, WorkspaceId},
+        limits,
         source::{Place, Pull, Source, TransferProgress},
         workspace::{Provider, Workspace},
     },
@@ -33,6 +34,7 @@ pub struct SourceRequest {
 impl Sources<'_> {
     pub(super) async fn resolve(&self, request: SourceRequest) -> Result<Source> {
         let SourceRequest { uri, workspace, unpack, check, encoding } = request;
+        limits::TEXT.check("a source", uri.len())?;
         Encoding::named(encoding.as_deref())?;
         let workspace = match workspace {
             Some(id) => Some(self.access.workspaces().get(id).await.map_err(|error| error.in_field("workspace"))?),

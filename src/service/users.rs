@@ -86,12 +86,19 @@ impl Users<'_> {
     pub async fn update(&self, id: UserId, changes: UserChanges) -> Result<User> {
         require_admin(self.caller, "change users")?;
         let mut session = self.engine.store.write().await?;
-        let user = changes.apply(session.lock_user(id).await?.ok_or_else(|| Error::missing("user", id))?);
+        let before = session.lock_user(id).await?.ok_or_else(|| Error::missing("user", id))?;
+        let user = changes.apply(before.clone());
         if id == self.caller.user.id && (user.disabled || !user.admin) {
             return Err(Error::Conflict("you cannot disable or demote yourself; ask another admin".to_owned()));
         }
         session.update_user(&user).await?;
         session.commit().await?;
+        self.access.service.announce_lost_access();
+        let lost_trust = before.is_trusted() && !user.is_trusted();
+        if user.disabled || lost_trust || (before.admin && !user.admin) {
+            let jobs = self.engine.store.read().unended_jobs_of(id).await?;
+            self.engine.withdraw_denied(jobs, lost_trust).await?;
+        }
         Ok(user)
     }
 
@@ -125,6 +132,7 @@ impl Users<'_> {
         }
         session.revoke_key(id).await?;
         session.commit().await?;
+        self.access.service.announce_lost_access();
         Ok(key.clone())
     }
 }

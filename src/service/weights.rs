@@ -26,7 +26,7 @@ impl Weights<'_> {
         for &id in &model.pretrained {
             let base = match self.engine.built_in_model(id, Some(&model.release)) {
                 Some(base) => base,
-                None => models::visible(self.caller, id, session.model(id).await?)
+                None => models::visible(self.caller, id, session.lock_model(id).await?)
                     .map_err(|error| error.in_field("pretrained"))?,
             };
             // Either may be spelt by an alias.

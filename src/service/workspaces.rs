@@ -10,6 +10,7 @@ use crate::{
     domain::{
         about::About,
         ids::WorkspaceId,
+        limits,
         model::Model,
         secret::Secret,
         source::Source,
@@ -41,17 +42,17 @@ fn visible(caller: &Caller, id: WorkspaceId, workspace: Option<Workspace>) -> Re
     workspace.filter(|workspace| caller.user.acts_for(workspace.owner)).ok_or_else(|| Error::missing("workspace", id))
 }
 
-fn check_private(caller: &Caller, about: &About) -> Result<()> {
+fn check_private(caller: &Caller, about: &About, before: &About) -> Result<()> {
     if about.public {
         return Err(Error::Invalid("a workspace holds credentials, so it cannot be public".to_owned()));
     }
-    check_about(caller, about, false)
+    check_about(caller, about, before)
 }
 
 impl Workspaces<'_> {
     /// Tries the credentials first.
     pub async fn create(&self, about: About, bucket: Option<NewBucket>) -> Result<Workspace> {
-        check_private(self.caller, &about)?;
+        check_private(self.caller, &about, &About::default())?;
         // Sealing with a second key would leave no server able to use every workspace.
         if bucket.is_some() && self.engine.has_wrong_key().await? {
             return Err(Error::Unavailable(WRONG_KEY.to_owned()));
@@ -88,10 +89,14 @@ impl Workspaces<'_> {
         };
         let mut session = self.engine.store.write().await?;
         let before = visible(self.caller, id, session.lock_workspace(id).await?)?;
-        let mut workspace =
-            Workspace { bucket: bucket.unwrap_or(before.bucket), updated_at: Timestamp::now(), ..before };
+        let mut workspace = Workspace {
+            bucket: bucket.unwrap_or(before.bucket),
+            updated_at: Timestamp::now(),
+            about: before.about.clone(),
+            ..before
+        };
         edit(&mut workspace.about);
-        check_private(self.caller, &workspace.about)?;
+        check_private(self.caller, &workspace.about, &before.about)?;
         session.save_workspace(&workspace).await?;
         session.commit().await?;
         Ok(workspace)
@@ -135,6 +140,9 @@ impl Workspaces<'_> {
         let Some(NewBucket { provider, name, region, endpoint, key_id, secret }) = new else { return Ok(None) };
         // Notebooks send an empty string for what is left out.
         let [region, endpoint] = [region, endpoint].map(|text| text.filter(|text| !text.is_empty()));
+        let texts =
+            [Some(&*name), region.as_deref(), endpoint.as_deref(), Some(key_id.expose()), Some(secret.expose())];
+        texts.into_iter().flatten().try_for_each(|text| limits::TEXT.check("a setting of a bucket", text.len()))?;
         let credentials = Credentials { key_id, secret };
         let settings = BucketSettings {
             provider,

@@ -345,7 +345,7 @@ impl Blocks {
 }
 
 impl Chunks for Blocks {
-    fn next_chunk(&mut self, size: usize) -> io::Result<Option<Vec<u8>>> {
+    fn read_chunk(&mut self, size: usize) -> io::Result<Option<Vec<u8>>> {
         (!self.range.is_empty()).then(|| self.build(size)).transpose()
     }
 }
@@ -384,7 +384,7 @@ mod tests {
 
     fn drain(chunks: &mut dyn Chunks) -> io::Result<Vec<u8>> {
         let mut sizes = [1 << 20, 1].into_iter().cycle();
-        let read = std::iter::from_fn(|| chunks.next_chunk(sizes.next()?).transpose());
+        let read = std::iter::from_fn(|| chunks.read_chunk(sizes.next()?).transpose());
         Ok(read.collect::<io::Result<Vec<_>>>()?.concat())
     }
 

@@ -99,7 +99,7 @@ impl FileChunks {
 }
 
 impl Chunks for FileChunks {
-    fn next_chunk(&mut self, size: usize) -> io::Result<Option<Vec<u8>>> {
+    fn read_chunk(&mut self, size: usize) -> io::Result<Option<Vec<u8>>> {
         if self.range.is_empty() {
             return Ok(None);
         }
@@ -118,7 +118,7 @@ impl Iterator for FileChunks {
     type Item = io::Result<Vec<u8>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.next_chunk(LARGE_CHUNK_BYTES).transpose()
+        self.read_chunk(LARGE_CHUNK_BYTES).transpose()
     }
 }
 
@@ -165,8 +165,8 @@ impl VersionReader {
 }
 
 impl Chunks for VersionReader {
-    fn next_chunk(&mut self, size: usize) -> io::Result<Option<Vec<u8>>> {
-        self.rest.next_chunk(size)?.map(|chunk| self.note(&chunk).map(|()| chunk)).transpose()
+    fn read_chunk(&mut self, size: usize) -> io::Result<Option<Vec<u8>>> {
+        self.rest.read_chunk(size)?.map(|chunk| self.note(&chunk).map(|()| chunk)).transpose()
     }
 }
 
@@ -186,7 +186,7 @@ mod tests {
         let (mut reader, mut read) = (VersionReader::new(file, version, 0..4), vec![0; before]);
         reader.fill(&mut read).unwrap();
         change(&path);
-        while let Some(chunk) = reader.next_chunk(1).map_err(|error| error.kind())? {
+        while let Some(chunk) = reader.read_chunk(1).map_err(|error| error.kind())? {
             read.extend(chunk);
         }
         Ok(String::from_utf8(read).unwrap())

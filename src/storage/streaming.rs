@@ -20,14 +20,14 @@ static LARGE_CHUNKS: Semaphore = Semaphore::const_new(32);
 
 pub trait Chunks: Send {
     /// About `size` bytes, or `None` at the end. Blocks.
-    fn next_chunk(&mut self, size: usize) -> io::Result<Option<Vec<u8>>>;
+    fn read_chunk(&mut self, size: usize) -> io::Result<Option<Vec<u8>>>;
 }
 
 /// Small pieces of text, as of a long JSON list.
 pub struct Pieces(pub Box<dyn Iterator<Item = io::Result<String>> + Send>);
 
 impl Chunks for Pieces {
-    fn next_chunk(&mut self, _: usize) -> io::Result<Option<Vec<u8>>> {
+    fn read_chunk(&mut self, _: usize) -> io::Result<Option<Vec<u8>>> {
         let mut chunk = Vec::new();
         while chunk.len() < SMALL_CHUNK_BYTES
             && let Some(piece) = self.0.next()
@@ -57,7 +57,7 @@ pub fn read_ahead(chunks: Box<dyn Chunks>) -> BoxStream<'static, io::Result<Byte
         spawn_blocking(move || {
             let permit = LARGE_CHUNKS.try_acquire().ok();
             let size = if permit.is_some() { LARGE_CHUNK_BYTES } else { SMALL_CHUNK_BYTES };
-            Ok(chunks.next_chunk(size)?.map(|bytes| {
+            Ok(chunks.read_chunk(size)?.map(|bytes| {
                 let _permit = permit.filter(|_| bytes.capacity() > 2 * SMALL_CHUNK_BYTES);
                 (Bytes::from_owner(Chunk { bytes, _permit }), chunks)
             }))

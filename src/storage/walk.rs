@@ -161,7 +161,7 @@ impl Walk {
             }
             let Some(key) = level.batch.pop() else { continue };
             let position = [level.prefix.as_bytes(), &key].concat();
-            let found = if_present(self.inspect(&dir, &level, key.strip_suffix(b"/").unwrap_or(&key)))?;
+            let found = if_present(self.examine(&dir, &level, key.strip_suffix(b"/").unwrap_or(&key)))?;
             let inside = found.as_ref().and_then(|found| match found {
                 Found::Entry(Entry { is_dir: true, path, link, .. }) => {
                     let own = format!("{}{}", level.real_prefix, &path[level.prefix.len()..]);
@@ -208,7 +208,7 @@ impl Walk {
             }
             let is_dir = match child.file_type() {
                 FileType::Symlink | FileType::Unknown => {
-                    matches!(self.inspect(dir, level, name), Ok(Found::Entry(Entry { is_dir: true, .. })))
+                    matches!(self.examine(dir, level, name), Ok(Found::Entry(Entry { is_dir: true, .. })))
                 }
                 kind => kind == FileType::Directory,
             };
@@ -230,7 +230,7 @@ impl Walk {
     }
 
     /// `NotFound` if it has gone since it was listed.
-    fn inspect(&self, dir: &File, level: &Level, name: &[u8]) -> io::Result<Found> {
+    fn examine(&self, dir: &File, level: &Level, name: &[u8]) -> io::Result<Found> {
         let path = format!("{}{}", level.prefix, String::from_utf8_lossy(name));
         let mut text = None;
         let found = match str::from_utf8(name) {
@@ -322,7 +322,7 @@ impl Folder {
         let real_prefix = if real == "." { String::new() } else { format!("{real}/") };
         let level = Level { prefix: path[..path.len() - name.len()].to_owned(), real_prefix, ..Level::default() };
         let walk = self.walk();
-        if_present(walk.open_level(&level.real_prefix).and_then(|dir| walk.inspect(&dir, &level, name.as_bytes())))
+        if_present(walk.open_level(&level.real_prefix).and_then(|dir| walk.examine(&dir, &level, name.as_bytes())))
     }
 }
 

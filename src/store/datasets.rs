@@ -1,10 +1,16 @@
 //! Datasets, and the uploads on their way into them.
 
-use super::{Result, Row, Session, args, lists::Table, sql::Json};
+use super::{
+    Result, Row, Session, args,
+    jobs::{UNENDED, job},
+    lists::Table,
+    sql::Json,
+};
 use crate::domain::{
     dataset::Dataset,
     filter::{List, Part},
-    ids::{DatasetId, UploadId, UserId},
+    ids::{DatasetId, ModelId, UploadId, UserId},
+    job::Job,
     source::Pull,
 };
 
@@ -59,8 +65,11 @@ impl Session {
         self.run("DELETE FROM datasets WHERE id = $1", args![id]).await
     }
 
-    pub async fn dataset_has_models(&mut self, id: DatasetId) -> Result<bool> {
-        self.any("SELECT 1 FROM model_datasets WHERE dataset_id = $1 LIMIT 1", args![id]).await
+    /// With their owners, in the order in which they are to be locked.
+    pub async fn models_on_dataset(&mut self, id: DatasetId) -> Result<Vec<(ModelId, UserId)>> {
+        let sql =
+            "SELECT id, owner_id FROM model_datasets JOIN models ON id = model_id WHERE dataset_id = $1 ORDER BY id";
+        self.all(sql, args![id], |row| Ok((row.get("id")?, row.get("owner_id")?))).await
     }
 
     pub async fn dataset_has_uploads(&mut self, id: DatasetId) -> Result<bool> {
@@ -68,19 +77,17 @@ impl Session {
     }
 
     pub async fn dataset_has_live_jobs(&mut self, id: DatasetId) -> Result<bool> {
-        self.dataset_has_jobs(id, "attempt_id IS NOT NULL").await
+        let sql = "SELECT 1 FROM job_datasets used JOIN jobs ON jobs.id = used.job_id
+                   WHERE used.dataset_id = $1 AND attempt_id IS NOT NULL LIMIT 1";
+        self.any(sql, args![id]).await
     }
 
-    pub async fn dataset_has_unended_jobs(&mut self, id: DatasetId) -> Result<bool> {
-        self.dataset_has_jobs(id, super::jobs::UNENDED).await
-    }
-
-    async fn dataset_has_jobs(&mut self, id: DatasetId, condition: &str) -> Result<bool> {
+    pub async fn unended_jobs_on_dataset(&mut self, id: DatasetId) -> Result<Vec<Job>> {
         let sql = format!(
-            "SELECT 1 FROM job_datasets used JOIN jobs ON jobs.id = used.job_id
-             WHERE used.dataset_id = $1 AND {condition} LIMIT 1"
+            "SELECT jobs.* FROM job_datasets used JOIN jobs ON jobs.id = used.job_id
+             WHERE used.dataset_id = $1 AND {UNENDED}"
         );
-        self.any(&sql, args![id]).await
+        self.all(&sql, args![id], job).await
     }
 
     pub async fn insert_upload(&mut self, id: UploadId, dataset: DatasetId) -> Result<()> {

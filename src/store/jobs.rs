@@ -12,7 +12,7 @@ use super::{
 use crate::domain::{
     filter::{JobFilter, Page, Part},
     ids::{JobId, UserId},
-    job::{Event, Job, Subject, Task, Work},
+    job::{Event, Job, MAX_ANCESTORS, Subject, Task, Work},
     lifecycle::{Change, State},
     time::Timestamp,
 };
@@ -203,9 +203,29 @@ impl Session {
         self.part(&JOBS, part, viewer).await
     }
 
-    pub async fn unended_child(&mut self, parent: JobId) -> Result<Option<JobId>> {
-        let sql = format!("SELECT id FROM jobs WHERE parent_id = $1 AND {UNENDED} LIMIT 1");
-        self.first(&sql, args![parent], |row| row.get("id")).await
+    pub async fn unended_jobs_of(&mut self, owner: UserId) -> Result<Vec<Job>> {
+        self.all(&format!("SELECT * FROM jobs WHERE owner_id = $1 AND {UNENDED}"), args![owner], job).await
+    }
+
+    /// A job that may yet read this one's results.
+    pub async fn unended_descendant(&mut self, id: JobId) -> Result<Option<JobId>> {
+        self.descendant(id, UNENDED).await
+    }
+
+    /// A job that may be reading them now.
+    pub async fn live_descendant(&mut self, id: JobId) -> Result<Option<JobId>> {
+        self.descendant(id, "attempt_id IS NOT NULL").await
+    }
+
+    async fn descendant(&mut self, id: JobId, condition: &str) -> Result<Option<JobId>> {
+        let sql = format!(
+            "WITH RECURSIVE below (id, state, attempt_id, depth) AS (
+                SELECT id, state, attempt_id, 1 FROM jobs WHERE parent_id = $1
+                UNION ALL SELECT jobs.id, jobs.state, jobs.attempt_id, depth + 1
+                FROM below JOIN jobs ON jobs.parent_id = below.id WHERE depth < {MAX_ANCESTORS})
+             SELECT id FROM below WHERE {condition} LIMIT 1"
+        );
+        self.first(&sql, args![id], |row| row.get("id")).await
     }
 
     /// Trials are left out while their search may still promote one.

@@ -156,7 +156,7 @@ impl Session {
                 conditions.one_of("id", ids);
                 // Not from the memo: a long list would only push out the answers that are asked for again.
                 let mut items = self.all(&conditions.after(table.select), conditions.args, table.read).await?;
-                let order: HashMap<_, _> = ids.iter().zip(0..ids.len()).collect();
+                let order: HashMap<_, _> = ids.iter().zip(0usize..).collect();
                 items.sort_by_cached_key(|item| order.get(&(table.id)(item)).copied());
                 Ok(items)
             }

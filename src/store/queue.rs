@@ -92,18 +92,23 @@ impl Session {
     }
 
     /// Locks the jobs and then their datasets, in the order that every transaction keeps, so that no upload begins
-    /// until this one ends. Gives the jobs that have a dataset still arriving.
+    /// until this one ends. Gives the jobs that must wait after all: a dataset is arriving, or the parent was resumed.
     pub async fn lock_for_dispatch(&mut self, mut jobs: Vec<&Job>) -> Result<Vec<JobId>> {
         jobs.sort_by_key(|job| (job.created_at, job.id));
         let mut readers: BTreeMap<DatasetId, Vec<JobId>> = BTreeMap::new();
+        let mut waiting = Vec::new();
         for job in jobs {
             self.lock_job(job.id).await?;
+            if let Some(parent) = job.parent
+                && self.job(parent).await?.is_some_and(|parent| parent.status.state != State::Succeeded)
+            {
+                waiting.push(job.id);
+            }
             let sql = "SELECT dataset_id FROM job_datasets WHERE job_id = $1";
             for dataset in self.all(sql, args![job.id], |row| row.get("dataset_id")).await? {
                 readers.entry(dataset).or_default().push(job.id);
             }
         }
-        let mut waiting = Vec::new();
         for (dataset, jobs) in readers {
             if self.lock_dataset(dataset).await?.is_some_and(|dataset| dataset.arriving) {
                 waiting.extend(jobs);

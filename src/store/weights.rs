@@ -4,9 +4,13 @@
 
 use super::{
     Result, Session,
+    jobs::{UNENDED, job},
     sql::{Json, args},
 };
-use crate::domain::ids::{JobId, ModelId};
+use crate::domain::{
+    ids::{JobId, ModelId},
+    job::Job,
+};
 
 #[derive(Clone, Debug)]
 pub struct WeightsWanted {
@@ -31,6 +35,13 @@ impl Session {
         let sql = "SELECT job_id, models FROM job_weights
                    WHERE answered = 0 AND (SELECT state FROM jobs WHERE id = job_id) = 'queued'";
         self.all(sql, args![], |row| Ok(WeightsWanted { job: row.get("job_id")?, models: row.json("models")? })).await
+    }
+
+    pub async fn unended_jobs_on_weights(&mut self, model: ModelId) -> Result<Vec<Job>> {
+        let sql = format!(
+            "SELECT jobs.* FROM job_weights JOIN jobs ON jobs.id = job_id WHERE {UNENDED} AND models LIKE '%' || $1 || '%'"
+        );
+        self.all(&sql, args![model], job).await
     }
 
     /// With no problem, the weights are in place.

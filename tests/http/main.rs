@@ -22,6 +22,7 @@ mod openapi;
 mod queue;
 mod results;
 mod resuming;
+mod rights;
 mod search;
 mod server;
 mod sources;

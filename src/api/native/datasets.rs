@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 use super::{
     AboutChanges,
+    failure_view::{PullFailureView, TransferView},
     file_list::{self, FileList, Page},
     paging,
 };
@@ -31,7 +32,7 @@ use crate::{
         filter::{List, Part},
         ids::{DatasetId, UserId, WorkspaceId},
         job::Subject,
-        source::{PullFailure, Source, TransferProgress},
+        source::Source,
         time::Timestamp,
     },
     service::{Access, DatasetSummary, Error, NewDataset, Result, SourceRequest},
@@ -54,8 +55,8 @@ pub struct DatasetView {
     source: Option<String>,
     workspace: Option<WorkspaceId>,
     /// Of a pull that is under way or has failed.
-    progress: Option<TransferProgress>,
-    failure: Option<PullFailure>,
+    progress: Option<TransferView>,
+    failure: Option<PullFailureView>,
     actions: Vec<String>,
     owner: UserId,
     public: bool,
@@ -66,7 +67,7 @@ pub struct DatasetView {
 }
 
 pub fn view(access: &Access, dataset: Dataset) -> DatasetView {
-    let failure = dataset.pull_failure().cloned();
+    let failure = dataset.pull_failure().cloned().map(PullFailureView::from);
     let source = dataset.source.as_ref().filter(|_| access.caller.user.acts_for(dataset.owner));
     DatasetView {
         actions: access
@@ -77,7 +78,7 @@ pub fn view(access: &Access, dataset: Dataset) -> DatasetView {
         env: variables(&dataset.about.env, &access.caller, dataset.owner),
         source: source.map(Source::uri),
         workspace: source.and_then(Source::workspace),
-        progress: dataset.pull.as_ref().map(|pull| pull.progress),
+        progress: dataset.pull.as_ref().map(|pull| pull.progress.into()),
         id: dataset.id,
         name: dataset.about.name,
         description: dataset.about.description,

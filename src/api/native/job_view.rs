@@ -1,19 +1,17 @@
 //! A job as this API shows it.
 
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::{
+    failure_view::FailureView,
     metrics_view::ProgressView,
     search_view::{SearchView, TrialPlaceView},
 };
 use crate::{
     api::fields::{Variables, variables},
     domain::{
-        failure::Failure,
         ids::{DatasetId, JobId, ModelId, UserId},
         job::{Job, Task, Waiting},
         lifecycle::State,
@@ -39,7 +37,7 @@ pub struct JobView {
     silent_seconds: Option<u64>,
     /// 128 + N after signal N.
     exit_code: Option<i32>,
-    failure: Option<Failure>,
+    failure: Option<FailureView>,
     owner: UserId,
     model: Option<ModelId>,
     dataset: Option<DatasetId>,
@@ -102,7 +100,7 @@ impl From<JobReport> for JobView {
             progress: progress.as_deref().map(|progress| ProgressView::new(progress, job.status.state)),
             silent_seconds: silent_for.map(|silence| silence.as_secs()),
             exit_code: job.status.exit_code,
-            failure: job.status.failure,
+            failure: job.status.failure.map(Into::into),
             owner: job.owner,
             action: job.action,
             after: job.parent,

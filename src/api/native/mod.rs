@@ -1,6 +1,7 @@
 //! `/taod/v1`: our own API, with everything that TAO's lacks. Made for curl; unknown fields are refused by name.
 
 mod datasets;
+mod failure_view;
 mod file_list;
 mod job_view;
 mod jobs;

@@ -64,7 +64,7 @@ fn view(access: &Access, model: Model) -> ModelView {
     ModelView {
         actions: network.map(|network| network.action_names()).unwrap_or_default(),
         env: variables(&model.about.env, &access.caller, model.owner),
-        encryption_key: (access.caller.user.id == model.owner).then(|| model.encryption_key.expose().to_owned()),
+        encryption_key: model.key_shown_to(access.caller.user.id).map(str::to_owned),
         goal: model.goal(),
         id: model.id,
         name: model.about.name,
@@ -151,7 +151,7 @@ impl ModelFields {
         set(&mut model.checkpoint.method, self.checkpoint);
         set(&mut model.checkpoint.epochs, self.checkpoint_epochs);
         set(&mut model.automl, self.automl.map(Into::into));
-        set(&mut model.encryption_key, self.encryption_key.map(Into::into));
+        model.set_key(self.encryption_key);
         Ok(())
     }
 }

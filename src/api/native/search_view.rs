@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::search_fields::{RangeFields, ranges};
+use super::{
+    failure_view::FailureView,
+    search_fields::{RangeFields, ranges},
+};
 use crate::{
     domain::{
-        failure::Failure,
         ids::JobId,
         job::{Job, TrialPlace},
         lifecycle::State,
@@ -48,7 +50,7 @@ struct TrialView {
     best_epoch: Option<u32>,
     /// How long `hyperband` or `asha` has let it train.
     epochs: Option<u32>,
-    failure: Option<Failure>,
+    failure: Option<FailureView>,
 }
 
 /// Which search a job is a trial of.
@@ -81,7 +83,7 @@ impl From<(&Job, &StoredTrial)> for TrialView {
             value: stored.trial.value(),
             best_epoch: stored.best_epoch,
             epochs: stored.epochs,
-            failure: stored.failure.clone(),
+            failure: stored.failure.clone().map(Into::into),
         }
     }
 }

@@ -40,7 +40,7 @@ pub async fn list(call: Call) -> Result<Response> {
         states: wanted("status").map(|status| JobStatus::states_shown_as(call.dialect, status)).unwrap_or_default(),
         ..JobFilter::default()
     };
-    listing::reply::<ListedJob>(call, "jobs", Vec::new(), List::Jobs(filter)).await
+    listing::reply::<ListedJob>(call, "jobs", Vec::new(), List::Jobs(filter.into())).await
 }
 
 struct ListedJob {

@@ -165,7 +165,7 @@ pub fn kind(job: &Job) -> &'static str {
 
 /// Newest first.
 pub async fn reports_of(call: &Call, subject: Subject) -> Result<Vec<JobReport>> {
-    let list = List::Jobs(JobFilter { subject: Some(subject), ..JobFilter::default() });
+    let list = List::Jobs(JobFilter { subject: Some(subject), ..JobFilter::default() }.into());
     Ok(call.jobs().reports(call.lists().jobs(Part::Page(&list, Page::default())).await?).await?)
 }
 

@@ -82,7 +82,8 @@ pub async fn delete(call: Call) -> Result<Response> {
     call.jobs().delete(job.id).await?;
     // Version 2 cannot name the model that it made, which would keep its datasets from being deleted.
     if let Some(model) = model
-        && call.lists().count(&List::Jobs(JobFilter { subject: job.subject, ..JobFilter::default() })).await? == 0
+        && call.lists().count(&List::Jobs(JobFilter { subject: job.subject, ..JobFilter::default() }.into())).await?
+            == 0
     {
         call.models().delete(model.id).await?;
     }

@@ -106,7 +106,7 @@ impl ModelView {
     pub fn new(call: &Call, model: &Model) -> Self {
         let network = call.networks().of_model(model).ok();
         let labels = &model.about.labels;
-        let key = if call.caller.user.id == model.owner { model.encryption_key.expose() } else { HIDDEN };
+        let key = model.key_shown_to(call.caller.user.id).unwrap_or(HIDDEN);
         let pretrained_in = |dialects: &[Dialect]| dialects.contains(&call.dialect).then(|| model.pretrained.clone());
         let chosen =
             model.checkpoint.epochs.iter().map(|(job, epoch)| (format!("from_epoch_number_{job}"), (*epoch).into()));

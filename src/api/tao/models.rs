@@ -93,7 +93,7 @@ impl ModelFields {
     pub fn apply(self, model: &mut Model) -> service::Result<()> {
         set(&mut model.network, self.network_arch);
         set(&mut model.release, self.release);
-        set(&mut model.encryption_key, self.encryption_key.filter(|key| key != HIDDEN).map(Into::into));
+        model.set_key(self.encryption_key.filter(|key| key != HIDDEN));
         set(&mut model.workspace, self.workspace.map(Some));
         set(&mut model.datasets.train, self.train_datasets);
         set(&mut model.datasets.eval, self.eval_dataset);

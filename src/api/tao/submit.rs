@@ -197,6 +197,7 @@ async fn model_for_job(call: &Call, mut fields: ModelFields, uris: &DatasetUris,
     let named = uris.for_model(call, &network, fields.workspace).await?;
     let edit = |model: &mut Model| {
         if let Some(parent) = parent {
+            model.has_borrowed_key = parent.key_shown_to(model.owner).is_none();
             model.datasets = parent.datasets;
             model.metric = parent.metric;
             model.checkpoint = parent.checkpoint;

@@ -10,7 +10,7 @@ use crate::{
         dataset::Dataset,
         failure::Finding,
         ids::DatasetId,
-        job::{ActionTask, Attempt, Job, Task, Work},
+        job::{ActionTask, Attempt, Job, MAX_ANCESTORS, Task, Work},
         launch::{Mount, MountKind},
         model::CheckpointMethod,
         source::dataset_unavailable,
@@ -18,9 +18,6 @@ use crate::{
     engine::{Engine, Error, Pool, Result, checkpoints, search},
     sys::files::is_gone,
 };
-
-/// A job sees the results of this many generations before it.
-const MAX_ANCESTORS: usize = 16;
 
 /// The part that is in the store.
 pub(super) struct Stored {

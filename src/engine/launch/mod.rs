@@ -95,6 +95,9 @@ impl Engine {
         attempt: &Attempt,
     ) -> Result<Refusable<Launch>> {
         let work = self.store.read().work(job.id).await?.ok_or_else(|| Error::missing("job", job.id))?;
+        if let Some(why) = self.denial(job, &work).await? {
+            return Ok(Err(Finding::new(cause::NOT_ALLOWED, why)));
+        }
         let stored = self.read_stored(pool, job, &work, attempt.clone(), &[]).await?;
         self.blocking(move |engine| Ok(engine.stage(stored, &work))).await
     }

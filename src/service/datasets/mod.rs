@@ -5,7 +5,7 @@ pub mod summary;
 
 use super::{
     Datasets, Error, Result, SourceRequest,
-    rules::{check_about, require_deletable, require_owner},
+    rules::{check_about, job_in_the_way, require_deletable, require_owner},
     sources::pull_anew,
 };
 use crate::{
@@ -15,6 +15,7 @@ use crate::{
         dataset::{Dataset, PLAIN_FILES},
         ids::DatasetId,
         job::Subject,
+        model::Model,
         source::PullFailure,
         time::Timestamp,
         user::Caller,
@@ -57,7 +58,7 @@ impl Datasets<'_> {
 
     /// Checked, and not yet stored.
     pub(in crate::service) fn blank_dataset(&self, new: NewDataset) -> Result<Dataset> {
-        check_about(self.caller, &new.about, false)?;
+        check_about(self.caller, &new.about, &About::default())?;
         let (release, format) = self.resolve_dataset_type(&new).map_err(Error::Invalid)?;
         let now = Timestamp::now();
         Ok(Dataset {
@@ -150,32 +151,44 @@ impl Datasets<'_> {
                 "a dataset's type, format and release cannot change; create a new dataset".to_owned(),
             ));
         }
-        check_about(self.caller, &dataset.about, before.about.public)?;
-        if source.is_some() {
-            return pull_anew(session, &before, Dataset { source, ..dataset }).await;
+        check_about(self.caller, &dataset.about, &before.about)?;
+        let dataset = if source.is_some() {
+            pull_anew(session, &before, Dataset { source, ..dataset }).await?
+        } else {
+            session.save_dataset(&dataset).await?;
+            session.commit().await.map(|()| dataset)?
+        };
+        if before.about.public && !dataset.about.public {
+            let jobs = self.engine.store.read().unended_jobs_on_dataset(id).await?;
+            self.engine.withdraw_denied(jobs, false).await?;
         }
-        session.save_dataset(&dataset).await?;
-        session.commit().await?;
         Ok(dataset)
     }
 
     /// Deletes its files unless they are used in place, and its own jobs with their results. Ends its pull.
     pub async fn delete(&self, id: DatasetId) -> Result<Dataset> {
+        let owner = self.get(id).await?.owner;
+        require_owner(self.caller, owner, "dataset")?;
         let mut session = self.engine.store.write().await?;
+        // The owner can do nothing about other users' models, so those lose the dataset. They are locked first, as
+        // when they are changed.
+        for (model, _) in session.models_on_dataset(id).await?.into_iter().filter(|(_, theirs)| *theirs != owner) {
+            if let Some(mut model) = session.lock_model(model).await? {
+                model.datasets.remove(id);
+                session.save_model(&Model { updated_at: Timestamp::now(), ..model }).await?;
+            }
+        }
         let dataset = visible(self.caller, id, session.lock_dataset(id).await?)?;
-        require_owner(self.caller, dataset.owner, "dataset")?;
         require_deletable(&dataset.about, "dataset")?;
         let obstacle = if session.dataset_has_uploads(id).await? {
-            Some("data is still arriving in the dataset; wait for that to end")
-        } else if session.dataset_has_models(id).await? {
-            Some("a model uses the dataset; delete that model or take the dataset out of it first")
-        } else if session.dataset_has_unended_jobs(id).await? {
-            Some("a job that has not ended uses the dataset; cancel it first")
+            Some("data is still arriving in it; wait for that to end".to_owned())
+        } else if let Some((model, _)) = session.models_on_dataset(id).await?.first() {
+            Some(format!("a model uses it; delete model {model}, or take the dataset out of it first"))
         } else {
-            None
+            job_in_the_way(session.unended_jobs_on_dataset(id).await?, owner)
         };
         if let Some(obstacle) = obstacle {
-            return Err(Error::Conflict(obstacle.to_owned()));
+            return Err(Error::Conflict(format!("cannot delete the dataset: {obstacle}")));
         }
         let mut folders = self.access.jobs().delete_jobs_of(&mut session, Subject::Dataset(id)).await?;
         folders

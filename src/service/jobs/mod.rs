@@ -13,7 +13,7 @@ use crate::{
         ids::JobId,
         job::{Event, Job, Subject, Task, TrialPlace, Work},
         lifecycle::{Delivery, Input},
-        spec_path,
+        limits, spec_path,
         time::Timestamp,
         user::Caller,
     },
@@ -98,6 +98,7 @@ impl Jobs<'_> {
                 Some(parent) => self.engine.store.read().job(parent).await?,
                 None => None,
             };
+            limits::SPEC.check("a spec", limits::json_bytes(&spec))?;
             self.engine.choose_checkpoint(&job, task, &mut spec).await?;
             spec_path::merge(&mut task.spec, &spec);
             // A checkpoint belongs to the shape that wrote it.
@@ -116,6 +117,10 @@ impl Jobs<'_> {
         let mut session = self.engine.store.write().await?;
         self.engine.room_in_queue(&mut session, job.owner).await?.check()?;
         session.lock_job(id).await?;
+        if let Some(reader) = session.live_descendant(id).await? {
+            let message = format!("job {reader} is reading the results of job {id}; wait for it, or pause it first");
+            return Err(Error::Conflict(message));
+        }
         for dataset in work.task.datasets() {
             session.lock_dataset(dataset).await?.ok_or_else(|| Error::missing("dataset", dataset))?;
         }
@@ -137,6 +142,8 @@ impl Jobs<'_> {
     pub async fn describe(&self, id: JobId, name: Option<String>, description: Option<String>) -> Result<Job> {
         let mut session = self.engine.store.write().await?;
         let job = visible(self.caller, id, session.lock_job(id).await?)?;
+        let size = description.as_ref().map_or(0, String::len);
+        limits::DESCRIPTION.check_change("`description`", size, job.description.len())?;
         let job = Job { name: name.unwrap_or(job.name), description: description.unwrap_or(job.description), ..job };
         crate::domain::about::check_name("name", &job.name).map_err(Error::Invalid)?;
         session.describe_job(&job).await?;
@@ -220,7 +227,7 @@ impl Jobs<'_> {
         if !job.status.state.is_at_rest() {
             return Err(Error::Conflict(format!("job {} is {}; cancel it first", job.id, job.status.state.name())));
         }
-        if let Some(child) = session.unended_child(job.id).await? {
+        if let Some(child) = session.unended_descendant(job.id).await? {
             return Err(Error::Conflict(format!("job {child} needs the results of job {}; cancel it first", job.id)));
         }
         session.delete_job(job.id).await?;

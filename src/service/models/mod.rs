@@ -4,10 +4,10 @@ mod publishing;
 
 use super::{
     Error, Models, Result, datasets,
-    rules::{check_about, require_deletable, require_owner, scope},
+    rules::{check_about, job_in_the_way, require_deletable, require_owner},
 };
 use crate::{
-    domain::{ids::ModelId, job::Subject, model::Model, secret::HIDDEN, time::Timestamp, user::Caller},
+    domain::{ids::ModelId, job::Subject, limits, model::Model, secret::HIDDEN, time::Timestamp, user::Caller},
     store::Session,
 };
 
@@ -46,12 +46,6 @@ impl Models<'_> {
         }
     }
 
-    /// Newest first.
-    pub async fn list(&self) -> Result<Vec<Model>> {
-        let models = self.engine.store.read().models(scope(self.caller)).await?;
-        models.into_iter().map(|model| visible(self.caller, model.id, Some(model))).collect()
-    }
-
     pub async fn update(&self, id: ModelId, edit: impl FnOnce(&mut Model) -> Result<()> + Send) -> Result<Model> {
         let mut session = self.engine.store.write().await?;
         let before =
@@ -66,7 +60,8 @@ impl Models<'_> {
         if (&model.network, &model.release) != (&before.network, &before.release) {
             return Err(Error::Invalid("a model's network and release cannot change; create a new model".to_owned()));
         }
-        check_about(self.caller, &model.about, before.about.public)?;
+        check_about(self.caller, &model.about, &before.about)?;
+        limits::check_model(&model, before)?;
         if (&model.metric, model.goal()) != (&before.metric, before.goal()) {
             let network = self.engine.catalog.network(&model.release, &model.network).map_err(Error::Invalid)?;
             model.checkpoint.check_goal(model.metric.as_deref(), &network).map_err(Error::Invalid)?;
@@ -82,6 +77,10 @@ impl Models<'_> {
         }
         session.save_model(&model).await?;
         session.commit().await?;
+        if before.about.public && !model.about.public {
+            let jobs = self.engine.store.read().unended_jobs_on_weights(model.id).await?;
+            self.engine.withdraw_denied(jobs, false).await?;
+        }
         Ok(model)
     }
 
@@ -115,6 +114,17 @@ impl Models<'_> {
         let mut session = self.engine.store.write().await?;
         let model = visible(self.caller, id, session.lock_model(id).await?)?;
         require_deletable(&model.about, "model")?;
+        // Other users' models are refused a job from then on, with the reason.
+        let names_it = |other: &Model| other.owner == model.owner && other.id != id && other.pretrained.contains(&id);
+        let obstacle = match session.find_model(&names_it).await? {
+            Some(other) => {
+                Some(format!("model {} names it as `pretrained`; change or delete that one first", other.id))
+            }
+            None => job_in_the_way(session.unended_jobs_on_weights(id).await?, model.owner),
+        };
+        if let Some(obstacle) = obstacle {
+            return Err(Error::Conflict(format!("cannot delete the model: {obstacle}")));
+        }
         let mut folders = self.access.jobs().delete_jobs_of(&mut session, Subject::Model(id)).await?;
         folders.extend([self.engine.layout.model(model.owner, id), self.engine.layout.uploaded_weights(id)]);
         session.delete_model(id).await?;

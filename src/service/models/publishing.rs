@@ -30,14 +30,21 @@ impl Models<'_> {
         }
         let source = self.get(source).await?;
         let about = About { public: self.caller.user.is_trusted(), ..about };
-        check_about(self.caller, &about, false)?;
+        check_about(self.caller, &about, &About::default())?;
         let path = self.access.outputs().checkpoint(id, source.checkpoint.method != CheckpointMethod::Latest).await?;
         let mut checkpoint =
             self.access.outputs().file_in(self.access.outputs().results(id).await?, path.clone()).await?;
 
         // The row comes first: whatever happens next, deleting the model removes the copy.
         let blank = Model::new(job.owner, task.network, task.release, Timestamp::now());
-        let model = Model { id: ModelId(id.0), about, encryption_key: task.encryption_key, published: true, ..blank };
+        let model = Model {
+            id: ModelId(id.0),
+            about,
+            encryption_key: task.encryption_key,
+            has_borrowed_key: source.has_borrowed_key,
+            published: true,
+            ..blank
+        };
         let mut session = self.engine.store.write().await?;
         session.save_model(&model).await?;
         session.commit().await?;

@@ -5,11 +5,10 @@ use std::{collections::HashSet, time::Duration};
 use crate::{
     domain::{
         about,
-        job::{CommandTask, Task, Work},
+        job::CommandTask,
         limits::{self, TooLarge},
-        user::{Caller, User},
+        user::Caller,
     },
-    engine::Pool,
     service::{Error, JobRequest, Result, TaskRequest},
     sys::names::check_relative_name,
 };
@@ -91,31 +90,4 @@ pub(super) fn check_command(command: &CommandTask) -> std::result::Result<(), St
         }
     }
     Ok(())
-}
-
-/// A program that nothing confines has the server's own rights, so only trusted users may choose what it does.
-pub(super) fn check_trust(user: &User, pool: &Pool, work: &Work, image: Option<&str>) -> Result<()> {
-    if user.is_trusted() {
-        return Ok(());
-    }
-    if pool.executor.surroundings(image).confined {
-        return match (&work.task, image) {
-            (Task::Command(_), Some(image)) if !pool.config.allows_image(image) => Err(Error::Forbidden(format!(
-                "`image` {image:?} is not in `allow_images` of pool `{}`; ask an admin to add it",
-                pool.name
-            ))),
-            _ => Ok(()),
-        };
-    }
-    let field = match &work.task {
-        Task::Command(_) => "command",
-        Task::Action(task) if task.spec_text.is_some() => "spec_text",
-        Task::Action(_) if !work.env.is_empty() => "env",
-        Task::Action(_) => return Ok(()),
-    };
-    Err(Error::Forbidden(format!(
-        "`{field}` is for trusted users here, because pool `{}` would run this job outside a container with the \
-         server's own rights; use a pool and an image that confine it, or ask an admin to mark you `trusted`",
-        pool.name
-    )))
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use self::checks::{check_command, check_request, check_trust};
+use self::checks::{check_command, check_request};
 use super::{Error, Plan, Result, Submissions, specs::Loaded};
 use crate::{
     automl::SearchRequest,
@@ -190,9 +190,10 @@ impl Submissions<'_> {
         earlier: &[Draft],
     ) -> Result<Inputs> {
         let (inputs, launch) = self.engine.dry_launch(pool, job, work, earlier).await?;
-        // The owner, not the caller: an admin may submit to a model whose `env` an untrusted user wrote.
+        if let Some(why) = self.engine.denial(job, work).await? {
+            return Err(Error::Forbidden(why));
+        }
         let owner = self.access.users().get(job.owner).await?;
-        check_trust(&owner, pool, work, launch.program.image.as_deref())?;
         pool.executor.admit(&launch.program, &job.resources).await.map_err(Error::Invalid)?;
         let wanted = job.resources.total_gpus();
         if let Some(limit) =

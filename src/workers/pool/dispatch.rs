@@ -171,11 +171,11 @@ impl Dispatcher<'_> {
         }
         let mut session = self.context.write().await?;
         let mut spare_gpus = self.lock_quotas(&mut session, &planned).await?;
-        let awaiting_data = session.lock_for_dispatch(planned.iter().map(|(job, _)| job).collect()).await?;
+        let must_wait = session.lock_for_dispatch(planned.iter().map(|(job, _)| job).collect()).await?;
         let mut dispatched = Vec::new();
         for (seen, attempt) in planned {
             let (wanted, spare) = (seen.resources.total_gpus(), spare_gpus.get_mut(&seen.owner));
-            if awaiting_data.contains(&seen.id) || spare.as_deref().is_some_and(|spare| wanted > *spare) {
+            if must_wait.contains(&seen.id) || spare.as_deref().is_some_and(|spare| wanted > *spare) {
                 continue;
             }
             let devices = attempt.devices.iter().map(|device| device.id.clone()).collect();

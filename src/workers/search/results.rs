@@ -92,7 +92,7 @@ impl SearchFiles<'_> {
         let Some((_, best)) = report.best().filter(|_| !report.search.keep_checkpoints) else { return Ok(()) };
         numbers.remove(&best.number);
         for trial in numbers.into_iter().map(|number| &report.jobs[number]) {
-            if self.engine.store.read().unended_child(trial.id).await?.is_some() {
+            if self.engine.store.read().unended_descendant(trial.id).await?.is_some() {
                 continue;
             }
             let dir = self.engine.layout.results(trial);
