@@ -73,8 +73,10 @@ async fn rubbish_in_the_status_file_breaks_nothing() {
 #[tokio::test]
 async fn a_gigabyte_of_log_is_served_whole_in_flat_memory() {
     let server = Server::start().await;
+    let job = server.run(script("echo end")).await;
     // Sparse, so that the test needs no gigabyte of disk.
-    let job = server.run(script("dd if=/dev/null of=/dev/stdout bs=1048576 seek=1024 2>/dev/null; echo end")).await;
+    let file = std::fs::File::options().write(true).open(server.site.path(&format!("data/jobs/{}/log", id(&job))));
+    file.unwrap().set_len((1 << 30) + 4).unwrap();
     let mut log = server.request(Method::GET, &format!("jobs/{}/logs", id(&job))).send().await.unwrap();
     let mut size = 0;
     while let Some(chunk) = log.chunk().await.unwrap() {

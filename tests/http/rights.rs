@@ -118,7 +118,11 @@ async fn pretrained_weights_stay_while_they_are_needed_and_are_private_once_they
 async fn an_admins_child_job_gets_its_parents_key_and_does_not_show_it() {
     let server = Server::start().await;
     let user = server.new_user("user", json!({})).await;
-    let model = user.classification_model(json!({"encryption_key": "swordfish"})).await;
+    let data = user.dataset(json!({"type": "image_classification"}), classification_archive()).await["id"].clone();
+    let model = json!({
+        "network": "classification_tf2", "encryption_key": "swordfish", "train_datasets": [data], "eval_dataset": data,
+    });
+    let model = user.classification_model(model).await;
     let mut parent = user.run(json!({"model": model["id"], "action": "train"})).await;
     for action in ["export", "evaluate"] {
         let request = json!({"kind": "experiment", "action": action, "parent_job_id": parent["id"]});

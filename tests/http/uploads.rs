@@ -85,27 +85,27 @@ async fn of_uploads_that_race_for_a_name_one_wins() {
 #[tokio::test]
 async fn a_sync_deletes_what_the_upload_lacks_and_only_where_it_reaches() {
     let server = Server::start().await;
-    let before = [("images_train/cat/1", "1"), ("images_train/emu/2", "2"), ("images_val/cat/3", "3")];
+    let before = [("images_train/cat/1.png", "1"), ("images_train/emu/2.png", "2"), ("images_val/cat/3.png", "3")];
     let dataset = server.dataset(json!({"type": "image_classification"}), tar_gz(&before)).await;
-    let synced = upload(&server, &dataset, "sync=true", &[before[0], ("images_train/dog/2", "2")]).await.json();
-    assert_eq!(synced["removed"], json!(["images_train/emu/2"]));
-    upload(&server, &dataset, "sync=true&into=images_val", &[("images_val/dog/3", "3")]).await.json();
+    let synced = upload(&server, &dataset, "sync=true", &[before[0], ("images_train/dog/2.png", "2")]).await.json();
+    assert_eq!(synced["removed"], json!(["images_train/emu/2.png"]));
+    upload(&server, &dataset, "sync=true&into=images_val", &[("images_val/dog/3.png", "3")]).await.json();
     assert_eq!(
         contents(&server, &dataset).await,
-        ["images_train/cat/1=1", "images_train/dog/2=2", "images_val/dog/3=3"]
+        ["images_train/cat/1.png=1", "images_train/dog/2.png=2", "images_val/dog/3.png=3"]
     );
     let classes = server.get(&format!("datasets/{}/summary", id(&dataset))).await.json()["classes"].clone();
-    assert_eq!(classes, json!([{"name": "cat", "images": 1}, {"name": "dog", "images": 1}]));
+    assert_eq!(classes, json!([{"name": "cat", "images": 1}, {"name": "dog", "images": 2}]));
 
     upload(&server, &dataset, "sync=true", &[]).await.refused(400, &["no files"]);
-    upload(&server, &dataset, "sync=true", &[("pets/images_train/cat/1", "new")]).await.json();
-    assert_eq!(contents(&server, &dataset).await, ["images_train/cat/1=new"]);
+    upload(&server, &dataset, "sync=true", &[("pets/images_train/cat/1.png", "new")]).await.json();
+    assert_eq!(contents(&server, &dataset).await, ["images_train/cat/1.png=new"]);
 }
 
 #[tokio::test]
 async fn a_file_or_folder_is_deleted_by_the_owner_of_a_dataset_that_is_not_in_use() {
     let server = Server::start().await;
-    let files = [("images/cat/1", "1"), ("images/cat/2", "2"), ("images/emu/3", "3"), ("notes", "")];
+    let files = [("images/cat/1.png", "1"), ("images/cat/2.png", "2"), ("images/emu/3.png", "3"), ("notes", "")];
     let dataset = server.dataset(json!({"type": "image_classification", "public": true}), tar_gz(&files)).await;
     let path = |file: &str| format!("datasets/{}{file}", id(&dataset));
     server.new_user("ana", json!({})).await.delete(&path("/files/notes")).await.refused(403, &["owner"]);
@@ -113,8 +113,8 @@ async fn a_file_or_folder_is_deleted_by_the_owner_of_a_dataset_that_is_not_in_us
     server.delete(&path("/files/images%2F..%2F..")).await.refused(400, &[".."]);
 
     assert_eq!(server.get(&path("/summary")).await.json()["files"], 4);
-    let deleted = server.delete(&path("/files/images/emu/3")).await.json();
-    assert_eq!(deleted["removed"], json!(["images/emu/3"]));
+    let deleted = server.delete(&path("/files/images/emu/3.png")).await.json();
+    assert_eq!(deleted["removed"], json!(["images/emu/3.png"]));
     assert_ne!(deleted["updated_at"], dataset["updated_at"]);
     assert_eq!(server.get(&path("/summary")).await.json()["classes"], json!([{"name": "cat", "images": 2}]));
     assert_eq!(server.delete(&path("/files/images")).await.json()["removed_count"], 2);

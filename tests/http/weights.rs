@@ -171,7 +171,8 @@ async fn a_trusted_user_registers_and_shares_weights_of_their_own() {
     put(&ana, &base, "a%20b.pth", "x").await.refused(400, &["command line"]);
     put(&ana, &base, "own.pth", "").await.refused(400, &["empty"]);
     put(&ana, &base, "own.pth", "ana's").await.json();
-    assert_eq!(weights_of(&ana, &ana.run(request).await).await, "ana's");
+    let trained = ana.run(request).await;
+    assert_eq!(weights_of(&ana, &trained).await, "ana's");
 
     let on_base = with(fields.clone(), json!({"pretrained": [id(&base)]}));
     ben.post("models", on_base).await.refused(400, &["pretrained"]);
@@ -182,6 +183,7 @@ async fn a_trusted_user_registers_and_shares_weights_of_their_own() {
     ben.post("models", other).await.refused(400, &["weights for classification_pyt, not dino"]);
 
     ana.patch(&format!("models/{}", id(&base)), json!({"public": false})).await.json();
+    ana.delete(&format!("models/{}", trained["model"].as_str().unwrap())).await.json();
     ana.delete(&format!("models/{}", id(&base))).await.json();
     assert!(!server.site.path("data/weights").join(id(&base)).exists());
 }
