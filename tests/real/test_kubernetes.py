@@ -236,9 +236,7 @@ def test_a_resumed_job_does_not_run_its_program_again(start_pool, namespace):
     suspend(namespace, job)
     wait_for(lambda: not namespace.of_job("pods", job), "the pod to go")
     namespace.kubectl("patch", "job", namespace.name_of("jobs", job), "-p", '{"spec": {"suspend": false}}')
-    wait_for(
-        lambda: [pod for pod in namespace.of_job("pods", job) if pod["status"]["phase"] == "Failed"], "a second pod"
-    )
+    wait_for(lambda: "'Failed'" in str(namespace.of_job("jobs", job)[0]["status"]), "a second pod to fail the Job")
     server.start()
     assert failure_of(server.api, job)["cause"] == "evicted"
     assert server.api.log(job) == "began\n"

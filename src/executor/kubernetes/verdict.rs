@@ -196,18 +196,28 @@ impl Evidence<'_> {
         pod.metadata.deletion_timestamp.map(|_| self.removal())
     }
 
+    /// Another pod has run its node's program.
+    fn is_second(&self, pod: &Pod) -> bool {
+        let began = pod.rank().and_then(|rank| self.nodes.get(rank)?.began.as_ref());
+        began.is_some_and(|began| !began.pod_uid.is_empty() && began.pod_uid != pod.metadata.uid)
+    }
+
     /// Why a pod was taken away.
     fn removal(&self) -> Finding {
         let Some(job) = self.job.filter(|job| job.metadata.deletion_timestamp.is_none()) else {
             return Finding::new(cause::LOST, "the Kubernetes Job was deleted from outside");
         };
+        let suspended =
+            || Finding::new(cause::EVICTED, "the Kubernetes Job was suspended while it ran, as when Kueue preempts it");
         match job.failure() {
             Some(failure) if failure.reason == "PodFailurePolicy" => {
                 Finding::new(cause::EVICTED, format!("Kubernetes evicted or preempted a pod: {}", failure.message))
             }
+            // Only a resumed Job has one, and its refusal to run is what failed the Job.
+            _ if self.pods.iter().any(|pod| self.is_second(pod)) => suspended(),
             // A pod that vanishes without failing its Job went in a suspension that has been lifted since.
             None if job.spec.suspend || self.pods.iter().all(|pod| pod.metadata.deletion_timestamp.is_none()) => {
-                Finding::new(cause::EVICTED, "the Kubernetes Job was suspended while it ran, as when Kueue preempts it")
+                suspended()
             }
             _ => Finding::new(cause::LOST, "a pod of the job was deleted from outside"),
         }
