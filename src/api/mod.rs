@@ -57,7 +57,7 @@ pub fn app(service: Arc<Service>) -> Router {
         .with_state(service);
     // A layer of the same router would run too late to change which route is taken.
     Router::new().fallback_service(router.map_request(|mut request: Request| {
-        *request.uri_mut() = tao::rewrite(std::mem::take(request.uri_mut()));
+        *request.uri_mut() = tao::rewrite(cookie::without_private_path(std::mem::take(request.uri_mut())));
         request
     }))
 }

@@ -30,6 +30,8 @@ async fn the_cookie_changes_nothing_for_a_page_of_another_origin() {
     assert_eq!(with_cookie(&server, &cookie, Method::GET, "me", &[("sec-fetch-site", "cross-site")]).await.status, 403);
     assert_eq!(server.get("datasets").await.json()["datasets"], json!([]));
     assert_eq!(create(&[OWN_PAGE]).await.status, 201);
+    let listed = with_cookie(&server, &cookie, Method::GET, "@1-2/datasets?limit=1", &[]).await.json();
+    assert_eq!(listed["datasets"].as_array().unwrap().len(), 1);
 
     let asks_leave = [("origin", "http://elsewhere.example"), ("access-control-request-method", "POST")];
     let preflight = with_cookie(&server, "", Method::OPTIONS, "datasets", &asks_leave).await;

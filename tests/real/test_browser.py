@@ -261,20 +261,29 @@ def test_an_admin_adds_a_user_who_sees_nothing_of_others_and_is_signed_out_with_
     expect(page.get_by_role("alert")).to_contain_text("unknown or revoked")
 
 
-def test_a_page_on_another_port_cannot_use_the_session(page, server, tmp_path):
-    # The same site as the server, so the browser does send it the cookie.
+def test_a_page_on_another_port_can_neither_use_nor_get_the_session(page, server, tmp_path):
+    # The same site as the server, and to a cookie the same host.
     (tmp_path / "index.html").write_text(
         f'<form method=post enctype=text/plain action="{server.url}/taod/v1/datasets">'
         """<input name='{"name": "' value='"}'><button>Go</button></form>"""
     )
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as other:
+    cookies = []
+
+    class Collector(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            cookies.append(self.headers["Cookie"])
+            super().do_GET()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Collector, directory=tmp_path)) as other:
         threading.Thread(target=other.serve_forever, daemon=True).start()
         try:
             page.goto(f"http://127.0.0.1:{other.server_port}/")
+            page.evaluate("Promise.all(['taod/v1/me', 'taod/v1/@/me'].map((path) => fetch(path)))")
             button(page, "Go").click()
-            expect(page.get_by_text("cookie works only from the dashboard")).to_be_visible()
+            expect(page.get_by_text("send your key")).to_be_visible()
         finally:
             other.shutdown()
+    assert len(cookies) >= 3 and not any(cookies)
     assert server.api.get("/datasets")["datasets"] == []
 
 

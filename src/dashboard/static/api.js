@@ -8,10 +8,16 @@ export class ApiError extends Error {
   }
 }
 
+/** Browsers keep cookies by host and not by port, so the cookie gets a path that only this origin knows. */
+export function choosePrivatePath() {
+  localStorage.privatePath = crypto.getRandomValues(new Uint32Array(4)).join("-");
+}
+
 /** Each segment of `path` is escaped, and empty query values are left out. */
 export function address(path, query = {}) {
   const search = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== ""));
-  return `taod/v1/${path.split("/").map(encodeURIComponent).join("/")}${String(search) ? `?${search}` : ""}`;
+  const route = path.split("/").map(encodeURIComponent).join("/");
+  return `taod/v1/@${localStorage.privatePath ?? ""}/${route}${String(search) ? `?${search}` : ""}`;
 }
 
 export async function request(method, path, { query, body, headers, signal } = {}) {

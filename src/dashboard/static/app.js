@@ -1,6 +1,6 @@
 // The frame: who is signed in, the sections, and which page the address names.
 
-import { get, request, send } from "./api.js";
+import { choosePrivatePath, get, request, send } from "./api.js";
 import { h, update } from "./dom.js";
 import { Page, showAlert } from "./page.js";
 import { comparePage } from "./pages/compare.js";
@@ -76,6 +76,7 @@ function showSignIn() {
   const signIn = async (event) => {
     event.preventDefault();
     const headers = { Authorization: `Bearer ${key.value.trim()}` };
+    choosePrivatePath();
     try {
       become(await (await request("POST", "session", { headers })).json());
     } catch (error) {
