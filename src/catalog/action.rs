@@ -81,6 +81,22 @@ impl Action {
         parameter::default_spec(self.parameters(), classes)
     }
 
+    pub fn has_settings_for_each_class(&self) -> bool {
+        self.parameters().iter().any(|parameter| parameter.per_class.is_some())
+    }
+
+    /// Each setting that has its default for the classes `before` gets its default for `classes`.
+    pub fn refit(&self, spec: &mut Value, before: &[String], classes: &[String]) {
+        let (old, new) = (self.default_spec(before), self.default_spec(classes));
+        for Parameter { path, .. } in self.parameters().iter().filter(|parameter| parameter.per_class.is_some()) {
+            if spec_path::get(spec, path) == spec_path::get(&old, path)
+                && let Some(value) = spec_path::get(&new, path)
+            {
+                spec_path::set(spec, path, value.clone());
+            }
+        }
+    }
+
     pub fn schema(&self, classes: &[String]) -> Value {
         parameter::schema(self.parameters(), classes)
     }

@@ -62,7 +62,7 @@ pub struct Parameter {
     pub(super) pattern: Option<String>,
     required: bool,
     /// A list that has one element for each of the dataset's classes, with `{class}` standing for the name.
-    per_class: Option<Value>,
+    pub(super) per_class: Option<Value>,
     /// `true`: searched by default. `false`: marked as not worth searching. Otherwise searched when asked.
     pub search: Option<bool>,
     /// NVIDIA's `math_cond`, such as `/ 32` (a multiple of) or `< train.num_epochs`.

@@ -112,6 +112,16 @@ pub struct ActionTask {
     /// Set when a resume names a checkpoint. Those written up to this time are then passed over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resume_after: Option<Timestamp>,
+    /// Set until the first launch, if the data that gives the spec its classes was still arriving.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub early_classes: Option<EarlyClasses>,
+}
+
+/// The classes that a spec's defaults were made for, and the datasets that have the true ones.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct EarlyClasses {
+    pub classes: Vec<String>,
+    pub datasets: Vec<DatasetId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

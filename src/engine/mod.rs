@@ -3,6 +3,7 @@
 
 pub mod capacity;
 pub mod checkpoints;
+mod classes;
 mod error;
 pub mod launch;
 pub mod metrics;

@@ -98,10 +98,11 @@ impl Outputs<'_> {
     pub async fn plan(&self, id: JobId) -> Result<Plan> {
         let job = self.access.jobs().get(id).await?;
         let stored = self.engine.blocking(move |engine| Ok(if_present(fs::read(engine.layout.plan(id)))?)).await?;
-        if let Some(plan) = stored.and_then(|json| serde_json::from_slice(&json).ok()) {
-            return Ok(plan);
-        }
-        self.engine.first_plan(job, &self.engine.stored_work(id).await?).await
+        let plan: Plan = match stored.and_then(|json| serde_json::from_slice(&json).ok()) {
+            Some(plan) => plan,
+            None => self.engine.first_plan(job, &self.engine.stored_work(id).await?).await?,
+        };
+        Ok(plan.shown_to(&self.access.caller.user))
     }
 }
 

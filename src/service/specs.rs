@@ -47,6 +47,10 @@ impl Specs<'_> {
 
     /// The classes of those datasets that the caller can see.
     pub async fn visible_classes(&self, ids: &[DatasetId]) -> Result<Vec<String>> {
+        self.engine.classes(self.visible_datasets(ids).await?).await
+    }
+
+    pub(super) async fn visible_datasets(&self, ids: &[DatasetId]) -> Result<Vec<Dataset>> {
         limits::IDS.check("`train_datasets`", ids.len())?;
         let (mut datasets, mut seen) = (Vec::new(), HashSet::new());
         for id in ids.iter().filter(|id| seen.insert(**id)) {
@@ -55,7 +59,7 @@ impl Specs<'_> {
                 dataset => datasets.push(dataset?),
             }
         }
-        self.access.datasets().classes(datasets).await
+        Ok(datasets)
     }
 
     /// An action's parameters and default spec, fitted to the classes of the subject's data.

@@ -182,3 +182,18 @@ async fn a_job_is_neither_deleted_nor_resumed_under_a_descendant() {
     server.reaches(&third, "succeeded").await;
     server.delete(&path).await.json();
 }
+
+#[tokio::test]
+async fn a_plan_shows_a_pools_passwords_to_trusted_users_alone() {
+    let pool = "[pools.hpc]\nexecutor = 'slurm'\ncommand_prefix = ['/nowhere/ssh']
+        setup = ['export APPTAINER_DOCKER_PASSWORD=swordfish']\nenv.WANDB_API_KEY = 'swordfish'";
+    let server = Site::new(pool).await.start().await;
+    let user = server.new_user("user", json!({})).await;
+    let request = json!({"model": user.classification_model(json!({})).await["id"], "action": "train"});
+    let dry_run = user.post("jobs?dry_run=true", request.clone()).await.json();
+    let path = format!("jobs/{}/plan", id(&user.submit(request).await));
+    for plan in [dry_run, user.get(&path).await.json()] {
+        assert!(!plan.to_string().contains("swordfish") && plan["env"]["TAOD_GPUS"] == "1", "{plan}");
+    }
+    assert_eq!(server.get(&path).await.text().matches("swordfish").count(), 2);
+}

@@ -73,6 +73,10 @@ async fn answer(State(web): State<Web>, request: Request) -> Response {
             opened.await;
             StatusCode::NOT_FOUND.into_response()
         }
+        "/later-kitti.tar.gz" => {
+            opened.await;
+            tar_gz(&[("images/1.png", "1"), ("labels/1.txt", "emu 0 0 0 1 1 2 2 0 0 0 0 0 0 0\n")]).into_response()
+        }
         "/other.tar.gz" => tar_gz(&[("pictures/1.png", ""), ("notes.txt", "")]).into_response(),
         "/russian.tar" => {
             let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
@@ -140,6 +144,29 @@ async fn jobs_wait_for_one_download_that_goes_on_where_it_was_cut_off() {
     assert_eq!(web.seen(), ["/held.tar.gz".to_owned(), format!("/held.tar.gz bytes={}-", size / 2)]);
     let pulls = server.site.path("data/pulls");
     eventually("the downloads to go", async || fs::read_dir(&pulls).unwrap().next().is_none().then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_job_that_waits_for_its_data_gets_the_classes_of_that_data() {
+    let web = Web::start().await;
+    let server = web.site("").await.start().await;
+    let kitti = json!({"type": "object_detection", "format": "kitti", "release": "5.2"});
+    let data = server.post("datasets", with(kitti, json!({"source": web.url("later-kitti.tar.gz")}))).await.json();
+    let model = json!({"network": "detectnet_v2", "train_datasets": [id(&data)], "eval_dataset": id(&data)});
+    let model = server.post("models", model).await.json();
+    let train = async |mapping: Value| {
+        let spec = json!({"training_config": {"num_epochs": 1}, "dataset_config": mapping});
+        server.submit(json!({"model": id(&model), "action": "train", "spec": spec})).await
+    };
+    let mapping = async |job: &Value| {
+        server.reaches(job, "succeeded").await["spec"]["dataset_config"]["target_class_mapping"].clone()
+    };
+    let own = json!([{"key": "emu", "value": "bird"}]);
+    let (early, chosen) = (train(json!({})).await, train(json!({"target_class_mapping": own})).await);
+    web.open.send_replace(true);
+    assert_eq!(mapping(&early).await, json!([{"key": "emu", "value": "emu"}]));
+    assert_eq!(mapping(&chosen).await, own);
+    assert!(server.get(&format!("jobs/{}/files/spec.txt", id(&early))).await.text().contains("\"emu\""));
 }
 
 #[tokio::test]

@@ -20,6 +20,7 @@ use crate::{
         launch::{Description, Launch, MountKind},
         resources::{Capacity, Device, Resources},
         secret::HIDDEN,
+        user::User,
     },
     storage::Folder,
     sys::{draft, files::if_present},
@@ -43,6 +44,20 @@ pub struct Plan {
     pub spec_text: Option<String>,
     #[serde(flatten)]
     pub description: Description,
+}
+
+impl Plan {
+    /// A pool's `setup`, `env` and `pod_template` may hold the site's passwords. A trusted user can read those anyway.
+    pub fn shown_to(mut self, user: &User) -> Self {
+        if !user.is_trusted() && (self.description.batch_script.is_some() || self.description.manifest.is_some()) {
+            let is_ours = |name: &str| ["TAOD_", "CUDA_", "MASTER_"].iter().any(|start| name.starts_with(start));
+            for (_, value) in self.description.env.iter_mut().filter(|(name, _)| !is_ours(name)) {
+                HIDDEN.clone_into(value);
+            }
+            (self.description.batch_script, self.description.manifest) = (None, None);
+        }
+        self
+    }
 }
 
 /// A job that has passed every check and is not yet stored.
@@ -94,10 +109,11 @@ impl Engine {
         job: &Job,
         attempt: &Attempt,
     ) -> Result<Refusable<Launch>> {
-        let work = self.store.read().work(job.id).await?.ok_or_else(|| Error::missing("job", job.id))?;
+        let mut work = self.stored_work(job.id).await?;
         if let Some(why) = self.denial(job, &work).await? {
             return Ok(Err(Finding::new(cause::NOT_ALLOWED, why)));
         }
+        self.fit_to_arrived_data(job.id, &mut work).await?;
         let stored = self.read_stored(pool, job, &work, attempt.clone(), &[]).await?;
         self.blocking(move |engine| Ok(engine.stage(stored, &work))).await
     }

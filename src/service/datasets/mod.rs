@@ -9,7 +9,6 @@ use super::{
     sources::pull_anew,
 };
 use crate::{
-    catalog,
     domain::{
         about::About,
         dataset::{Dataset, PLAIN_FILES},
@@ -117,17 +116,6 @@ impl Datasets<'_> {
                 Ok(Folder::open(&engine.layout.dataset(&dataset))?)
             })
             .await
-    }
-
-    /// The classes of some datasets together, in the order in which they are first named.
-    pub async fn classes(&self, datasets: Vec<Dataset>) -> Result<Vec<String>> {
-        let classes = self.engine.blocking(move |engine| {
-            let mut seen = std::collections::HashSet::new();
-            let readable = datasets.iter().filter(|set| engine.check_in_place(set).is_ok());
-            let named = readable.flat_map(|set| catalog::layout::classes(&engine.layout.dataset(set)));
-            Ok(named.filter(|class| seen.insert(class.clone())).collect())
-        });
-        classes.await
     }
 
     /// A new source is pulled, and then replaces the dataset's files.

@@ -12,11 +12,11 @@ use self::checks::{check_command, check_request};
 use super::{Error, Plan, Result, Submissions, specs::Loaded};
 use crate::{
     automl::SearchRequest,
-    catalog::{Need, Role, Submission, is_training},
+    catalog::{Action, Need, Role, Submission, is_training},
     domain::{
         about::Environment,
         ids::{DatasetId, JobId, UserId},
-        job::{ActionTask, CommandTask, Job, Subject, Task, Work},
+        job::{ActionTask, CommandTask, EarlyClasses, Job, Subject, Task, Work},
         lifecycle::Status,
         model::{CheckpointChoice, CheckpointMethod, DEFAULT_ENCRYPTION_KEY, ModelDatasets},
         resources::{Capacity, Resources},
@@ -113,7 +113,8 @@ impl Submissions<'_> {
     pub async fn dry_run(&self, request: JobRequest) -> Result<Plan> {
         let (Draft { job, work }, inputs) = self.check(request, &[]).await?;
         let work = job.search.as_ref().map_or_else(|| work.clone(), |search| first_work(search, &work));
-        self.engine.plan(&inputs, &work).map_err(|finding| Error::Invalid(finding.evidence))
+        let plan = self.engine.plan(&inputs, &work).map_err(|finding| Error::Invalid(finding.evidence))?;
+        Ok(plan.shown_to(&self.caller.user))
     }
 
     async fn job_for_receipt(&self, receipt: Option<&Receipt>) -> Result<Option<Job>> {
@@ -244,6 +245,22 @@ impl Submissions<'_> {
         Ok(Resolved { owner, task: Task::Action(Box::new(task)), env, gpus, nodes, status_files, automl })
     }
 
+    /// The classes that the spec's defaults are made for. Notes in the task if they may not be the last word.
+    async fn classes_for(&self, action: &Action, task: &mut ActionTask) -> Result<Vec<String>> {
+        if task.spec_text.is_some() || !action.has_settings_for_each_class() {
+            return Ok(Vec::new());
+        }
+        let sources: Vec<_> = task.datasets.train.iter().copied().chain(task.target).collect();
+        let sources = self.access.specs().visible_datasets(&sources).await?;
+        let is_early = sources.iter().any(|dataset| dataset.arriving);
+        let datasets = sources.iter().map(|dataset| dataset.id).collect();
+        let classes = self.engine.classes(sources).await?;
+        if is_early {
+            task.early_classes.get_or_insert_with(|| EarlyClasses { classes: classes.clone(), datasets });
+        }
+        Ok(classes)
+    }
+
     /// Completes the task's spec and keeps only the datasets that its action reads. Gives its GPUs, its nodes and
     /// where it reports.
     pub(in crate::service) async fn prepare(
@@ -256,8 +273,7 @@ impl Submissions<'_> {
     ) -> Result<(u32, u32, Vec<String>)> {
         let network = self.engine.network_of_task(task).map_err(Error::Invalid)?;
         let action = network.action(&task.action).map_err(Error::Invalid)?;
-        let class_sources: Vec<_> = task.datasets.train.iter().copied().chain(task.target).collect();
-        let classes = self.access.specs().visible_classes(&class_sources).await?;
+        let classes = self.classes_for(action, task).await?;
         let pool_has_gpus = match pool.capacity.latest().capacity {
             Some(Capacity::Host { devices, .. }) => !devices.is_empty(),
             Some(Capacity::Cluster { gpus, .. }) => gpus.is_empty() || gpus.values().any(|count| *count > 0),
@@ -330,6 +346,7 @@ fn task_for(subject: Loaded, action: &str) -> (UserId, Environment, ActionTask) 
         metric: None,
         checkpoint: CheckpointChoice::default(),
         resume_after: None,
+        early_classes: None,
     };
     match subject {
         Loaded::Model(model) => {
