@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from contract import WAIT_FOR_GO, Contract, Jobs, RunsImages, cause
+from contract import WAIT_FOR_GO, Contract, Jobs, RunsImages, cause, processes_with, unique_seconds
 from harness import wait_for
 from registry import Registry
 from slurm_site import (
@@ -32,10 +32,11 @@ from slurm_site import (
 COUNT_RUNS = "echo once >>runs"
 
 # Like ssh, it splits its arguments again and gives the command another environment. It keeps every command. When
-# told to, it loses the answer of one sbatch, or holds that sbatch back, and reports a timeout as Slurm does.
+# told to, it hangs. Or it loses the answer of one sbatch, or holds that back, and reports a timeout as Slurm does.
 LOGIN = r"""#!/bin/bash
 cd "$(dirname "$0")" || exit
 command=$(cat)
+while [[ -e hang ]]; do sleep 0.1; done
 echo "$command" >>commands
 profile=(SQUEUE_USERS=nobody TAOD_KEY=from-a-profile)
 run() { env -i PATH="$PATH" SLURM_CONF="$SLURM_CONF" "${profile[@]}" sh -c "$*" <<<"$command"; }
@@ -132,6 +133,16 @@ class TestProcess(Contract):
         job = api.wait_ended(job)
         assert job["state"] == "failed" and datetime.fromisoformat(job["ended_at"]).timestamp() < cut_at
 
+    def test_a_job_whose_records_are_deleted_is_ended_before_it_is_called_lost(self, server, api, jobs):
+        seconds = unique_seconds()
+        job, _ = jobs.start(f"ready; sleep {seconds}", retries=0)
+        other, results = jobs.start(f"ready; {WAIT_FOR_GO}")
+        (server.data_dir / "jobs" / job["id"]).rename(server.data_dir / "elsewhere")
+        assert cause(api.wait_ended(job)) == "lost"
+        assert not processes_with(seconds) and live_jobs() == [slurm_id(server, other)]
+        (results / "go").touch()
+        api.wait_succeeded(other)
+
     def test_out_of_memory(self, jobs):
         job = jobs.run("hoard=$(head -c 100000000 /dev/zero | tr '\\0' x); sleep 9999", memory_mb=64)
         assert (job["state"], cause(job)) == ("failed", "host-oom")
@@ -206,6 +217,16 @@ class TestBehindALoginNode:
         slurm("bash", login / "held-back")
         wait_until_slurm_is_empty()
         assert (times_submitted(folder), server.api.file(job, "runs")) == (3, b"once\n")
+
+    def test_a_job_is_queued_while_slurms_commands_hang(self, start_server, login):
+        (login / "hang").touch()
+        try:
+            api = start_server(config(command_prefix=[str(login / "ssh")], command_timeout_seconds=3600)).api
+            job = api.submit(command=["true"], gpus=1)
+            api.wait_until(job, lambda job: (job["waiting"] or {}).get("code") == "pool", "the pool's reason")
+        finally:
+            (login / "hang").unlink()
+        api.wait_succeeded(job)
 
     def test_many_jobs_share_one_query_and_few_wait_in_slurm(self, server, jobs, login):
         (login / "commands").write_text("")
