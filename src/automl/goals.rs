@@ -16,17 +16,32 @@ const RISING: &str = "acc accuracy macc aacc map ap ar auc auroc auprc aucpr f1 
 /// With one of these the name is about a measure, and may go either way.
 const QUALIFIERS: &str = "neg negative minus inv inverse drop gap diff delta gain reduction improvement std var scale \
     weight penalty";
+/// After one of these a measure is only a yardstick, as in `time_to_accuracy`.
+const LINKS: [&str; 5] = ["to", "per", "until", "for", "vs"];
+/// All that may follow a measure. Any other word may be the real subject, as in `dice_distance`.
+const NEUTRAL: &str = "score rate value metric mean avg average macro micro weighted balanced overall total all best \
+    top at k per class epoch step batch ema pct percent b m s l bbox box mask segm small medium large coco voc full";
 const SPLITS: [&str; 7] = ["validation", "valid", "val", "training", "train", "test", "eval"];
 
 impl Goal {
     /// What a metric's name says, if it is that of a usual measure.
     pub fn of(metric: &str) -> Option<Self> {
-        let name = metric.to_lowercase().replace("cross_entropy", "xent");
-        let words: Vec<_> = name.split(|c: char| !c.is_alphanumeric()).collect();
-        let has = |list: &str| list.split(' ').any(|known| words.iter().any(|word| means(word, known)));
+        let name = metric.to_lowercase().replace("cross_entropy", "xent").replace("per_class_", "");
+        let words: Vec<_> = name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        let is_in = |word: &str, list: &str| list.split(' ').any(|known| means(word, known));
+        let has = |list: &str| words.iter().any(|word| is_in(word, list));
         let is_penalty = |word: &&str| PENALTIES.iter().any(|known| word.ends_with(known) || means(word, known));
+        let last = words.iter().rposition(|word| is_penalty(word) || is_in(word, FALLING) || is_in(word, RISING))?;
+        let is_neutral = |word: &&str| {
+            is_in(word, NEUTRAL) || SPLITS.contains(word) || word.starts_with(|c: char| c.is_ascii_digit())
+        };
+        // A loss is often followed by the part of the model that it is for, as in `loss_cls`.
+        let is_subject = words[last].ends_with("loss") || words[last + 1..].iter().all(is_neutral);
+        let is_negated = name.trim_start_matches(['1', ' ']).starts_with('-');
+        if !is_subject || is_negated || has(QUALIFIERS) || words[..last].iter().any(|word| LINKS.contains(word)) {
+            return None;
+        }
         match (has(FALLING), has(RISING)) {
-            _ if has(QUALIFIERS) => None,
             _ if words.iter().any(is_penalty) => Some(Self::Min),
             (true, false) => Some(Self::Min),
             (false, true) => Some(Self::Max),

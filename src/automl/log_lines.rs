@@ -10,7 +10,7 @@ use crate::domain::{
 pub fn opening(search: &Search) -> String {
     let searcher = &search.searcher;
     let mut text = format!(
-        "{} search for the {} {}: {} trials, seed {}\n",
+        "{} search for the {} {}: at most {} trials, seed {}\n",
         searcher.algorithm.name(),
         if searcher.goal == Goal::Min { "lowest" } else { "highest" },
         search.metric(),
@@ -45,6 +45,7 @@ pub fn promoted(stored: &StoredTrial, epochs: u32) -> String {
 
 pub fn ended(search: &Search, stored: &StoredTrial, best: Option<&StoredTrial>) -> String {
     let outcome = match &stored.failure {
+        Some(failure) if failure.cause == "none" => format!("failed: {}", failure.evidence),
         Some(failure) => format!("failed ({}): {}", failure.cause, failure.evidence),
         None => format!("gave {}", result(search, stored)),
     };

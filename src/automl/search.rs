@@ -67,7 +67,11 @@ impl Search {
             let names: std::collections::BTreeSet<_> = progress.kpi.keys().chain(progress.graphical.keys()).collect();
             let names: Vec<_> = names.into_iter().take(20).map(|name| format!("`{name}`")).collect();
             let (reported, remedy) = match names.is_empty() {
-                true => ("nothing".into(), r#"Append lines such as {"kpi": {"NAME": 0.5}} to status.json."#),
+                true => (
+                    "no number under `kpi` in status.json".into(),
+                    "Append lines such as {\"kpi\": {\"NAME\": 0.5}} to status.json. Each report is one whole line, \
+                     with no indent, and each value a plain number, such as `loss.item()`.",
+                ),
                 false => (names.join(", "), "Set `metric` to one of the names that were reported."),
             };
             let evidence = format!("the metric `{}` was never reported; the trial reported {reported}", self.metric());

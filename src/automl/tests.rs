@@ -115,6 +115,10 @@ fn usual_measures_have_a_goal_and_other_names_have_none() {
         ),
         ("val_acc_1 accuracy_top-1 metrics/mAP50-95(B) macro_f1 valAUC r2 rougeL val_mIoU top5", Some(Goal::Max)),
         ("score value lr glossary mapping neg_log_loss accuracy_drop loss_scale rmse_per_acc", None),
+        ("loss_cls loss_per_token error_rate mean_absolute_error rmse/val", Some(Goal::Min)),
+        ("f1_score mAP@0.5:0.95 val_acc_epoch mean_per_class_accuracy recall@k bbox_mAP_s", Some(Goal::Max)),
+        ("time_to_accuracy epochs_to_90_acc 1-acc -loss reward_per_cost error_free_rate cost_savings", None),
+        ("dice_distance acc_variance psnr_degradation recall_miss_rate feature_map_l2", None),
     ] {
         names.split(' ').for_each(|name| assert_eq!(Goal::of(name), goal, "{name}"));
     }

@@ -65,6 +65,9 @@ pub struct Status {
     pub attempt: Option<AttemptId>,
     pub attempts: u32,
     pub retries_used: u32,
+    /// Where each attempt began in the status file, if that was not empty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub status_offsets: Vec<u64>,
     /// The backend's word on why the attempt is pending, or what it is preparing; or how far a delivery is.
     pub note: Option<String>,
     /// Of the latest attempt.
@@ -107,6 +110,7 @@ pub enum Input {
         attempt: AttemptId,
         devices: Vec<String>,
         placed: bool,
+        status_offset: u64,
     },
     /// A queued job can never start.
     Abandon(Failure),
@@ -175,6 +179,7 @@ impl Status {
             attempt: None,
             attempts: 0,
             retries_used: 0,
+            status_offsets: Vec::new(),
             note: None,
             devices: Vec::new(),
             exit_code: None,
@@ -201,7 +206,10 @@ impl Status {
             Input::Cancel => next.stop(Desired::Cancel, now)?,
             Input::Pause => next.stop(Desired::Pause, now)?,
             Input::Resume => next.resume(now)?,
-            Input::Dispatch { attempt, devices, placed } if awaits_dispatch => next.dispatch(attempt, devices, placed),
+            Input::Dispatch { attempt, devices, placed, status_offset } if awaits_dispatch => {
+                next.status_offsets.extend(Some(status_offset).filter(|offset| *offset > 0));
+                next.dispatch(attempt, devices, placed)
+            }
             Input::Abandon(failure) if awaits_dispatch => next.fail(failure, now),
             Input::Halt(attempt, failure) if self.attempt == Some(attempt) && self.desired == Desired::Run => {
                 next.halt(failure)
@@ -285,8 +293,13 @@ impl Status {
         if !self.state.is_at_rest() {
             return Err(format!("the job is {}; only a paused or ended job can be resumed", self.state.name()));
         }
-        *self = Self { attempts: self.attempts, started_at: self.started_at, ..Self::queued(now) };
+        *self = self.queued_again(now);
         Ok("resumed".to_owned())
+    }
+
+    fn queued_again(&self, at: Timestamp) -> Self {
+        let status_offsets = self.status_offsets.clone();
+        Self { attempts: self.attempts, started_at: self.started_at, status_offsets, ..Self::queued(at) }
     }
 
     fn dispatch(&mut self, attempt: AttemptId, devices: Vec<String>, placed: bool) -> String {
@@ -380,7 +393,7 @@ impl Status {
             Some(Failure { cause, evidence, .. }) if outcome.retry => {
                 let (attempts, retries_used) = (self.attempts, self.retries_used + 1);
                 // It keeps its age in the queue: the fault was not its own.
-                *self = Self { attempts, retries_used, started_at: self.started_at, ..Self::queued(self.queued_at) };
+                *self = Self { retries_used, ..self.queued_again(self.queued_at) };
                 self.updated_at = now;
                 format!("attempt {attempts} failed ({cause}: {evidence}); queued for retry {retries_used}")
             }
@@ -422,7 +435,7 @@ mod tests {
 
     fn started() -> (Status, AttemptId) {
         let attempt = AttemptId::random();
-        (after(&Status::queued(NOW), Input::Dispatch { attempt, devices: vec![], placed: true }), attempt)
+        (after(&Status::queued(NOW), Input::Dispatch { attempt, devices: vec![], placed: true, status_offset: 0 }), attempt)
     }
 
     #[test]
@@ -464,7 +477,7 @@ mod tests {
                     0 => Input::Cancel,
                     1 => Input::Pause,
                     2 => Input::Resume,
-                    3 => Input::Dispatch { attempt: AttemptId::random(), devices: vec![], placed: true },
+                    3 => Input::Dispatch { attempt: AttemptId::random(), devices: vec![], placed: true, status_offset: 0 },
                     4 => Input::Abandon(failure()),
                     5 => Input::Seen(attempt, AttemptState::Pending("busy".into())),
                     6 => Input::Seen(attempt, AttemptState::Running(NOW)),

@@ -13,7 +13,7 @@ use crate::{
 impl Engine {
     /// Blocks. Whatever a job did to its status file, the worst outcome is no progress.
     pub fn read_progress(&self, job: &Job) -> Option<Arc<Progress>> {
-        self.progress.read(job.id, self.open_status_file(job)?).ok()
+        self.progress.read(job.id, self.open_status_file(job)?, &job.status.status_offsets).ok()
     }
 
     pub fn open_status_file(&self, job: &Job) -> Option<File> {

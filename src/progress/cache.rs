@@ -40,6 +40,8 @@ struct Reading {
     is_skipping: bool,
     /// Of the bytes just before `offset`, to notice a file that was written anew.
     fingerprint: Option<u32>,
+    /// Where the job's later attempts began.
+    resumes: Vec<u64>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -47,8 +49,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Cache {
-    /// Blocks.
-    pub fn read(&self, job: JobId, file: File) -> io::Result<Arc<Progress>> {
+    /// `resumes` are the offsets at which the job's later attempts began. Blocks.
+    pub fn read(&self, job: JobId, file: File, resumes: &[u64]) -> io::Result<Arc<Progress>> {
         let shared = {
             let (mut entries, read_at) = (lock(&self.entries), Instant::now());
             let entry = entries.entry(job).or_insert_with(|| Entry { reading: Arc::default(), weight: 0, read_at });
@@ -56,6 +58,7 @@ impl Cache {
             entry.reading.clone()
         };
         let mut reading = lock(&shared);
+        reading.learn_of(resumes);
         if reading.catch_up(&file)? {
             self.weigh(job, reading.progress.weight());
         }
@@ -81,13 +84,21 @@ impl Cache {
 }
 
 impl Reading {
+    /// A caller may have read the job before its latest attempt, so this can hear of one late.
+    fn learn_of(&mut self, resumes: &[u64]) {
+        if let Some(&first_new) = resumes.get(self.resumes.len()) {
+            self.fingerprint.take_if(|_| first_new < self.offset);
+            resumes.clone_into(&mut self.resumes);
+        }
+    }
+
     /// Whether there may have been anything new.
     fn catch_up(&mut self, file: &File) -> io::Result<bool> {
         let end = file.metadata()?.len();
         // It is put back only at the end, so after a failure the file is read afresh.
         let known = self.fingerprint.take();
         if known.is_none() || known != fingerprint(file, self.offset).ok() {
-            *self = Self::default();
+            *self = Self { resumes: std::mem::take(&mut self.resumes), ..Self::default() };
         } else if self.offset >= end {
             self.fingerprint = known;
             return Ok(false);
@@ -112,6 +123,9 @@ impl Reading {
             line.clear();
             let length = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
             let is_ended = line.ends_with(b"\n");
+            if self.resumes.iter().any(|at| (self.offset..self.offset + length).contains(at)) {
+                progress.resume();
+            }
             if self.is_skipping || (length == MAX_LINE_BYTES && !is_ended) {
                 (self.offset, self.is_skipping) = (self.offset + length, !is_ended);
                 if !is_ended {

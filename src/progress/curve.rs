@@ -22,6 +22,9 @@ pub struct Curve {
     /// The program has started again, and has not yet said where it is.
     #[serde(skip)]
     is_restarted: bool,
+    /// The same, for a new attempt of a program that does not announce its start.
+    #[serde(skip)]
+    is_resumed: bool,
 }
 
 /// What `x` counts: the epoch if the program reports one, else the step, else the metric's own lines from 0.
@@ -139,7 +142,11 @@ impl Curve {
         self.is_restarted = true;
     }
 
-    pub(super) fn add(&mut self, place: Place, value: f64) {
+    pub(super) fn resume(&mut self) {
+        self.is_resumed = true;
+    }
+
+    pub(super) fn add(&mut self, mut place: Place, value: f64) {
         if place.axis != self.axis {
             // Steps that were reported before any epoch are part of the training.
             let at = if self.axis == Axis::Step { (place.at.ceil() - 1.0).max(0.0) } else { BEFORE_TRAINING };
@@ -148,6 +155,10 @@ impl Curve {
         }
         if self.axis != Axis::Line {
             self.make_way(place, value);
+            // Within one run, as in the folds of a cross-validation, nothing is abandoned.
+            if let Some(last) = self.samples.last().filter(|last| last.against(place).is_gt()) {
+                (place.at, place.step) = (last.at, last.step);
+            }
             // Trainers repeat their last results on each line.
             if self.samples.last().is_some_and(|last| last.at == place.at && last.has(value)) {
                 return;
@@ -170,10 +181,11 @@ impl Curve {
         }
         // A run that resumes from an earlier checkpoint has abandoned what came after it.
         let goes_back = self.samples.last().is_some_and(|last| last.against(place).is_gt());
-        if goes_back || (self.is_restarted && place.is_stated) {
+        if (goes_back && (self.is_resumed || self.is_restarted)) || (self.is_restarted && place.is_stated) {
             while self.samples.pop_if(|last| last.against(place).is_ge()).is_some() {}
             (self.is_restarted, self.last_is_guess) = (false, false);
         }
+        self.is_resumed &= !place.is_stated;
         // An epoch's first lines may only have repeated the result of the one before.
         if let [.., before, last] = self.samples[..]
             && place.is_stated

@@ -77,10 +77,12 @@ impl Progress {
         let share = match (self.epoch.zip(self.max_epoch.filter(|last| *last > 0.0)), by_step) {
             (None, by_step) => by_step.filter(|_| !self.restarts_steps)?,
             (Some((epoch, last)), None) => epoch / last,
+            (Some((epoch, last)), Some(_)) if epoch.fract() != 0.0 => epoch / last,
             (Some((epoch, last)), Some(by_step)) => {
                 let before = epoch.floor() - f64::from(!self.counts_epochs_from_zero);
-                // Only a second epoch shows whether steps restart, so they never count past the end of this one.
-                if self.restarts_steps { (before + by_step) / last } else { by_step.min((before + 1.0) / last) }
+                // Before a second epoch shows that steps restart, it shows in their counting past the end of this one.
+                let are_of_epoch = self.restarts_steps || by_step > (before + 1.0) / last + 0.01;
+                if are_of_epoch { (before + by_step) / last } else { by_step }
             }
         };
         Some(share.clamp(0.0, 1.0))
@@ -97,6 +99,11 @@ impl Progress {
             summary.categorical.clear();
         }
         summary
+    }
+
+    /// The next lines are a new attempt's.
+    fn resume(&mut self) {
+        self.kpi.values_mut().chain(self.graphical.values_mut()).for_each(Curve::resume);
     }
 
     /// Takes in one line; false if it is not a JSON object.

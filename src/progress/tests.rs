@@ -101,8 +101,34 @@ fn a_resumed_run_replaces_what_came_after_its_checkpoint() {
         (r#""epoch": 2, "status": "STARTED""#, vec![(1.0, 1.0), (2.0, 5.0)]),
         (r#""epoch": 2, "step": 3, "status": "STARTED""#, vec![(1.0, 1.0), (2.0, 2.0), (2.5, 5.0)]),
     ] {
-        assert_eq!(pairs(&reports(&[&first[..], &[(resumed, 5.0)]].concat()).kpi["a"]), curve, "{resumed}");
+        let mut progress = reports(&first);
+        progress.resume();
+        progress.fold(format!(r#"{{"kpi": {{"a": 5}}, {resumed}}}"#).as_bytes());
+        assert_eq!(pairs(&progress.kpi["a"]), curve, "{resumed}");
     }
+}
+
+#[test]
+fn going_back_within_one_attempt_loses_no_report() {
+    for places in [
+        [r#""epoch": 1"#, r#""epoch": 2"#, r#""epoch": 1"#, r#""epoch": 2"#],
+        [r#""epoch": 1.25"#, r#""epoch": 1.5"#, r#""epoch": 1"#, r#""epoch": 2"#],
+        [r#""step": 1"#, r#""step": 2"#, r#""step": 1"#, r#""step": 2"#],
+    ] {
+        let values = [5.0, 1.0, 4.0, 3.0];
+        let progress = reports(&places.into_iter().zip(values).collect::<Vec<_>>());
+        assert_eq!(progress.kpi["a"].points().iter().map(|point| point.value).collect::<Vec<_>>(), values);
+    }
+}
+
+#[test]
+fn a_resume_that_is_heard_of_late_still_counts() {
+    let lines = [(2, 1), (1, 7)].map(|(epoch, value)| format!("{{\"epoch\": {epoch}, \"kpi\": {{\"a\": {value}}}}}\n"));
+    let (cache, job, mut file) = (Cache::default(), JobId::random(), tempfile::tempfile().unwrap());
+    file.write_all(lines.concat().as_bytes()).unwrap();
+    let read = |resumes: &[u64]| pairs(&cache.read(job, file.try_clone().unwrap(), resumes).unwrap().kpi["a"]);
+    assert_eq!(read(&[]).len(), 2);
+    assert_eq!([read(&[lines[0].len() as u64]), read(&[])], [[(1.0, 7.0)]; 2]);
 }
 
 #[test]
@@ -113,6 +139,8 @@ fn the_share_done_moves_within_an_epoch() {
         (r#"{"epoch": 0, "step": 30, "max_step": 100}"#, Some(0.3)),
         (r#"{"epoch": 1, "max_epoch": 4, "step": 10, "max_step": 10}"#, Some(0.25)),
         ("{\"epoch\": 1, \"max_epoch\": 4, \"step\": 10, \"max_step\": 10}\n{\"epoch\": 2, \"step\": 5}", Some(0.375)),
+        (r#"{"epoch": 3.75, "max_epoch": 10, "step": 750, "max_step": 2000}"#, Some(0.375)),
+        (r#"{"epoch": 1, "max_epoch": 2, "step": 90, "max_step": 100}"#, Some(0.45)),
         (r#"{"epoch": 3, "step": 30}"#, None),
     ] {
         assert_eq!(folded(lines).share_done(), share, "{lines}");
@@ -136,7 +164,7 @@ fn a_file_of_any_length_is_read_from_its_start() {
     file.write_all(b"{\"kpi\": {\"a\": 1}}\n").unwrap();
     std::os::unix::fs::FileExt::write_all_at(&file, b"\n{\"kpi\": {\"a\": 2}}\n", 1 << 38).unwrap();
     file.set_len(1 << 39).unwrap();
-    assert_eq!(pairs(&Cache::default().read(JobId::random(), file).unwrap().kpi["a"]), [(0.0, 1.0), (1.0, 2.0)]);
+    assert_eq!(pairs(&Cache::default().read(JobId::random(), file, &[]).unwrap().kpi["a"]), [(0.0, 1.0), (1.0, 2.0)]);
 }
 
 #[test]
@@ -157,7 +185,7 @@ fn a_file_is_read_through_half_lines_rubbish_and_rewrites() {
     let (cache, job) = (Cache::default(), JobId::random());
     let mut file = tempfile::NamedTempFile::new().unwrap();
     let path = file.path().to_owned();
-    let read = || pairs(&cache.read(job, std::fs::File::open(&path).unwrap()).unwrap().kpi["a"]);
+    let read = || pairs(&cache.read(job, std::fs::File::open(&path).unwrap(), &[]).unwrap().kpi["a"]);
     file.write_all(b"\xff\x00rubbish\n[1]\n{\"kpi\": {\"a\": 1}}\n{\"kpi\": {\"a\"").unwrap();
     assert_eq!(read(), [(0.0, 1.0)]);
     file.write_all(b": 2}}").unwrap();

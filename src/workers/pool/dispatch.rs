@@ -179,7 +179,8 @@ impl Dispatcher<'_> {
                 continue;
             }
             let devices = attempt.devices.iter().map(|device| device.id.clone()).collect();
-            let input = Input::Dispatch { attempt: attempt.id, devices, placed: !pool.executor.traits().has_own_queue };
+            let (placed, status_offset) = (!pool.executor.traits().has_own_queue, attempt.status_offset);
+            let input = Input::Dispatch { attempt: attempt.id, devices, placed, status_offset };
             // A pause and a resume since then may have changed what it asks for.
             let is_current = |job: &Job| job.status.updated_at == seen.status.updated_at;
             if let Some(job) = transition::apply_if(&mut session, seen.id, input, &is_current).await?.changed() {
