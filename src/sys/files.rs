@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, TryLockError},
     io,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 pub use super::tree::remove as remove_tree;
@@ -23,6 +23,15 @@ pub fn is_gone(path: &Path) -> bool {
 
 pub fn holds_files(dir: &Path) -> bool {
     fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some())
+}
+
+/// The shortest way from the link at `path` to `target`, both from one root: up through real folders, then down.
+pub fn relative_link(path: &Path, target: &Path) -> PathBuf {
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let shared = folder.iter().zip(target).take_while(|(a, b)| a == b).count();
+    let up = folder.iter().skip(shared).map(|_| "..".as_ref());
+    let text: PathBuf = up.chain(target.iter().skip(shared)).collect();
+    if text.as_os_str().is_empty() { ".".into() } else { text }
 }
 
 /// An exclusive lock on a file, held until it is dropped.

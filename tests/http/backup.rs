@@ -180,6 +180,14 @@ async fn holes_and_hard_links_take_no_room_in_a_backup() {
     assert_ne!(one.ino(), other.ino());
 }
 
+#[tokio::test]
+async fn an_absolute_link_within_the_results_leads_into_the_backup() {
+    let server = Server::start().await;
+    let [_, copy] = results(&server, &server.run(script("mkdir in; touch a; ln -s $PWD/a in/last")).await).await;
+    backs_up(&server.site);
+    assert_eq!(copy.join("in/last").canonicalize().unwrap(), copy.join("a").canonicalize().unwrap());
+}
+
 /// The standard library would overflow its stack in removing these.
 struct DeepFolders([PathBuf; 2]);
 

@@ -22,7 +22,7 @@ use rustix::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::sys::files::if_present;
+use crate::sys::files::{if_present, relative_link};
 
 /// Between two looks at whether to stop.
 const BYTES_AT_ONCE: u64 = 64 << 20;
@@ -41,6 +41,8 @@ pub struct Copied {
 pub struct Copier {
     /// Holds a link to each copy of a file with several names, from which its later names are made.
     links: File,
+    /// Of the tree that is being copied.
+    root: PathBuf,
     stop: CancellationToken,
     pub copied: Copied,
 }
@@ -76,12 +78,13 @@ fn brief(path: &Path) -> String {
 impl Copier {
     /// `links` is an empty folder on the copy's file system.
     pub fn new(links: &Path, stop: CancellationToken) -> io::Result<Self> {
-        Ok(Self { links: File::open(links)?, stop, copied: Copied::default() })
+        Ok(Self { links: File::open(links)?, root: PathBuf::new(), stop, copied: Copied::default() })
     }
 
     /// Links are copied as links. Whatever a running job removes in the meantime is passed over. `wanted` chooses
     /// among the server's own files and folders, by their relative paths.
     pub fn copy_tree(&mut self, from: &Path, to: &Path, wanted: fn(&Path) -> bool) -> Result<()> {
+        self.root = from.canonicalize()?;
         let root = File::open(from)?;
         let mut path = PathBuf::new();
         let mut open = Pair { from: Some(root.try_clone()?), to: File::open(to)? };
@@ -131,7 +134,7 @@ impl Copier {
             }
             path.push(as_path(name));
             if depth > OWN_DEPTH || wanted(path) {
-                let copied = self.copy_entry(from, to, name, &mut level);
+                let copied = self.copy_entry(from, to, name, path, &mut level);
                 self.unless_lost(copied, path, depth)?;
             }
             path.pop();
@@ -139,10 +142,17 @@ impl Copier {
         Ok(level)
     }
 
-    fn copy_entry(&mut self, from: &File, to: &File, name: &CStr, level: &mut Level) -> io::Result<()> {
+    fn copy_entry(&mut self, from: &File, to: &File, name: &CStr, path: &Path, level: &mut Level) -> io::Result<()> {
         match FileType::from_raw_mode(statat(from, name, AtFlags::SYMLINK_NOFOLLOW)?.st_mode) {
             FileType::Directory => level.folders_left.push(name.to_owned()),
-            FileType::Symlink => symlinkat(readlinkat(from, name, Vec::new())?, to, name)?,
+            FileType::Symlink => {
+                let target = readlinkat(from, name, Vec::new())?;
+                // So that it leads into the copy, wherever that is restored. One that would be too long stays as it is.
+                let inside = as_path(&target).strip_prefix(&self.root).map(|inside| relative_link(path, inside));
+                if !inside.is_ok_and(|relative| symlinkat(&relative, to, name).is_ok()) {
+                    symlinkat(target, to, name)?;
+                }
+            }
             FileType::RegularFile => {
                 // A job may just have put a link or a pipe in its place.
                 let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
