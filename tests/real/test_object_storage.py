@@ -153,7 +153,7 @@ def assert_delivered(api, bucket, job):
     api.wait_succeeded(job)
     sent = bucket.read(f"results/{job['id']}/")
     assert sent.pop("microservices_log.txt").decode() == api.log(job)
-    assert len(sent["large.bin"]) == LARGE and {ODD_NAME, "empty"} <= set(sent) and "link" not in sent
+    assert len(sent["large.bin"]) == LARGE and {ODD_NAME, "empty"} <= set(sent) and sent["link"] == sent["large.bin"]
     assert sent == files_of(api, f"/jobs/{job['id']}")
 
 
