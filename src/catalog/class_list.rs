@@ -36,24 +36,40 @@ pub fn comparable(name: &str) -> String {
     name.nfc().map(|c| if c.is_whitespace() { ' ' } else { c }).collect()
 }
 
-/// The classes in order, each once and spelt as its folder is. A line that names a folder is always a class.
-pub fn parse(bytes: &[u8], folders: &[String]) -> Result<Vec<String>, String> {
+pub struct List {
+    /// In order, each once and spelt as its folder is.
+    pub classes: Vec<String>,
+    /// The first has no folder and no header above it, so it may be a header itself.
+    pub may_start_with_title: bool,
+}
+
+/// A line that names a folder is always a class.
+pub fn parse(bytes: &[u8], folders: &[String]) -> Result<List, String> {
     // Reversed, so that the first of two spellings stays.
     let folders: HashMap<_, _> = folders.iter().rev().map(|folder| (comparable(folder), folder.as_str())).collect();
     let folder_of = |line: &str| folders.get(&comparable(line)).copied();
     let text = decode(bytes)?;
-    let (mut classes, mut seen, mut is_first) = (Vec::new(), HashSet::new(), true);
+    let (mut classes, mut seen, mut has_header) = (Vec::new(), HashSet::new(), false);
     // Lists that were joined with `cat` have a byte-order mark in the middle.
     for line in text.lines().map(|line| line.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')) {
         let name = if folder_of(line).is_some() { line } else { without_comment(line) };
-        if name.is_empty() || (std::mem::take(&mut is_first) && folder_of(name).is_none() && is_header(name)) {
+        if folder_of(name).is_none() && is_decoration(name) {
             continue;
         }
-        if seen.insert(comparable(name)) {
+        if classes.is_empty() && !has_header && folder_of(name).is_none() && is_header(name) {
+            has_header = true;
+        } else if seen.insert(comparable(name)) {
             classes.push(folder_of(name).unwrap_or(name).to_owned());
         }
     }
-    Ok(classes)
+    let is_doubtful = |first: &String| folder_of(first).is_none() && !first.to_lowercase().contains("background");
+    Ok(List { may_start_with_title: !has_header && classes.first().is_some_and(is_doubtful), classes })
+}
+
+/// A blank line, a rule under a header, a Markdown fence, or Excel's note of its separator.
+fn is_decoration(line: &str) -> bool {
+    let is_rule = line.len() >= 3 && line.chars().all(|c| "-=".contains(c));
+    line.is_empty() || is_rule || line.starts_with("```") || (line.starts_with("sep=") && line.len() == 5)
 }
 
 /// What is not Unicode is read as Western Windows writes it, which takes in Latin-1. If that is wrong, the names
@@ -82,7 +98,7 @@ mod tests {
     use super::*;
 
     fn classes(bytes: &[u8], folders: &[&str]) -> Vec<String> {
-        parse(bytes, &folders.iter().map(|&folder| folder.to_owned()).collect::<Vec<_>>()).unwrap()
+        parse(bytes, &folders.iter().map(|&folder| folder.to_owned()).collect::<Vec<_>>()).unwrap().classes
     }
 
     #[test]
@@ -93,6 +109,7 @@ mod tests {
             "\u{feff}dog \r\n\r\n café\u{a0}au lait\r\n".as_bytes(),
             "# pets\nClass Name\ndog  # the first\n#cat\ncafe\u{301} au lait\n".as_bytes(),
             "My pets:\ndog\ncafé au lait\n\u{feff}dog\ncafe\u{301} au lait\n".as_bytes(),
+            "```text\nsep=,\nlabels\n------\ndog\ncafé au lait\n```\n".as_bytes(),
             b"class_name\ndog\ncaf\xe9 au lait\n",
             &utf16,
         ] {
@@ -110,6 +127,6 @@ mod tests {
 
     #[test]
     fn what_is_not_text_is_refused() {
-        assert!(parse(b"a\0b\0", &[]).unwrap_err().contains("save it as UTF-8"));
+        assert!(parse(b"a\0b\0", &[]).is_err_and(|error| error.contains("save it as UTF-8")));
     }
 }

@@ -65,6 +65,12 @@ pub fn expected_names(dataset_type: &str) -> Vec<String> {
     names.into_iter().map(str::to_owned).collect()
 }
 
+/// The folders that hold one for each class, and never loose images.
+pub fn class_parents(dataset_type: &str, format: &str) -> Vec<String> {
+    let wanted = [Role::Train, Role::Eval].into_iter().flat_map(|role| expected(dataset_type, format, role));
+    wanted.filter_map(|paths| paths.split(" | ").next()?.strip_suffix("/*/")).map(str::to_owned).collect()
+}
+
 pub fn check(dataset_type: &str, format: &str, role: Role, dir: &Path) -> Result<(), String> {
     if matches!(format, "raw" | "coco_raw") && matches!(role, Role::Train | Role::Eval) {
         return Err(format!("a dataset of format `{format}` has no labels, so it cannot be in `{role}`"));
@@ -87,6 +93,7 @@ pub fn check(dataset_type: &str, format: &str, role: Role, dir: &Path) -> Result
         ));
     }
     if dataset_type == "image_classification" && role == Role::Train && format != "custom" {
+        check_spellings(dir)?;
         check_class_list(dir)?;
     }
     Ok(())
@@ -139,36 +146,59 @@ pub fn clean_class_list(dir: &Path) -> Option<String> {
     (uploaded.strip_suffix(b"\n").unwrap_or(&uploaded) != clean.as_bytes()).then(|| clean + "\n")
 }
 
+/// Each spelling would be a class of its own to a trainer.
+fn check_spellings(dir: &Path) -> Result<(), String> {
+    let mut spellings = BTreeMap::new();
+    for folder in all_class_folders(dir) {
+        if spellings.insert(comparable(&folder), folder.clone()).is_some_and(|other| other != folder) {
+            return Err(format!(
+                "two class folders are named `{folder}`, with an accent or a space written in two ways (one is `{}`); \
+                 give them one spelling",
+                folder.escape_default()
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// A class that is listed but has no images is harmless. Images of a class that is not listed would have no label.
 fn check_class_list(dir: &Path) -> Result<(), String> {
     if !dir.join(CLASSES_FILE).exists() {
         return Ok(());
     }
-    let listed = listed_classes(dir).map_err(|error| format!("`{CLASSES_FILE}` cannot be read: {error}"))?;
-    let known: BTreeSet<_> = listed.iter().collect();
-    match class_folders(dir).into_iter().find(|folder| !known.contains(folder)) {
-        // Each would be a class of its own to a trainer.
-        Some(folder) if listed.iter().any(|name| comparable(name) == comparable(&folder)) => Err(format!(
-            "two class folders are named `{folder}`, with an accent or a space written in two ways (one is `{}`); \
-             put their images in one",
-            folder.escape_default()
-        )),
-        Some(folder) => Err(format!(
+    let list = class_list_of(dir).map_err(|error| format!("`{CLASSES_FILE}` cannot be read: {error}"))?;
+    let known: BTreeSet<_> = list.classes.iter().collect();
+    if let Some(folder) = class_folders(dir).into_iter().find(|folder| !known.contains(folder)) {
+        return Err(format!(
             "expected `{CLASSES_FILE}` to name each class folder on a line of its own{}, but `{folder}` is missing; found {}",
             if folder.is_ascii() { "" } else { ", in UTF-8" },
-            shown(listed)
+            shown(list.classes)
+        ));
+    }
+    match list.classes.first().filter(|_| list.may_start_with_title) {
+        Some(first) => Err(format!(
+            "`{CLASSES_FILE}` starts with {}, which names no class folder. If it is a title, put `#` before it, or it \
+             would shift every class's number. If it is a class with no images, put the line `classes:` above it",
+            shown(vec![first.clone()])
         )),
         None => Ok(()),
     }
 }
 
 fn listed_classes(dir: &Path) -> Result<Vec<String>, String> {
+    class_list_of(dir).map(|list| list.classes)
+}
+
+fn class_list_of(dir: &Path) -> Result<class_list::List, String> {
     let bytes = read(dir, CLASSES_FILE, MAX_CLASS_LIST_BYTES)?;
     if bytes.len() > MAX_CLASS_LIST_BYTES {
         return Err(format!("it is larger than {} MiB", MAX_CLASS_LIST_BYTES >> 20));
     }
-    let folders: Vec<_> = SPLITS.iter().flat_map(|split| folders_in(&dir.join(split))).collect();
-    class_list::parse(&bytes, &folders)
+    class_list::parse(&bytes, &all_class_folders(dir))
+}
+
+fn all_class_folders(dir: &Path) -> Vec<String> {
+    SPLITS.iter().flat_map(|split| folders_in(&dir.join(split))).collect()
 }
 
 fn class_folders(dir: &Path) -> Vec<String> {
@@ -284,6 +314,15 @@ mod tests {
         let copy = |list| clean_class_list(dataset(&[("images_val/e\u{301}/1.png", ""), ("classes.txt", list)]).path());
         assert_eq!([copy("b\na\n"), copy("b\na")], [None, None]);
         assert_eq!(copy("b\n\u{e9}\n").unwrap(), "b\ne\u{301}\n");
+    }
+
+    #[test]
+    fn a_first_line_that_may_be_a_title_is_asked_about() {
+        let check = |list| check_training(&[("images_train/cat/1.png", ""), ("classes.txt", list)]);
+        assert!(check("Tiere\ncat").unwrap_err().contains("starts with `Tiere`"));
+        for list in ["classes:\nant\ncat", "background\ncat", "# Tiere\ncat\nzebra"] {
+            assert_eq!(check(list), Ok(()), "{list}");
+        }
     }
 
     #[test]

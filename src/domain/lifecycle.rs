@@ -435,7 +435,10 @@ mod tests {
 
     fn started() -> (Status, AttemptId) {
         let attempt = AttemptId::random();
-        (after(&Status::queued(NOW), Input::Dispatch { attempt, devices: vec![], placed: true, status_offset: 0 }), attempt)
+        (
+            after(&Status::queued(NOW), Input::Dispatch { attempt, devices: vec![], placed: true, status_offset: 0 }),
+            attempt,
+        )
     }
 
     #[test]

@@ -148,16 +148,22 @@ impl Engine {
     }
 
     pub fn destination(&self, dataset: &Dataset) -> Destination {
-        Destination { files: self.layout.own_dataset(dataset), records: self.layout.upload_records(dataset) }
+        Destination {
+            files: self.layout.own_dataset(dataset),
+            records: self.layout.upload_records(dataset),
+            is_read_only: dataset.about.read_only,
+        }
     }
 
     /// For a dataset's archives, or else for weights. The one place that says which folders are never stripped.
     pub fn unpack_rules(&self, dataset: Option<&Dataset>) -> Rules {
         let limits = &self.config.limits;
         Rules {
-            limits: Limits { max_bytes: limits.max_unpacked_bytes, max_entries: limits.max_archive_entries },
             kept: dataset.map(|dataset| catalog::layout::expected_names(&dataset.kind)).unwrap_or_default(),
-            encoding: None,
+            class_parents: dataset
+                .map(|set| catalog::layout::class_parents(&set.kind, &set.format))
+                .unwrap_or_default(),
+            ..Rules::new(Limits { max_bytes: limits.max_unpacked_bytes, max_entries: limits.max_archive_entries })
         }
     }
 

@@ -29,6 +29,11 @@ pub fn archive_stem(name: &str) -> Option<&str> {
     stem.filter(|stem| check_relative_name(stem).is_ok())
 }
 
+/// By the last part of any path.
+pub fn names_an_archive(path: &str) -> bool {
+    path.rsplit('/').next().and_then(archive_stem).is_some()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

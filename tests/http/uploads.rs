@@ -71,6 +71,47 @@ async fn an_upload_replaces_only_its_own_folders_files_unless_it_asks() {
 }
 
 #[tokio::test]
+async fn two_archives_of_folders_with_one_name_do_not_replace_each_others_files() {
+    let server = Server::start().await;
+    for name in ["a", "b"] {
+        write(&server, &format!("{name}.tar.gz"), tar_gz(&[("data/1", name)]));
+    }
+    taod(&server, "upload a.tar.gz").await.unwrap();
+    assert!(taod(&server, "upload b.tar.gz --dataset a").await.unwrap_err().contains("--replace"));
+    write(&server, "a.tar.gz", tar_gz(&[("data/1", "mended")]));
+    assert!(taod(&server, "upload a.tar.gz --dataset a").await.unwrap().1.contains("replaced 1"));
+}
+
+#[tokio::test]
+async fn no_file_is_lost_to_a_name_that_an_archive_repeats_or_in_a_read_only_dataset() {
+    let server = Server::start().await;
+    let dataset = server.dataset(json!({}), tar_gz(&[("a", "same"), ("a", "same")])).await;
+    let twice = [("b", "1"), ("b", "2")];
+    upload(&server, &dataset, "", &twice).await.refused(409, &["\"b\" twice", "--replace"]);
+    upload(&server, &dataset, "replace=true", &twice).await.json();
+    server.patch(&format!("datasets/{}", id(&dataset)), json!({"read_only": true})).await.json();
+    upload(&server, &dataset, "replace=true", &twice[..1]).await.refused(409, &["read_only"]);
+    assert_eq!(contents(&server, &dataset).await, ["a=same", "b=2"]);
+}
+
+#[tokio::test]
+async fn a_class_folder_is_not_taken_for_a_wrapper() {
+    let server = Server::start().await;
+    let dataset = server.post("datasets", json!({"type": "image_classification"})).await.json();
+    for (query, file) in [("", "cat/1"), ("", "dog/1"), ("", "all/emu/1"), ("&sync=true", "dog/2")] {
+        upload(&server, &dataset, &format!("into=images_train{query}"), &[(file, "")]).await.json();
+    }
+    assert_eq!(
+        contents(&server, &dataset).await,
+        ["images_train/cat/1=", "images_train/dog/2=", "images_train/emu/1="]
+    );
+
+    let plain = server.dataset(json!({}), tar_gz(&[("cat/1", ""), ("dog/1", "")])).await;
+    upload(&server, &plain, "sync=true", &[("cat/1", "")]).await.refused(409, &["--into cat"]);
+    assert_eq!(contents(&server, &plain).await, ["cat/1=", "dog/1="]);
+}
+
+#[tokio::test]
 async fn of_uploads_that_race_for_a_name_one_wins() {
     let server = Server::start().await;
     let dataset = server.post("datasets", json!({})).await.json();

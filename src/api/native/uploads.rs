@@ -43,7 +43,7 @@ pub struct Options {
 
 impl From<Options> for UploadOptions {
     fn from(Options { into, replace, sync, encoding, from }: Options) -> Self {
-        Self { into, replace, sync, encoding, from }
+        Self { into, replace, sync, encoding, from, may_lack_end: false }
     }
 }
 

@@ -261,7 +261,11 @@ pub async fn upload(mut call: Call) -> Result<Response> {
     axum::extract::DefaultBodyLimit::disable().apply(&mut request);
     let mut form = Multipart::from_request(request, &()).await.map_err(|_| invalid(HOW))?;
     // NVIDIA's server replaces files, and its clients have no way to ask for that.
-    let options = UploadOptions { encoding: call.value("encoding").map(str::to_owned), ..UploadOptions::replacing() };
+    let options = UploadOptions {
+        encoding: call.value("encoding").map(str::to_owned),
+        may_lack_end: true,
+        ..UploadOptions::replacing()
+    };
     loop {
         let part = form.next_field().await.ok().flatten().ok_or_else(|| invalid(HOW))?;
         if part.name() == Some("file") {

@@ -19,7 +19,10 @@ use super::{
     output::{print_json, print_line, progress_bar, remark},
     pack::{Source, own_name},
 };
-use crate::{domain::dataset::PLAIN_FILES, sys::names::archive_stem};
+use crate::{
+    domain::dataset::PLAIN_FILES,
+    sys::names::{archive_stem, names_an_archive},
+};
 
 /// What a broken connection costs at most.
 const PIECE_BYTES: usize = 4 << 20;
@@ -103,13 +106,14 @@ async fn send(client: &Client, args: &Args, source: &Arc<Source>, dataset: &str,
 
     let path = format!("datasets/{dataset}/uploads/{checksum}");
     // The whole path, since `monday/images` and `tuesday/images` are two folders.
-    let from = args.path.is_dir().then(|| args.path.canonicalize()).transpose()?;
+    let from = args.path.canonicalize()?.to_string_lossy().into_owned();
+    let from = (args.path.is_dir() || names_an_archive(&from)).then_some(from);
     let options = [
         ("into", args.into.clone()),
         ("replace", args.replace.then(|| true.to_string())),
         ("sync", args.sync.then(|| true.to_string())),
         ("encoding", args.encoding.clone()),
-        ("from", from.map(|from| from.to_string_lossy().into_owned())),
+        ("from", from),
     ];
     let options: Vec<_> = options.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
     let request = |method| client.request(method, &path).query(&options);

@@ -54,7 +54,7 @@ fn add_archive(archive: &Path, stem: &str, tree: &Path, rules: &mut Rules) -> Re
         kept.extend_from_slice(&rules.kept);
     }
     let (unpacked, placed) = (tree.with_extension("unpacked"), tree.with_extension("placed"));
-    let used = unpack(File::open(archive)?, &unpacked, &Rules { kept: kept.clone(), ..*rules })?;
+    let used = unpack(File::open(archive)?, &unpacked, &Rules { kept: kept.clone(), ..rules.clone() })?;
     let limits = &mut rules.limits;
     limits.max_bytes = limits.max_bytes.saturating_sub(used.bytes);
     limits.max_entries = limits.max_entries.saturating_sub(used.entries);

@@ -31,6 +31,8 @@ pub struct Destination {
     pub files: PathBuf,
     /// On the same file system.
     pub records: PathBuf,
+    /// Files may be added, and none replaced.
+    pub is_read_only: bool,
 }
 
 impl Destination {
@@ -39,6 +41,12 @@ impl Destination {
         let table = self.records.join(ORIGINS);
         let mut origins = Origins::read(&table, staged.origin.as_deref())?;
         let changes = staged.check(&self.files, &mut |path| Ok(origins.bring(path)))?;
+        if self.is_read_only && changes.replaced.count > 0 {
+            return Err(UnpackError::Conflict(format!(
+                "the dataset is read_only; set `read_only` to false before replacing {}",
+                changes.replaced
+            )));
+        }
         origins.write_next(&staged.dir.join(ORIGINS))?;
         if let Some(synced) = &staged.synced {
             let mut note = File::create(staged.dir.join(SYNCED))?;

@@ -40,7 +40,8 @@ pub fn read(mut archive: File, encoding: Option<Encoding>, staging: &mut Staging
         _ => {
             zips::refuse_last_part(input.get_ref())?;
             return Err(Invalid(format!(
-                "the upload is not an archive, or is a later part of a split one; {SEND_INSTEAD}"
+                "the upload is not an archive, or is a later part of a split one; {SEND_INSTEAD}. To add one file, \
+                 pack it, or put it in a folder for `taod upload`"
             )));
         }
     };

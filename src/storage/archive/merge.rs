@@ -161,7 +161,7 @@ fn each_file(root: &Path, path: &Path, visit: &mut dyn FnMut(&Path)) -> io::Resu
     fs::read_dir(root.join(path))?.try_for_each(|entry| each_file(root, &path.join(entry?.file_name()), visit))
 }
 
-fn are_alike(new: &Path, old: &Path, about_old: &Metadata) -> io::Result<bool> {
+pub(super) fn are_alike(new: &Path, old: &Path, about_old: &Metadata) -> io::Result<bool> {
     let about_new = fs::symlink_metadata(new)?;
     if about_new.file_type() != about_old.file_type() || about_new.len() != about_old.len() {
         return Ok(false);

@@ -38,12 +38,25 @@ pub struct Limits {
     pub max_entries: u64,
 }
 
+#[derive(Clone)]
 pub struct Rules {
     pub limits: Limits,
     /// The names that may stand at the dataset's top. A folder with one of them is never taken for a wrapper.
     pub kept: Vec<String>,
+    /// Those of `kept` that hold a folder for each class.
+    pub class_parents: Vec<String>,
     /// Of the names in the archive, if the user has said.
     pub encoding: Option<Encoding>,
+    /// A later entry may replace an earlier one with other bytes, as `tar --update` intends.
+    pub may_repeat: bool,
+    pub may_lack_end: bool,
+}
+
+impl Rules {
+    pub fn new(limits: Limits) -> Self {
+        let (kept, class_parents) = Default::default();
+        Self { limits, kept, class_parents, encoding: None, may_repeat: false, may_lack_end: false }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -55,6 +68,8 @@ pub struct Unpacked {
     pub wrapper: Option<String>,
     /// The folder that held everything and was not taken off.
     pub kept_folder: Option<String>,
+    /// It may hold only what has changed since another archive.
+    pub is_incremental: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -75,9 +90,9 @@ pub enum UnpackError {
 /// Unpacks a zip or a tar durably into `staging`, which is new or empty. Litter from desktops is dropped, and so is
 /// a wrapping folder. On an error the caller removes `staging`.
 pub fn unpack(archive: File, staging: &Path, rules: &Rules) -> Result<Unpacked, UnpackError> {
-    let mut staging = staging::Staging::create(staging, rules.limits)?;
+    let mut staging = staging::Staging::create(staging, rules)?;
     formats::read(archive, rules.encoding, &mut staging)?;
-    staging.finish(&rules.kept)
+    staging.finish()
 }
 
 fn damaged(cause: impl Display) -> UnpackError {
@@ -90,6 +105,9 @@ fn damaged(cause: impl Display) -> UnpackError {
 
 /// What a failure to read from a decompressor means.
 fn unreadable(place: &str, error: &io::Error) -> UnpackError {
+    if error.kind() == io::ErrorKind::Unsupported {
+        return UnpackError::Invalid(format!("the archive cannot be read ({error}); {SEND_INSTEAD}"));
+    }
     if error.kind() != io::ErrorKind::OutOfMemory {
         return damaged(format!("{place}{error}"));
     }

@@ -13,12 +13,14 @@ use std::{
 };
 
 use super::{
-    Limits,
-    UnpackError::{self, Invalid, TooLarge},
+    Rules,
+    UnpackError::{self, Conflict, Invalid, TooLarge},
     Unpacked, damaged,
+    merge::are_alike,
     names::shortened,
     unreadable,
 };
+use crate::sys::files::relative_link;
 
 const MAX_DEPTH: usize = 64;
 /// Half of what Linux allows, which leaves room for the dataset's own path.
@@ -45,7 +47,10 @@ pub struct Staging {
     root: PathBuf,
     /// Opened before the first write, so that `syncfs` reports every failed one.
     handle: File,
-    limits: Limits,
+    pub rules: Rules,
+    pub is_incremental: bool,
+    /// The file that is being written has the name of an earlier one, which waits here to be compared with it.
+    earlier: Option<PathBuf>,
     entries: u64,
     bytes: u64,
     /// Known to exist. Most entries lie beside the one before.
@@ -57,12 +62,14 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub fn create(root: &Path, limits: Limits) -> io::Result<Self> {
+    pub fn create(root: &Path, rules: &Rules) -> io::Result<Self> {
         fs::create_dir_all(root)?;
         Ok(Self {
             root: root.to_owned(),
             handle: File::open(root)?,
-            limits,
+            rules: rules.clone(),
+            is_incremental: false,
+            earlier: None,
             entries: 0,
             bytes: 0,
             last_folder: String::new(),
@@ -85,19 +92,31 @@ impl Staging {
         match file {
             Some(mut file) => {
                 check_room(&file, size)?;
-                self.copy(name, size, data, &mut file)
+                self.copy(name, size, data, &mut file)?;
+                self.compare_with_earlier(name)
             }
             None => self.copy(name, size, data, &mut io::sink()),
         }
     }
 
+    fn compare_with_earlier(&mut self, name: &str) -> Result<(), UnpackError> {
+        let Some(earlier) = self.earlier.take() else { return Ok(()) };
+        if !are_alike(&self.root.join(inner_path(name)?), &earlier, &earlier.metadata()?)? {
+            return Err(Conflict(format!(
+                "the archive has {name:?} twice, with other bytes. Nothing was changed. To keep both, pack them in \
+                 folders of their own; to keep the later one, add `--replace` (`?replace=true`)"
+            )));
+        }
+        Ok(fs::remove_file(earlier)?)
+    }
+
     fn count(&mut self, entries: u64, bytes: u64) -> Result<(), UnpackError> {
         self.entries += entries;
         self.bytes = self.bytes.saturating_add(bytes);
-        let excess = if self.entries > self.limits.max_entries {
-            format!("{} entries", self.limits.max_entries)
-        } else if self.bytes > self.limits.max_bytes {
-            format!("{} bytes", self.limits.max_bytes)
+        let excess = if self.entries > self.rules.limits.max_entries {
+            format!("{} entries", self.rules.limits.max_entries)
+        } else if self.bytes > self.rules.limits.max_bytes {
+            format!("{} bytes", self.rules.limits.max_bytes)
         } else {
             return Ok(());
         };
@@ -139,7 +158,18 @@ impl Staging {
             }
             Member::File { executable } => {
                 let mode = if executable { 0o777 } else { 0o666 };
-                replacing(&place, || File::options().write(true).create_new(true).mode(mode).open(&place)).map(Some)
+                let create = || File::options().write(true).create_new(true).mode(mode).open(&place);
+                match create() {
+                    Err(error)
+                        if error.kind() == ErrorKind::AlreadyExists && !self.rules.may_repeat && place.is_file() =>
+                    {
+                        let aside = self.earlier.insert(self.root.join(uuid::Uuid::new_v4().to_string()));
+                        fs::rename(&place, aside).and_then(|()| create())
+                    }
+                    Err(_) => replacing(&place, create),
+                    created => created,
+                }
+                .map(Some)
             }
         };
         file.map_err(|error| blame(path, error))
@@ -192,12 +222,13 @@ impl Staging {
         }
     }
 
-    pub fn finish(self, kept: &[String]) -> Result<Unpacked, UnpackError> {
+    pub fn finish(self) -> Result<Unpacked, UnpackError> {
         for (path, target) in &self.links {
             let place = self.root.join(path);
-            replacing(&place, || symlink(link_text(path, target), &place)).map_err(|error| blame(path, error))?;
+            replacing(&place, || symlink(relative_link(Path::new(path), Path::new(target)), &place))
+                .map_err(|error| blame(path, error))?;
         }
-        let wrapper = wrapper(&self.root, kept)?;
+        let wrapper = wrapper(&self.root, &self.rules.kept)?;
         if let Some(wrapper) = &wrapper {
             if let Some((path, _)) = self.links.iter().find(|(_, target)| !Path::new(target).starts_with(wrapper)) {
                 return Err(link_leaves(path));
@@ -209,6 +240,7 @@ impl Staging {
         Ok(Unpacked {
             entries: self.entries,
             bytes: self.bytes,
+            is_incremental: self.is_incremental,
             kept_folder: lone_folder(&self.root)?.filter(|_| wrapper.is_none()),
             wrapper: wrapper.map(|wrapper| wrapper.to_string_lossy().into_owned()),
         })
@@ -270,15 +302,6 @@ fn resolve(folder: &str, target: &str) -> Option<String> {
         }
     }
     Some(parts.join("/"))
-}
-
-/// The shortest way from the link at `path` to `target`: up through real folders, then down.
-fn link_text(path: &str, target: &str) -> PathBuf {
-    let (folder, target) = (Path::new(path).parent().unwrap_or(Path::new("")), Path::new(target));
-    let shared = folder.iter().zip(target).take_while(|(a, b)| a == b).count();
-    let up = folder.iter().skip(shared).map(|_| "..".as_ref());
-    let text: PathBuf = up.chain(target.iter().skip(shared)).collect();
-    if text.as_os_str().is_empty() { ".".into() } else { text }
 }
 
 fn link_leaves(path: &str) -> UnpackError {

@@ -76,11 +76,14 @@ pub fn read(input: &mut dyn Read, encoding: Option<Encoding>, staging: &mut Stag
         let executable = entry.header().mode().is_ok_and(|mode| mode & 0o100 != 0);
         let size = entry.size();
         let refused = |why: &str| Err(Invalid(format!("{:?} {why}", names::shortened(&name))));
-        let sparse = "is stored as a sparse file; pack it as an ordinary one";
+        let sparse = "is stored as a sparse file; pack it without `tar -S`, or with `bsdtar --no-read-sparse`";
+        let mut extensions = entry.pax_extensions().map_err(damaged)?.into_iter().flatten().flatten();
+        if extensions.any(|extension| extension.key_bytes().starts_with(b"GNU.sparse.")) {
+            return refused(sparse);
+        }
         let member = match entry.header().entry_type() {
             EntryType::Directory => Member::Folder,
             EntryType::Regular if name.ends_with('/') => Member::Folder,
-            EntryType::Regular if name.contains("GNUSparseFile.") => return refused(sparse),
             EntryType::GNUSparse if granted - overhead_left > MAX_SPARSE_MAP => return refused(sparse),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Member::File { executable },
             EntryType::Symlink => Member::Symlink(target.unwrap_or_default()),
@@ -91,7 +94,10 @@ pub fn read(input: &mut dyn Read, encoding: Option<Encoding>, staging: &mut Stag
                 return refused("is a device or a pipe; leave it out of the archive");
             }
             other => match other.as_byte() {
-                FOLDER_WITH_LISTING => Member::Folder,
+                FOLDER_WITH_LISTING => {
+                    staging.is_incremental = true;
+                    Member::Folder
+                }
                 CONTINUED_FILE => return refused("begins in another volume; make one tar, without `--multi-volume`"),
                 _ => return refused("is a kind of entry that only its own program knows; pack the files with GNU tar"),
             },
@@ -99,6 +105,10 @@ pub fn read(input: &mut dyn Read, encoding: Option<Encoding>, staging: &mut Stag
         staging.add(&name, member, size, &mut entry)?;
         granted = OVERHEAD_AT_ONCE.min(overhead_left + OVERHEAD_PER_ENTRY);
         allowance.set(granted);
+    }
+    // Less than a block after the last entry is only that entry's padding.
+    if granted - allowance.get() < 512 && !staging.rules.may_lack_end {
+        return Err(super::damaged("it stops between two files, with no mark of its end"));
     }
     Ok(())
 }

@@ -80,7 +80,11 @@ impl Site {
     }
 
     fn destination(&self) -> Destination {
-        Destination { files: self.0.path().join("dataset"), records: self.0.path().join("records") }
+        Destination {
+            files: self.0.path().join("dataset"),
+            records: self.0.path().join("records"),
+            is_read_only: false,
+        }
     }
 
     fn stage_with(&self, archive: &[u8], limits: Limits, options: &UploadOptions) -> Result<Staged, UnpackError> {
@@ -88,7 +92,12 @@ impl Site {
         upload.write_all(archive).unwrap();
         remove_tree(&staging).unwrap();
         let kept = ["images_train", "images_val", "classes.txt"].map(str::to_owned).into();
-        Staged::archive(upload, &staging, Rules { limits, kept, encoding: None }, options)
+        Staged::archive(
+            upload,
+            &staging,
+            Rules { kept, class_parents: vec!["images_train".to_owned()], ..Rules::new(limits) },
+            options,
+        )
     }
 
     fn stage(&self, archive: &[u8], limits: Limits) -> Result<(), UnpackError> {
@@ -180,6 +189,8 @@ fn what_cannot_be_read_is_refused_with_its_true_cause() {
         ("split.z01", "zip -s 0"),
         ("split.zip", "zip -s 0"),
         ("password.zip", "no password"),
+        ("ppmd.zip", "not supported"),
+        ("sparse.tar.gz", "without `tar -S`"),
         ("wide.tar.zst", "more than 128 MiB"),
         ("wide.tar.xz", "more than 128 MiB"),
     ] {
@@ -287,16 +298,19 @@ fn a_class_list_keeps_its_bytes() {
 }
 
 #[test]
-fn parts_add_up_and_the_last_needs_no_end_blocks() {
+fn taos_parts_add_up_and_the_last_needs_no_end_blocks() {
     let last = tar("", &CLEAN[1..]);
     let first = tar("", &[CLEAN[0], (CLEAN[1].0, "replaced by the later part")]);
-    assert_eq!(Site::new().upload(&first).upload(&last[..last.len() - 1024]).dataset(), files(&CLEAN));
+    let (site, of_tao) =
+        (Site::new().upload(&first), UploadOptions { may_lack_end: true, ..UploadOptions::replacing() });
+    site.add(&last[..last.len() - 1024], &of_tao).unwrap();
+    assert_eq!(site.dataset(), files(&CLEAN));
 }
 
 #[test]
 fn a_cut_off_archive_is_refused() {
     let plain = tar("", &CLEAN);
-    for cut in [515, 600, 1100] {
+    for cut in [515, 600, 1024, 1100, 3072] {
         assert!(refusal(&plain[..cut]).contains("cut off"), "{cut}");
     }
     for archive in [gzip(&plain), bzip2(&plain), clean_xz(), zip(&CLEAN), sample("plain.tar.zst")] {
@@ -425,6 +439,11 @@ fn synced() -> UploadOptions {
 }
 
 #[test]
+fn an_incremental_tar_is_not_synced() {
+    assert!(Site::new().add(&sample("incremental.tar.gz"), &synced()).unwrap_err().to_string().contains("incremental"));
+}
+
+#[test]
 fn a_file_replaces_a_folder_only_in_a_sync() {
     let (site, archive) = (Site::new().upload(&tar("", &CLEAN)), tar("pets/", &[("images_train/cat", "x")]));
     assert!(site.add(&archive, &UploadOptions::replacing()).unwrap_err().to_string().contains("images_train/cat"));
@@ -471,7 +490,7 @@ fn a_buckets_archives_do_not_replace_each_others_files() {
         Piece { name: name.to_owned(), file }
     };
     let pieces = [piece("a.tar", "one"), piece("b.tar", "one"), piece("c.tar", "other")];
-    let rules = Rules { limits: ROOMY, kept: vec!["images_train".to_owned()], encoding: None };
+    let rules = Rules { kept: vec!["images_train".to_owned()], ..Rules::new(ROOMY) };
     let message = assemble(&pieces, &site.0.path().join("tree"), Some(rules)).unwrap_err().to_string();
     assert!(message.starts_with("c.tar: ") && message.contains("images_train/1.png"), "{message}");
 }

@@ -11,14 +11,14 @@ use serde::{Deserialize, Serialize};
 use super::{
     Rules,
     UnpackError::{self, Conflict, Invalid},
-    merge::{Changes, Merge, merge, removal},
+    merge::{Changes, Merge, is_folder, merge, removal},
     names::Encoding,
     unpack,
 };
 use crate::sys::{
     draft::sync_parent,
     files::holds_files,
-    names::{MAX_NAME_BYTES, check_relative_name},
+    names::{MAX_NAME_BYTES, check_relative_name, names_an_archive},
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,8 +30,10 @@ pub struct UploadOptions {
     /// Replaces, and removes what the upload lacks.
     pub sync: bool,
     pub encoding: Option<String>,
-    /// The folder that the files come from, if the client knows more of it than the archive's wrapper says.
+    /// The folder or archive that the files come from, if the client knows more than the archive's wrapper says.
     pub from: Option<String>,
+    /// TAO's notebooks split a tar, and leave the last part without its end.
+    pub may_lack_end: bool,
 }
 
 impl UploadOptions {
@@ -68,6 +70,8 @@ pub struct Staged {
     pub(super) origin: Option<String>,
     pub(super) synced: Option<PathBuf>,
     may_replace: bool,
+    /// Where the wrapping folder would lie if it had been kept.
+    stripped: Option<PathBuf>,
 }
 
 impl Staged {
@@ -77,11 +81,23 @@ impl Staged {
     pub fn archive(archive: File, dir: &Path, mut rules: Rules, options: &UploadOptions) -> Result<Self, UnpackError> {
         let (mut staged, place) = Self::new(dir, options)?;
         rules.encoding = options.encoding()?;
+        (rules.may_repeat, rules.may_lack_end) = (staged.may_replace, options.may_lack_end);
         // The names of the dataset's top mean nothing further down.
-        if options.into.is_some() {
-            rules.kept.clear();
+        let top_names = if options.into.is_some() { std::mem::take(&mut rules.kept) } else { Vec::new() };
+        let mut unpacked = unpack(archive, &place, &rules)?;
+        staged.origin = origin(options.from.as_deref(), unpacked.wrapper.as_deref());
+        if rules.class_parents.iter().any(|parent| Some(&**parent) == options.folder()) && !has_folders(&place)? {
+            // A folder of images is a class there, and its name is their label.
+            if let Some(class) = unpacked.wrapper.take_if(|name| !top_names.contains(name)) {
+                wrap(&place, &class)?;
+                unpacked.kept_folder = Some(class);
+            }
         }
-        let unpacked = unpack(archive, &place, &rules)?;
+        if options.sync && unpacked.is_incremental {
+            let why =
+                "an incremental tar leaves out what has not changed, and `sync` would delete that; send a plain one";
+            return Err(Invalid(why.to_owned()));
+        }
         if options.sync && removal(&place, Path::new(""))?.removed.count == 0 {
             return Err(Invalid("the archive holds no files, so `sync` would delete everything".to_owned()));
         }
@@ -89,7 +105,7 @@ impl Staged {
         if let (Some(synced), Some(folder)) = (&mut staged.synced, unpacked.kept_folder) {
             synced.push(folder);
         }
-        staged.origin = options.from.clone().or(unpacked.wrapper);
+        staged.stripped = unpacked.wrapper.map(|name| Path::new(options.folder().unwrap_or_default()).join(name));
         Ok(staged)
     }
 
@@ -111,7 +127,8 @@ impl Staged {
         let mut place = dir.join(Self::FILES);
         place.extend(options.folder());
         let synced = options.sync.then(|| options.folder().unwrap_or_default().into());
-        Ok((Self { dir: dir.to_owned(), origin: None, synced, may_replace: options.replace || options.sync }, place))
+        let may_replace = options.replace || options.sync;
+        Ok((Self { dir: dir.to_owned(), origin: None, synced, may_replace, stripped: None }, place))
     }
 
     /// `is_own` is called for each file, and says whether the one in its place came from the same folder.
@@ -121,6 +138,16 @@ impl Staged {
         is_own: &mut dyn FnMut(&Path) -> io::Result<bool>,
     ) -> Result<Changes, UnpackError> {
         let merge = Merge { staged: &self.dir.join(Self::FILES), target, synced: self.synced.as_deref() };
+        if let Some(folder) = self.stripped.as_ref().filter(|_| self.synced.is_some())
+            && is_folder(&target.join(folder))?
+            && !is_folder(&merge.staged.join(folder))?
+        {
+            let folder = folder.display();
+            return Err(Conflict(format!(
+                "the upload holds only `{folder}`, which is also a folder that is there already. Nothing was changed. \
+                 To sync that folder alone, add `--into {folder}` (`?into=`); to sync everything, wrap it in another"
+            )));
+        }
         let changes = merge.check(&mut |path| Ok(is_own(path)? || self.may_replace))?;
         if changes.refused.count == 0 {
             return Ok(changes);
@@ -145,4 +172,26 @@ impl Staged {
         }
         Ok(changes)
     }
+}
+
+/// An archive's path tells two folders of one name apart. It is no folder itself, since scripts use one name again.
+fn origin(from: Option<&str>, wrapper: Option<&str>) -> Option<String> {
+    match from {
+        Some(archive) if names_an_archive(archive) => wrapper.map(|wrapper| format!("{archive}/{wrapper}")),
+        from => from.or(wrapper).map(str::to_owned),
+    }
+}
+
+fn has_folders(dir: &Path) -> io::Result<bool> {
+    fs::read_dir(dir)?.try_fold(false, |found, entry| Ok(found || entry?.file_type()?.is_dir()))
+}
+
+/// Moves all that `dir` holds into a new folder of it, durably.
+fn wrap(dir: &Path, name: &str) -> io::Result<()> {
+    let aside = dir.with_extension("wrapped");
+    fs::rename(dir, &aside)?;
+    fs::create_dir(dir)?;
+    fs::rename(aside, dir.join(name))?;
+    File::open(dir)?.sync_all()?;
+    sync_parent(dir)
 }

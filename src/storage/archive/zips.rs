@@ -27,8 +27,9 @@ const MAX_END_RECORD: u64 = 1 << 20;
 const UTF8_FLAG: u16 = 1 << 11;
 
 pub fn read(file: &File, encoding: Option<Encoding>, staging: &mut Staging) -> Result<(), UnpackError> {
-    let refused = |error| match error {
-        ZipError::Io(_) | ZipError::InvalidArchive(_) => damaged(error),
+    let refused = |error: ZipError| match &error {
+        ZipError::Io(cause) if cause.kind() != io::ErrorKind::Unsupported => damaged(error),
+        ZipError::InvalidArchive(_) => damaged(error),
         _ => Invalid(format!("the zip cannot be read ({error}); make it with deflate and no password, or send a tar")),
     };
     refuse_last_part(file)?;

@@ -78,7 +78,8 @@ impl<'a> Step<'a> {
             false => "the search resumes\n".to_owned(),
         };
         let attempt = AttemptId::random();
-        self.apply(&mut session, Input::Dispatch { attempt, devices: Vec::new(), placed: true, status_offset: 0 }).await?;
+        self.apply(&mut session, Input::Dispatch { attempt, devices: Vec::new(), placed: true, status_offset: 0 })
+            .await?;
         self.apply(&mut session, Input::Seen(attempt, AttemptState::Running(Timestamp::now()))).await?;
         self.commit(session, lines).await
     }

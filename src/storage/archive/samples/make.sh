@@ -22,6 +22,9 @@ bsdtar -cj -b 2 -f - pets | cat >padded.tar.bz2
 zip -qr -fz zip64.zip pets
 zip -qr -s 1m one-part.zip pets
 zip -qr -P secret password.zip pets
+7z a -bso0 -mm=PPMd ppmd.zip pets
+truncate -s 1M holes
+tar -czS --format=posix --sparse-version=0.0 -f sparse.tar.gz holes
 mv ./*.tar.* ./*.zip "$out"
 
 # The smallest part that zip makes has 64 KiB. Its start is enough.
