@@ -33,7 +33,9 @@ impl Goal {
         let is_penalty = |word: &&str| PENALTIES.iter().any(|known| word.ends_with(known) || means(word, known));
         let last = words.iter().rposition(|word| is_penalty(word) || is_in(word, FALLING) || is_in(word, RISING))?;
         let is_neutral = |word: &&str| {
-            is_in(word, NEUTRAL) || SPLITS.contains(word) || word.starts_with(|c: char| c.is_ascii_digit())
+            NEUTRAL.split(' ').any(|known| known == *word || (known.len() > 1 && means(word, known)))
+                || SPLITS.contains(word)
+                || word.starts_with(|c: char| c.is_ascii_digit())
         };
         // A loss is often followed by the part of the model that it is for, as in `loss_cls`.
         let is_subject = words[last].ends_with("loss") || words[last + 1..].iter().all(is_neutral);

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{failure::Failure, ids::AttemptId, source::TransferProgress, time::Timestamp};
 
+/// The exit code after SIGKILL.
+const KILLED: i32 = 137;
 const SENDING: &str = "sending the results to the workspace";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, utoipa::ToSchema)]
@@ -382,7 +384,9 @@ impl Status {
             self.desired = Desired::Run;
         }
         if self.desired != Desired::Run {
-            return self.stopped(outcome.ended_at);
+            let killed =
+                if self.exit_code == Some(KILLED) { "; it outlasted its `stop_grace`, and was killed" } else { "" };
+            return self.stopped(outcome.ended_at) + killed;
         }
         match outcome.failure {
             None => {

@@ -41,7 +41,7 @@ hold() {
     [ "$again" = 127 ] || code=$again
   fi
   trap '' TERM
-  let_output_through
+  let_filters_finish
 }
 
 # A shell makes its background commands ignore INT and QUIT, which only a recent GNU env can undo.

@@ -21,10 +21,15 @@ is_shell() {
   [ "/proc/$1/exe" -ef /bin/sh ] || [ "/proc/$1/exe" -ef /bin/bash ]
 }
 
-# Sets `launchers` to torchrun and what started it. It would pass TERM to each rank's whole group, workers included.
+# Sets `launchers` to those that would pass TERM to all below them, a loader's workers included. torchrun, and what
+# started it, is known by its ranks.
 find_launchers() {
   launchers='' files='' ranks=''
-  for pid; do files="$files /proc/$pid/environ"; done
+  for pid; do
+    inspect "$pid" || continue
+    files="$files /proc/$pid/environ"
+    case $stat in *'(timeout) '* | *'(accelerate) '*) launchers="$launchers $pid" ;; esac
+  done
   for file in $(grep -ls TORCHELASTIC_RUN_ID= $files </dev/null); do
     file=${file#/proc/}
     ranks="$ranks ${file%/*}"
@@ -82,4 +87,27 @@ stop_in_turn() {
 let_output_through() {
   list_members
   [ -z "$members" ] || { nap && nap; }
+}
+
+# is_draining PID...: whether one reads a pipe that none writes to any more, as the xz of `tee >(xz >out)` does.
+is_draining() {
+  for reader; do
+    [ -p "/proc/$reader/fd/0" ] || continue
+    for writer; do
+      # shellcheck disable=SC3013
+      if [ "/proc/$reader/fd/0" -ef "/proc/$writer/fd/1" ] || [ "/proc/$reader/fd/0" -ef "/proc/$writer/fd/2" ]; then
+        continue 2
+      fi
+    done
+    return 0
+  done
+  return 1
+}
+
+# Once the program has ended by itself. A shell does not wait for such a filter, which has its last input to go.
+let_filters_finish() {
+  let_output_through
+  looks=300
+  while [ "$members" ] && list_members && is_draining $members && [ $((looks -= 1)) -gt 0 ]; do sleep 0.1; done
+  [ "$looks" = 300 ] || let_output_through
 }

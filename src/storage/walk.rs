@@ -73,7 +73,7 @@ impl Skipped {
     pub fn message(&self) -> String {
         let to = self.link.as_deref().unwrap_or_default();
         match self.reason {
-            Reason::OutsideLink => format!("it is a link to {to:?}, which is outside the folder"),
+            Reason::OutsideLink => format!("it is a link to {to:?}, which leads out of the folder"),
             Reason::BrokenLink => format!("it is a link to {to:?}, where there is nothing"),
             Reason::RepeatingLink => format!("it is a link to the folder {to:?}, whose files are listed there"),
             Reason::Special => "it is a pipe, a socket or a device".to_owned(),

@@ -32,6 +32,8 @@ const LONGEST_NAP: Duration = Duration::from_secs(5);
 
 /// What a program leaves behind may still be passing on its last output, as `tee` does.
 const STRAY_PATIENCE: Duration = Duration::from_millis(200);
+/// For one that has its last input still to go through. `runtime/stop.sh` waits as long.
+const FILTER_PATIENCE: Duration = Duration::from_secs(30);
 const STRAY_GRACE: Duration = Duration::from_secs(2);
 /// Only a child's end is signalled, so other descendants are looked at this often.
 const POLL: Duration = Duration::from_millis(50);
@@ -55,6 +57,8 @@ pub struct Family {
     exit_code: Option<i32>,
     /// Something was signalled while the leader still ran.
     pub cut_short: bool,
+    /// The last [`Self::end`] had to kill something.
+    pub outlasted_grace: bool,
     noted_life_at: Instant,
 }
 
@@ -80,6 +84,7 @@ impl Family {
             leader: 0,
             exit_code: None,
             cut_short: false,
+            outlasted_grace: false,
             noted_life_at: Instant::now(),
         })
     }
@@ -118,7 +123,11 @@ impl Family {
     /// TERM, `grace`, then KILL, until no descendant is left. Gives the leader's exit code.
     pub fn end(&mut self, mut grace: Duration) -> Option<i32> {
         if self.exit_code.is_some() {
-            self.empties_within(STRAY_PATIENCE);
+            let began = Instant::now();
+            let is_patient = |family: &Self| began.elapsed() < FILTER_PATIENCE && family.interruption(None).is_none();
+            while !self.empties_within(STRAY_PATIENCE) && is_patient(self) && is_draining(&processes::own_descendants())
+            {
+            }
             grace = grace.min(STRAY_GRACE);
         }
         let began = Instant::now();
@@ -132,6 +141,7 @@ impl Family {
             self.empties_within(left().min(STRAY_PATIENCE));
         }
         // One that is stuck in a driver call still holds its GPU, so this waits as long as it takes.
+        self.outlasted_grace = !self.reap();
         while !self.reap() {
             self.signal(&processes::own_descendants(), &[Signal::KILL]);
             self.empties_within(STRAY_PATIENCE);
@@ -193,13 +203,21 @@ fn choose(mut family: Vec<Process>, patience: Duration) -> Vec<Process> {
     if family.len() < 2 {
         return family;
     }
-    let script = format!("{}choose \"$@\"; echo $chosen", runtime::STOP);
-    let mut command = tools::command(&["/bin/sh", "-c", &script, "sh"], &tools::Variables::new());
-    command.args(family.iter().map(|process| process.pid.to_string()));
     // A job may have used up the processes that its user may have, and must get its TERM all the same.
-    if let Ok(chosen) = tools::ask(command, patience / 2) {
+    if let Ok(chosen) = ask_stop_script("choose \"$@\"; echo $chosen", &family, patience / 2) {
         let chosen: Vec<i32> = chosen.split_whitespace().flat_map(str::parse).collect();
         family.retain(|process| chosen.contains(&process.pid));
     }
     family
+}
+
+fn is_draining(family: &[Process]) -> bool {
+    ask_stop_script("is_draining \"$@\"", family, FILTER_PATIENCE).is_ok()
+}
+
+fn ask_stop_script(question: &str, family: &[Process], patience: Duration) -> Result<String, String> {
+    let script = format!("{}{question}", runtime::STOP);
+    let mut command = tools::command(&["/bin/sh", "-c", &script, "sh"], &tools::Variables::new());
+    command.args(family.iter().map(|process| process.pid.to_string()));
+    tools::ask(command, patience)
 }

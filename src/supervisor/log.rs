@@ -38,7 +38,7 @@ impl Log {
         // For a program that changes its user and then opens /dev/stdout. The pipe has no other name.
         rustix::fs::fchmod(&pipe, Mode::from_raw_mode(0o622))?;
         rustix::io::ioctl_fionbio(&output, true)?;
-        let watched = output.try_clone()?;
+        let (watched, shared) = (output.try_clone()?, pipe.try_clone()?);
         let mut copier = Copier { file, output, unwritten: Vec::new(), room: 0 };
         copier.set_room_aside();
         let log = Self { copier: Arc::new(Mutex::new(copier)), pipe };
@@ -46,6 +46,8 @@ impl Log {
         std::thread::Builder::new().spawn(move || {
             loop {
                 let _ = rustix::event::poll(&mut [PollFd::new(&watched, PollFlags::IN)], None);
+                // Node makes the pipe non-blocking for all who share it, and others then drop what does not fit.
+                let _ = rustix::io::ioctl_fionbio(&shared, false);
                 while !locked(&copier).copy_if_there_is_room() {
                     std::thread::sleep(RETRY);
                 }

@@ -173,7 +173,9 @@ impl Supervisor<'_> {
         let Launch { program, results_dir, .. } = &self.plan.launch;
         let name = program.argv.first().map_or("", String::as_str);
         let problem = match error.kind() {
-            _ if !results_dir.is_dir() => return rejected(format!("{} is missing", results_dir.display())),
+            _ if let Err(why) = results_dir.join(".").metadata() => {
+                return rejected(format!("cannot enter {}: {why}", results_dir.display()));
+            }
             io::ErrorKind::NotFound if name.contains('/') => "does not exist, or its interpreter does not",
             io::ErrorKind::NotFound => "is not on the server's PATH",
             io::ErrorKind::PermissionDenied => "is not an executable file",
@@ -189,6 +191,11 @@ impl Supervisor<'_> {
     fn hold_program(&mut self, ended_by_itself: fn(&Self) -> bool) -> Outcome {
         let interruption = self.family.wait(self.deadline).err();
         let exit_code = self.family.end(self.plan.launch.stop_grace);
+        if interruption.is_some() && self.family.outlasted_grace {
+            let grace = self.plan.launch.stop_grace.as_secs();
+            self.log
+                .note(&format!("the job was killed {grace} s after TERM; if it was saving, raise its `stop_grace`"));
+        }
         self.outcome(exit_code, interruption, ended_by_itself(self))
     }
 

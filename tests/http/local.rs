@@ -133,6 +133,8 @@ async fn cancel_leaves_no_descendant_and_frees_the_gpus() {
     let (job, pids) = start_stubborn(&server).await;
     server.steer(&job, "cancel").await.json();
     assert_eq!(server.reaches(&job, "canceled").await["exit_code"], 137);
+    let events = server.get(&format!("jobs/{}/events", id(&job))).await.text();
+    assert!(events.contains("`stop_grace`") && server.log(&job).await.contains("killed 1 s after TERM"), "{events}");
     assert!(!runs(pids[0]) && !runs(pids[1]));
     server.run(with(script("true"), json!({"gpus": 2}))).await;
 }
@@ -221,4 +223,22 @@ async fn a_hanging_nvidia_smi_holds_up_no_job() {
     server.run(script("true")).await;
     server.run(with(script("true"), json!({"gpus": 1}))).await;
     assert!(server.site.path("hang").exists());
+}
+
+#[tokio::test]
+async fn a_program_that_makes_the_output_non_blocking_does_not_do_so_for_the_others() {
+    let server = Server::start().await;
+    let steps = "echo a | dd oflag=nonblock status=none
+        while grep -q '^flags:.*4...$' /proc/$$/fdinfo/1; do sleep 0.05; done; seq 1000000";
+    assert!(server.log(&server.run(script(steps)).await).await.ends_with("\n1000000\n"));
+}
+
+#[tokio::test]
+async fn a_results_folder_that_cannot_be_entered_is_named() {
+    let server = Site::new("").await.bound_by_permissions().start().await;
+    let job = server.run(script("chmod 0 .")).await;
+    server.steer(&job, "resume").await.json();
+    let failure = server.reaches(&job, "failed").await["failure"].take();
+    assert!(failure["evidence"].as_str().unwrap().contains(id(&job)), "{failure}");
+    server.delete(&format!("jobs/{}", id(&job))).await.json();
 }

@@ -78,7 +78,7 @@ async fn a_link_inside_is_listed_downloaded_and_archived_and_one_outside_is_name
     assert_eq!(column(&listed["files"], "path"), LINKED_FILES.map(|(path, _)| path));
     assert_eq!((&listed["files"][0]["link"], &listed["files"][0]["size"]), (&json!("epoch3.ckpt"), &json!(6)));
     assert_eq!(column(&listed["skipped"], "reason"), ["outside-link"]);
-    server.get(&route(&job, "files/outside")).await.refused(404, &["outside the folder"]);
+    server.get(&route(&job, "files/outside")).await.refused(404, &["out of the folder"]);
 
     let (archive, downloaded) =
         (archived(&server, &job).await, taod(&server, &["download", id(&job), "-o", "out"]).await);

@@ -152,14 +152,15 @@ async fn a_job_that_waits_for_its_data_gets_the_classes_of_that_data() {
     let server = web.site("").await.start().await;
     let kitti = json!({"type": "object_detection", "format": "kitti", "release": "5.2"});
     let data = server.post("datasets", with(kitti, json!({"source": web.url("later-kitti.tar.gz")}))).await.json();
-    let model = json!({"network": "detectnet_v2", "train_datasets": [id(&data)], "eval_dataset": id(&data)});
+    let model =
+        json!({"network": "detectnet_v2", "release": "5.2", "train_datasets": [id(&data)], "eval_dataset": id(&data)});
     let model = server.post("models", model).await.json();
     let train = async |mapping: Value| {
         let spec = json!({"training_config": {"num_epochs": 1}, "dataset_config": mapping});
         server.submit(json!({"model": id(&model), "action": "train", "spec": spec})).await
     };
     let mapping = async |job: &Value| {
-        server.reaches(job, "succeeded").await["spec"]["dataset_config"]["target_class_mapping"].clone()
+        server.reaches(job, "succeeded").await["work"]["spec"]["dataset_config"]["target_class_mapping"].clone()
     };
     let own = json!([{"key": "emu", "value": "bird"}]);
     let (early, chosen) = (train(json!({})).await, train(json!({"target_class_mapping": own})).await);

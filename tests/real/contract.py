@@ -158,6 +158,10 @@ class Contract:
         assert "".join(f"{number}\n" for number in range(1, 100001)) in api.log(job)
         assert not processes_with(f"sleep {seconds}")
 
+    def test_a_filter_that_the_program_did_not_wait_for_finishes_its_input(self, api, jobs):
+        job = api.wait_succeeded(jobs.submit("(seq 5 | while read -r line; do sleep 0.3; echo \"got $line\"; done) &"))
+        assert "got 4\ngot 5\n" in api.log(job)
+
     def test_the_tail_of_a_progress_bar_is_short(self, api, jobs):
         job = jobs.run(r"seq 100000 | tr '\n' '\r'; echo done")
         tail = api.checked("GET", f"/jobs/{job['id']}/logs", params={"tail": 10}).content
@@ -219,11 +223,14 @@ class Contract:
         assert api.file(job, "saved.pt") and not processes_with(f"train.py {mark}")
         assert api.request("GET", f"/jobs/{job['id']}/files/next-step").status_code == 404
 
-    def test_what_a_saver_leaves_behind_gets_its_term_afterwards(self, api, jobs):
-        program = "import signal, subprocess, sys\nsignal.signal(15, lambda *_: sys.exit(print('first')))\n"
+    @pytest.mark.parametrize("launcher", ["exec", "timeout 9999"])
+    def test_what_a_saver_leaves_behind_gets_its_term_afterwards(self, api, jobs, launcher):
+        program = "import signal, subprocess, sys, time\n"
+        program += "signal.signal(15, lambda *_: sys.exit(time.sleep(0.5) or print('first')))\n"
         program += "subprocess.Popen(['sh', '-c', sys.argv[1]])\nsignal.pause()"
         child = "trap 'echo second; exit' TERM; echo both run; sleep 9999 & wait"
-        job = api.wait_log(jobs.submit('exec "$@"', python(), "-c", program, child, stop_grace=3600), "both run\n")
+        job = jobs.submit(f'{launcher} "$@"', python(), "-c", program, child, stop_grace=3600)
+        api.wait_log(job, "both run\n")
         api.cancel(job)
         assert "first\nsecond\n" in api.log(api.wait_state(job, "canceled"))
 

@@ -189,7 +189,7 @@ task() {
       cut_short=$stopping
       stop_in_turn
     else
-      let_output_through
+      let_filters_finish
     fi
     trap '' ALRM URG
     kill -KILL -- "-$program"

@@ -77,13 +77,10 @@ pub fn read(input: &mut dyn Read, encoding: Option<Encoding>, staging: &mut Stag
         let size = entry.size();
         let refused = |why: &str| Err(Invalid(format!("{:?} {why}", names::shortened(&name))));
         let sparse = "is stored as a sparse file; pack it without `tar -S`, or with `bsdtar --no-read-sparse`";
-        let mut extensions = entry.pax_extensions().map_err(damaged)?.into_iter().flatten().flatten();
-        if extensions.any(|extension| extension.key_bytes().starts_with(b"GNU.sparse.")) {
-            return refused(sparse);
-        }
         let member = match entry.header().entry_type() {
             EntryType::Directory => Member::Folder,
             EntryType::Regular if name.ends_with('/') => Member::Folder,
+            EntryType::Regular if has_sparse_map(&mut entry).map_err(damaged)? => return refused(sparse),
             EntryType::GNUSparse if granted - overhead_left > MAX_SPARSE_MAP => return refused(sparse),
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Member::File { executable },
             EntryType::Symlink => Member::Symlink(target.unwrap_or_default()),
@@ -111,4 +108,10 @@ pub fn read(input: &mut dyn Read, encoding: Option<Encoding>, staging: &mut Stag
         return Err(super::damaged("it stops between two files, with no mark of its end"));
     }
     Ok(())
+}
+
+/// In the POSIX format, whose maps the tar crate does not apply.
+fn has_sparse_map(entry: &mut tar::Entry<impl Read>) -> io::Result<bool> {
+    let mut extensions = entry.pax_extensions()?.into_iter().flatten().flatten();
+    Ok(extensions.any(|extension| extension.key_bytes().starts_with(b"GNU.sparse.")))
 }
