@@ -10,6 +10,7 @@ mod serve;
 use std::{io::Write, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
+use futures_util::future::LocalBoxFuture;
 
 use crate::sys::terminal::printable;
 
@@ -46,13 +47,13 @@ pub fn run() -> ExitCode {
         return crate::supervisor::run(attempt_dir.as_ref());
     }
     let outcome = match Cli::parse().command {
-        Command::Serve(args) => block_on(serve::run(args)).map(|()| ExitCode::SUCCESS),
+        Command::Serve(args) => block_on(Box::pin(serve::run(args))).map(|()| ExitCode::SUCCESS),
         Command::Catalog(args) => catalog::run(&args).map(|()| ExitCode::SUCCESS),
         Command::Diagnose(args) => diagnose::run(&args).map(|()| ExitCode::SUCCESS),
-        Command::Client(command) => block_on(client::run(command)),
+        Command::Client(command) => block_on(Box::pin(client::run(command))),
         Command::Completions { shell } => print_completions(shell).map(|()| ExitCode::SUCCESS),
-        Command::Doctor(args) => block_on(doctor::run(args)),
-        Command::Backup(args) => block_on(backup::run(args)).map(|()| ExitCode::SUCCESS),
+        Command::Doctor(args) => block_on(Box::pin(doctor::run(args))),
+        Command::Backup(args) => block_on(Box::pin(backup::run(args))).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("taod: {}", printable(&format!("{error:#}")));
@@ -68,7 +69,7 @@ fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
 }
 
 /// Only commands that need a runtime get one, which keeps a supervisor small.
-fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+fn block_on<T>(command: LocalBoxFuture<'_, anyhow::Result<T>>) -> anyhow::Result<T> {
     #[expect(deprecated, reason = "the other provider is a long C build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let runtime = tokio::runtime::Runtime::new()?;

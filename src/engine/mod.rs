@@ -36,6 +36,7 @@ use crate::{
     remote::vault::Vault,
     storage::Layout,
     store::Store,
+    sys::tasks,
 };
 
 pub use self::{
@@ -129,6 +130,6 @@ impl Engine {
         work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let engine = self.clone();
-        tokio::task::spawn_blocking(move || work(&engine)).await.map_err(anyhow::Error::from)?
+        tasks::off_thread(move || work(&engine)).await.map_err(anyhow::Error::from)?
     }
 }

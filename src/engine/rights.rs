@@ -3,6 +3,8 @@
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
+
 use super::{Engine, Pool, Result, transition};
 use crate::domain::{
     cause,
@@ -15,22 +17,24 @@ use crate::domain::{
 impl Engine {
     /// Why the owner may not, if so. The owner, not the caller: an admin may submit to a model whose `env` an
     /// untrusted user wrote.
-    pub async fn denial(&self, job: &Job, work: &Work) -> Result<Option<String>> {
-        let mut session = self.store.read();
-        let Some(owner) = session.user(job.owner).await?.filter(|owner| !owner.disabled) else {
-            return Ok(Some("the job's owner is disabled".to_owned()));
-        };
-        for id in work.task.datasets() {
-            if session.dataset(id).await?.is_some_and(|set| !set.about.public && !owner.acts_for(set.owner)) {
-                return Ok(Some(format!("dataset {id} is another user's, and is not public")));
+    pub fn denial<'a>(&'a self, job: &'a Job, work: &'a Work) -> BoxFuture<'a, Result<Option<String>>> {
+        Box::pin(async move {
+            let mut session = self.store.read();
+            let Some(owner) = session.user(job.owner).await?.filter(|owner| !owner.disabled) else {
+                return Ok(Some("the job's owner is disabled".to_owned()));
+            };
+            for id in work.task.datasets() {
+                if session.dataset(id).await?.is_some_and(|set| !set.about.public && !owner.acts_for(set.owner)) {
+                    return Ok(Some(format!("dataset {id} is another user's, and is not public")));
+                }
             }
-        }
-        for &id in work.task.pretrained() {
-            if session.model(id).await?.is_some_and(|model| !model.about.public && !owner.acts_for(model.owner)) {
-                return Ok(Some(format!("the pretrained model {id} is another user's, and is not public")));
+            for &id in work.task.pretrained() {
+                if session.model(id).await?.is_some_and(|model| !model.about.public && !owner.acts_for(model.owner)) {
+                    return Ok(Some(format!("the pretrained model {id} is another user's, and is not public")));
+                }
             }
-        }
-        Ok(self.pools.get(&job.pool).and_then(|pool| self.check_trust(&owner, pool, work).err()))
+            Ok(self.pools.get(&job.pool).and_then(|pool| self.check_trust(&owner, pool, work).err()))
+        })
     }
 
     /// Fails those of the jobs that have yet to start, or are searches, and that their owners may no longer run.

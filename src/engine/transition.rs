@@ -1,5 +1,7 @@
 //! The one way in which a job's status changes: under its lock, with its event and whatever must follow.
 
+use futures_util::future::BoxFuture;
+
 use super::Result;
 use crate::{
     domain::{ids::JobId, job::Job, lifecycle::Input, time::Timestamp, workspace::Workspace},
@@ -27,30 +29,32 @@ pub async fn apply(session: &mut Session, id: JobId, input: Input) -> Result<App
 }
 
 /// Changes nothing unless `is_current` accepts the job as it is under its lock.
-pub async fn apply_if(
-    session: &mut Session,
+pub fn apply_if<'a>(
+    session: &'a mut Session,
     id: JobId,
     input: Input,
-    is_current: &(dyn Fn(&Job) -> bool + Sync),
-) -> Result<Applied> {
-    let Some(mut job) = session.lock_job(id).await? else { return Ok(Applied::Deleted) };
-    if !is_current(&job) {
-        return Ok(Applied::Unchanged(job));
-    }
-    let mut change = match job.status.apply(input.clone(), Timestamp::now()) {
-        Ok(Some(change)) => change,
-        Ok(None) => return Ok(Applied::Unchanged(job)),
-        Err(why) => return Ok(Applied::Refused(why)),
-    };
-    // Of a search, the best model is sent, and not every trial.
-    if change.has_results_to_send(&input) && job.trial.is_none() && destination(session, &job).await?.is_some() {
-        change = change.after_delivery();
-    }
-    session.change_job(&mut job, change).await?;
-    if job.search.is_some() && matches!(input, Input::Cancel | Input::Pause) {
-        Box::pin(stop_trials(session, id, &input)).await?;
-    }
-    Ok(Applied::Changed(job))
+    is_current: &'a (dyn Fn(&Job) -> bool + Sync),
+) -> BoxFuture<'a, Result<Applied>> {
+    Box::pin(async move {
+        let Some(mut job) = session.lock_job(id).await? else { return Ok(Applied::Deleted) };
+        if !is_current(&job) {
+            return Ok(Applied::Unchanged(job));
+        }
+        let mut change = match job.status.apply(input.clone(), Timestamp::now()) {
+            Ok(Some(change)) => change,
+            Ok(None) => return Ok(Applied::Unchanged(job)),
+            Err(why) => return Ok(Applied::Refused(why)),
+        };
+        // Of a search, the best model is sent, and not every trial.
+        if change.has_results_to_send(&input) && job.trial.is_none() && destination(session, &job).await?.is_some() {
+            change = change.after_delivery();
+        }
+        session.change_job(&mut job, change).await?;
+        if job.search.is_some() && matches!(input, Input::Cancel | Input::Pause) {
+            stop_trials(session, id, &input).await?;
+        }
+        Ok(Applied::Changed(job))
+    })
 }
 
 /// Passes a cancel or a pause on to the trials. The search must be locked.

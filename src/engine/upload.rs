@@ -20,7 +20,10 @@ use crate::{
     },
     storage::archive::{self, Changes, Destination, Limits, Rules, Staged, UnpackError, UploadOptions},
     store::Session,
-    sys::files::{FileLock, holds_files},
+    sys::{
+        files::{FileLock, holds_files},
+        tasks,
+    },
 };
 
 pub struct Upload {
@@ -131,7 +134,7 @@ impl Upload {
     }
 
     async fn release(&self, lock: Option<FileLock>) {
-        let _ = tokio::task::spawn_blocking(move || drop(lock)).await;
+        let _ = tasks::off_thread(move || drop(lock)).await;
     }
 }
 

@@ -26,6 +26,7 @@ use super::{
     hints::{Hints, Watch},
     open_if_present, read_from,
 };
+use crate::sys::tasks;
 
 const RECENT_BYTES: u64 = 4 * CHUNK as u64;
 const RECENT_CHUNKS: usize = 512;
@@ -82,7 +83,7 @@ impl Hub {
                 .map(Arc::new)
         });
         let (sender, recent) = watch::channel(Recent::default());
-        let task = AbortOnDropHandle::new(tokio::spawn(tail(path.into(), hints.clone(), sender)));
+        let task = AbortOnDropHandle::new(tasks::spawn(tail(path.into(), hints.clone(), sender)));
         let tailer = Arc::new(Tailer { recent, _task: task });
         tailers.insert(path.to_owned(), Arc::downgrade(&tailer));
         tailer

@@ -11,6 +11,7 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use crate::sys::tasks;
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use tokio::{io::unix::AsyncFd, sync::watch};
 use tokio_util::task::AbortOnDropHandle;
@@ -39,7 +40,7 @@ impl Hints {
         // SAFETY: an `OwnedFd` keeps the same open descriptor until it is dropped.
         let fd = unsafe { AsyncFd::register(fd) }?;
         let instance = Arc::new(Instance { fd, watches: Mutex::default() });
-        let reader = AbortOnDropHandle::new(tokio::spawn(instance.clone().dispatch()));
+        let reader = AbortOnDropHandle::new(tasks::spawn(instance.clone().dispatch()));
         Ok(Self { instance, _reader: reader })
     }
 

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::BoxFuture;
 use sha2::{Digest, Sha256};
 
 use super::{Access, Error, Result, Service};
@@ -75,22 +76,25 @@ impl Service {
         Ok(Access { caller: self.caller(&hash, from).await?, service: self.clone(), secret_hash: Some(hash) })
     }
 
-    async fn caller(&self, hash: &str, from: IpAddr) -> Result<Caller> {
-        let limit = self.engine.config.limits.max_failed_logins;
-        let guesses = || self.guesses.lock().unwrap_or_else(PoisonError::into_inner);
-        if !guesses().may_try(from, hash, limit, Instant::now()) {
-            let message = format!("{limit} wrong keys came from {from} (`limits.max_failed_logins`); wait a minute");
-            return Err(Error::OverLimit(message));
-        }
-        let Some(caller) = self.engine.store.read().caller(hash).await? else {
-            guesses().failed(from, hash, Instant::now());
-            return Err(Error::Unauthorized("the key is unknown or revoked, or its user is disabled".to_owned()));
-        };
-        if caller.expires_at.is_some_and(|at| at < Timestamp::now()) {
-            return Err(Error::Unauthorized("the login has expired; sign in again".to_owned()));
-        }
-        guesses().worked(hash);
-        Ok(caller)
+    fn caller<'a>(&'a self, hash: &'a str, from: IpAddr) -> BoxFuture<'a, Result<Caller>> {
+        Box::pin(async move {
+            let limit = self.engine.config.limits.max_failed_logins;
+            let guesses = || self.guesses.lock().unwrap_or_else(PoisonError::into_inner);
+            if !guesses().may_try(from, hash, limit, Instant::now()) {
+                let message =
+                    format!("{limit} wrong keys came from {from} (`limits.max_failed_logins`); wait a minute");
+                return Err(Error::OverLimit(message));
+            }
+            let Some(caller) = self.engine.store.read().caller(hash).await? else {
+                guesses().failed(from, hash, Instant::now());
+                return Err(Error::Unauthorized("the key is unknown or revoked, or its user is disabled".to_owned()));
+            };
+            if caller.expires_at.is_some_and(|at| at < Timestamp::now()) {
+                return Err(Error::Unauthorized("the login has expired; sign in again".to_owned()));
+            }
+            guesses().worked(hash);
+            Ok(caller)
+        })
     }
 
     /// For a request with no key, where the configuration names a user for those.

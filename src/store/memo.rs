@@ -11,6 +11,8 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
+use futures_util::future::BoxFuture;
+
 use super::{Arg, Result, Row, Session};
 
 /// Of the rows' text, on each shelf.
@@ -93,38 +95,40 @@ impl Memo {
 
 impl Session {
     /// As [`Self::all`], from the memo if it can.
-    pub(super) async fn recall_all<T: Clone + Send + Sync + 'static>(
-        &mut self,
-        sql: &str,
+    pub(super) fn recall_all<'a, T: Clone + Send + Sync + 'static>(
+        &'a mut self,
+        sql: &'a str,
         args: Vec<Arg>,
         read: fn(&Row) -> Result<T>,
-    ) -> Result<Vec<T>> {
-        let reach = Reach::that_outdates(sql);
-        // A transaction sees its own writes, and nobody else may.
-        if self.store.is_shared() || self.wrote >= Some(reach) {
-            return self.all(sql, args, read).await;
-        }
-        let question = Question(sql.to_owned(), args, TypeId::of::<T>());
-        let (generation, known) = {
-            let shelf = self.store.memo.shelf(reach);
-            (shelf.generation, shelf.answers.get(&question).cloned())
-        };
-        if let Some(answer) = known.as_deref().and_then(|known| known.downcast_ref::<Vec<T>>()) {
-            return Ok(answer.clone());
-        }
-        let rows = self.rows(sql, question.1.clone()).await?;
-        let answer = rows.iter().map(read).collect::<Result<Vec<T>>>()?;
-        let asked = question.1.iter().map(|arg| if let Arg::Text(Some(text)) = arg { text.len() } else { 0 });
-        let bytes = BYTES_PER_ANSWER + rows.iter().map(Row::bytes_read).chain(asked).sum::<usize>();
-        let mut shelf = self.store.memo.shelf(reach);
-        if shelf.generation == generation && shelf.commits_in_flight == 0 && bytes <= MAX_BYTES {
-            if shelf.bytes + bytes > MAX_BYTES {
-                shelf.forget();
+    ) -> BoxFuture<'a, Result<Vec<T>>> {
+        Box::pin(async move {
+            let reach = Reach::that_outdates(sql);
+            // A transaction sees its own writes, and nobody else may.
+            if self.store.is_shared() || self.wrote >= Some(reach) {
+                return self.all(sql, args, read).await;
             }
-            shelf.bytes += bytes;
-            shelf.answers.insert(question, Arc::new(answer.clone()));
-        }
-        Ok(answer)
+            let question = Question(sql.to_owned(), args, TypeId::of::<T>());
+            let (generation, known) = {
+                let shelf = self.store.memo.shelf(reach);
+                (shelf.generation, shelf.answers.get(&question).cloned())
+            };
+            if let Some(answer) = known.as_deref().and_then(|known| known.downcast_ref::<Vec<T>>()) {
+                return Ok(answer.clone());
+            }
+            let rows = self.rows(sql, question.1.clone()).await?;
+            let answer = rows.iter().map(read).collect::<Result<Vec<T>>>()?;
+            let asked = question.1.iter().map(|arg| if let Arg::Text(Some(text)) = arg { text.len() } else { 0 });
+            let bytes = BYTES_PER_ANSWER + rows.iter().map(Row::bytes_read).chain(asked).sum::<usize>();
+            let mut shelf = self.store.memo.shelf(reach);
+            if shelf.generation == generation && shelf.commits_in_flight == 0 && bytes <= MAX_BYTES {
+                if shelf.bytes + bytes > MAX_BYTES {
+                    shelf.forget();
+                }
+                shelf.bytes += bytes;
+                shelf.answers.insert(question, Arc::new(answer.clone()));
+            }
+            Ok(answer)
+        })
     }
 
     /// For a statement that gives at most one row.

@@ -26,10 +26,11 @@ mod workspaces;
 
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use memo::{Memo, Reach};
 use sql::{Arg, Link, Row, args};
 
-use crate::domain::ids::JobId;
+use crate::{domain::ids::JobId, sys::tasks};
 
 pub use attempts::OpenAttempt;
 pub use changes::Changes;
@@ -99,7 +100,7 @@ impl Store {
     pub async fn write(&self) -> Result<Session> {
         let pools = self.pools.clone();
         // In a task of its own, because a `BEGIN` whose caller is dropped can leave the connection inside it.
-        let begun = tokio::spawn(async move {
+        let begun = tasks::spawn(async move {
             match pools {
                 Pools::Sqlite { writer, .. } => writer.begin_with("BEGIN IMMEDIATE").await.map(Link::SqliteWrite),
                 Pools::Postgres(pool) => pool.begin().await.map(Link::PostgresWrite),
@@ -132,24 +133,26 @@ pub struct Session {
 }
 
 impl Session {
-    pub async fn commit(mut self) -> Result<()> {
-        if self.store.is_shared() && !self.changed.is_empty() {
-            let payloads: Vec<_> = self.changed.iter().map(|change| self.store.changes.payload(*change)).collect();
-            let sql = "SELECT pg_notify($1, payload) FROM unnest(string_to_array($2, ',')) payload";
-            self.run(sql, args![changes::CHANNEL, payloads.join(",")]).await?;
-        }
-        // In a task of its own, so that a commit is announced even if its caller has been dropped.
-        let committed = tokio::spawn(async move {
-            let Store { memo, changes, .. } = &self.store;
-            match self.link {
-                Some(Link::SqliteWrite(transaction)) => memo.across(self.wrote, transaction.commit()).await?,
-                Some(Link::PostgresWrite(transaction)) => transaction.commit().await?,
-                Some(Link::Sqlite(_) | Link::Postgres(_)) | None => {}
+    pub fn commit(mut self) -> BoxFuture<'static, Result<()>> {
+        Box::pin(async move {
+            if self.store.is_shared() && !self.changed.is_empty() {
+                let payloads: Vec<_> = self.changed.iter().map(|change| self.store.changes.payload(*change)).collect();
+                let sql = "SELECT pg_notify($1, payload) FROM unnest(string_to_array($2, ',')) payload";
+                self.run(sql, args![changes::CHANNEL, payloads.join(",")]).await?;
             }
-            self.changed.into_iter().for_each(|change| changes.announce(change));
-            Ok(())
-        });
-        committed.await.map_err(|_| sqlx::Error::WorkerCrashed)?
+            // In a task of its own, so that a commit is announced even if its caller has been dropped.
+            let committed = tasks::spawn(async move {
+                let Store { memo, changes, .. } = &self.store;
+                match self.link {
+                    Some(Link::SqliteWrite(transaction)) => memo.across(self.wrote, transaction.commit()).await?,
+                    Some(Link::PostgresWrite(transaction)) => transaction.commit().await?,
+                    Some(Link::Sqlite(_) | Link::Postgres(_)) | None => {}
+                }
+                self.changed.into_iter().for_each(|change| changes.announce(change));
+                Ok(())
+            });
+            committed.await.map_err(|_| sqlx::Error::WorkerCrashed)?
+        })
     }
 
     /// Has every server's schedulers look again, once this is committed.
@@ -157,13 +160,16 @@ impl Session {
         self.changed.push(None);
     }
 
-    async fn rows(&mut self, sql: &str, args: Vec<Arg>) -> Result<Vec<Row>> {
-        self.wrote = self.wrote.max(Reach::of_write(sql));
-        let link = match &mut self.link {
-            Some(link) => link,
-            unlinked => unlinked.insert(self.store.link_for_reading().await?),
-        };
-        link.rows(sql, args).await
+    /// Boxed, or the compiler would work through the drivers' large futures again for every caller.
+    fn rows<'a>(&'a mut self, sql: &'a str, args: Vec<Arg>) -> BoxFuture<'a, Result<Vec<Row>>> {
+        Box::pin(async move {
+            self.wrote = self.wrote.max(Reach::of_write(sql));
+            let link = match &mut self.link {
+                Some(link) => link,
+                unlinked => unlinked.insert(self.store.link_for_reading().await?),
+            };
+            link.rows(sql, args).await
+        })
     }
 
     /// Makes a `SELECT` from one table lock its rows. On SQLite a transaction has the whole database already.

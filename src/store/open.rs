@@ -11,6 +11,7 @@ use sqlx::{
 };
 
 use super::{Changes, Pools, Store};
+use crate::sys::tasks;
 
 /// Each version's file, as a name and its text. Listed here because `sqlx::migrate!` would build the drivers twice.
 const MIGRATIONS: [(&str, &str); 2] = [
@@ -55,7 +56,7 @@ impl Store {
         let pool =
             PgPoolOptions::new().max_connections(12).acquire_timeout(Duration::from_secs(5)).connect_lazy_with(options);
         let changes = Arc::new(Changes::new());
-        tokio::spawn(changes.clone().relay(pool.clone()));
+        tasks::spawn(changes.clone().relay(pool.clone()));
         Ok(Self { pools: Pools::Postgres(pool), changes, memo: Arc::default() })
     }
 

@@ -38,14 +38,13 @@ impl Link {
         async fn postgres(link: &mut sqlx::PgConnection, sql: &str, args: Vec<Arg>) -> Result<Vec<Row>> {
             Ok(bound!(sql, args).fetch_all(link).await?.into_iter().map(Columns::Postgres).map(Row::new).collect())
         }
-        // Boxed, so that the drivers' large futures are not part of every caller's.
-        let query: futures_util::future::BoxFuture<'_, _> = match self {
-            Self::Sqlite(link) => Box::pin(sqlite(link, sql, args)),
-            Self::SqliteWrite(link) => Box::pin(sqlite(link, sql, args)),
-            Self::Postgres(link) => Box::pin(postgres(link, sql, args)),
-            Self::PostgresWrite(link) => Box::pin(postgres(link, sql, args)),
+        let link: &mut sqlx::PgConnection = match self {
+            Self::Sqlite(link) => return sqlite(link, sql, args).await,
+            Self::SqliteWrite(link) => return sqlite(link, sql, args).await,
+            Self::Postgres(link) => link,
+            Self::PostgresWrite(link) => link,
         };
-        query.await
+        postgres(link, sql, args).await
     }
 }
 

@@ -88,7 +88,7 @@ pub fn run(attempt_dir: &Path) -> ExitCode {
 }
 
 fn supervise(attempt_dir: &Path) -> anyhow::Result<()> {
-    let plan: Plan = serde_json::from_reader(io::stdin().lock()).context("cannot read the launch plan")?;
+    let plan: Plan = serde_json::from_str(&io::read_to_string(io::stdin())?).context("cannot read the launch plan")?;
     let attempt = &plan.launch.attempt;
     let records = Records::of(attempt_dir);
     let family = Family::adopt(records.clone()).context("cannot detach from the server")?;

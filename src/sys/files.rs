@@ -64,5 +64,5 @@ impl Drop for FileLock {
 
 /// Runs file work off the async threads: on a network file system any call can stall.
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
+    super::tasks::off_thread(work).await?
 }

@@ -7,6 +7,7 @@ pub mod names;
 pub mod processes;
 pub mod shell;
 pub mod shortage;
+pub mod tasks;
 pub mod terminal;
 pub mod text;
 pub mod tools;

@@ -33,7 +33,10 @@ use crate::{
     remote::{self, BucketClient, Fault, Meter},
     storage::{Entry, Folder, Found},
     store::Fence,
-    sys::files::{blocking, if_present},
+    sys::{
+        files::{blocking, if_present},
+        tasks,
+    },
 };
 
 /// TAO's name.
@@ -163,7 +166,7 @@ impl Deliveries {
 
 async fn send(client: &BucketClient, key: &str, parcel: &Parcel, meter: &Meter) -> remote::Result<()> {
     let (folder, name) = parcel.from.clone();
-    let opened = tokio::task::spawn_blocking(move || folder.open_file(&name)).await;
+    let opened = tasks::off_thread(move || folder.open_file(&name)).await;
     client.upload(key, opened.map_err(std::io::Error::from)??, parcel.size, meter).await
 }
 

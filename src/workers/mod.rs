@@ -21,27 +21,24 @@ use crate::{
 
 /// Starts every loop; they end at shutdown.
 pub fn spawn(engine: &Arc<Engine>, tasks: &mut JoinSet<()>) {
+    let mut spawn = |task: BoxFuture<'static, ()>| _ = tasks.spawn(task);
     for pool in engine.pools.values().cloned() {
-        tasks.spawn(watch_capacity(engine.clone(), pool.clone()));
+        spawn(watch_capacity(engine.clone(), pool.clone()).boxed());
         let (lease, host_bound) =
             (format!("pool/{}", pool.name), pool.executor.traits().is_host_bound.then(|| pool.name.clone()));
         let schedule = move |engine, fence| pool::run(engine, pool.clone(), fence).boxed();
-        tasks.spawn(lead(engine.clone(), lease, host_bound, Box::new(schedule)));
+        spawn(lead(engine.clone(), lease, host_bound, Box::new(schedule)).boxed());
     }
-    tasks.spawn(lead(
-        engine.clone(),
-        "transfers".to_owned(),
-        None,
-        Box::new(|engine, fence| transfers(engine, fence).boxed()),
-    ));
-    tasks.spawn(lead(
-        engine.clone(),
-        "searches".to_owned(),
-        None,
-        Box::new(|engine, fence| searches(engine, fence).boxed()),
-    ));
-    tasks.spawn(weights(engine.clone()));
-    tasks.spawn(Cleanup { engine: engine.clone() }.run());
+    spawn(
+        lead(engine.clone(), "transfers".to_owned(), None, Box::new(|engine, fence| transfers(engine, fence).boxed()))
+            .boxed(),
+    );
+    spawn(
+        lead(engine.clone(), "searches".to_owned(), None, Box::new(|engine, fence| searches(engine, fence).boxed()))
+            .boxed(),
+    );
+    spawn(weights(engine.clone()).boxed());
+    spawn(Cleanup { engine: engine.clone() }.run().boxed());
 }
 
 type Loop = Box<dyn Fn(Arc<Engine>, Fence) -> BoxFuture<'static, ()> + Send + Sync>;

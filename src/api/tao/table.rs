@@ -10,7 +10,7 @@ use axum::{
     response::Response,
     routing::{MethodFilter, MethodRouter, on},
 };
-use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
+use futures_util::{FutureExt, future::BoxFuture};
 use utoipa::{
     PartialSchema, ToSchema,
     openapi::{
@@ -31,6 +31,14 @@ use crate::{api::routes::Binary, service::Service};
 
 type Handler = Arc<dyn Fn(Arc<Service>, Dialect, Request) -> BoxFuture<'static, Result<Response>> + Send + Sync>;
 type Schemas = Vec<(String, RefOr<Schema>)>;
+
+/// Not generic, so that it is compiled once.
+fn admitting(handler: Arc<dyn Fn(Call) -> BoxFuture<'static, Result<Response>> + Send + Sync>) -> Handler {
+    Arc::new(move |service, dialect, request| {
+        let handler = handler.clone();
+        async move { handler(Call::admit(service, dialect, request).await?).await }.boxed()
+    })
+}
 
 pub struct Route {
     method: Method,
@@ -106,9 +114,7 @@ impl Route {
     where
         F: Future<Output = Result<Response>> + Send + 'static,
     {
-        let handler: Handler = Arc::new(move |service, dialect, request| {
-            Call::admit(service, dialect, request).boxed().and_then(handler).boxed()
-        });
+        let handler = admitting(Arc::new(move |call| handler(call).boxed()));
         Self::with_handler(method, path.into(), summary, handler, true)
     }
 

@@ -47,6 +47,7 @@ use crate::{
         time::Timestamp,
     },
     logs,
+    sys::tasks,
 };
 
 pub use self::settings::Settings;
@@ -210,7 +211,7 @@ impl Executor for Kubernetes {
             None => {
                 // In a task, which goes on to delete a late Job even if this server is deposed and the call dropped.
                 let create = create_job(self.client.clone(), self.site.installation, attempt.clone(), manifests.job);
-                tokio::spawn(create).await.map_err(|error| StartError::from(Unreachable(error.to_string())))??
+                tasks::spawn(create).await.map_err(|error| StartError::from(Unreachable(error.to_string())))??
             }
         };
         let Claim::Job { uid } = claim else { return Ok(()) };

@@ -22,7 +22,10 @@ use super::{
     settings::Settings,
     strays,
 };
-use crate::executor::{Site, Unreachable};
+use crate::{
+    executor::{Site, Unreachable},
+    sys::tasks,
+};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(3);
 const NODES_INTERVAL: Duration = Duration::from_secs(30);
@@ -51,8 +54,8 @@ impl Monitor {
         let (publish, cluster) = watch::channel(None);
         let changed = Arc::<AtomicBool>::default();
         let tasks = [
-            tokio::spawn(probe(client.clone(), selector.clone(), settings.clone(), site.clone(), publish)),
-            tokio::spawn(watch_pods(client.clone(), selector.clone(), changed.clone(), site.clone())),
+            tasks::spawn(probe(client.clone(), selector.clone(), settings.clone(), site.clone(), publish)),
+            tasks::spawn(watch_pods(client.clone(), selector.clone(), changed.clone(), site.clone())),
         ];
         Self { selector, cluster, changed, site: site.clone(), _tasks: tasks.map(AbortOnDropHandle::new) }
     }

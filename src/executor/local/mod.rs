@@ -39,6 +39,7 @@ use crate::{
     },
     sys::{
         files::blocking,
+        tasks,
         tools::{self, Variables},
     },
 };
@@ -126,7 +127,7 @@ impl Local {
         let errors = child.stderr.take();
         let wake = self.site.wake.clone();
         // Not held in `live`, where a second start's short-lived supervisor would displace the real one's watcher.
-        tokio::spawn(async move {
+        tasks::spawn(async move {
             let _ = child.wait().await;
             wake.notify_one();
         });
@@ -149,7 +150,7 @@ impl Local {
         let wake = self.site.wake.clone();
         let pidfd = supervisor.find().and_then(|process| process.pidfd());
         // With no pidfd it has just ended, which deserves another look, or the kernel is old and the tick must do.
-        live.watcher = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+        live.watcher = Some(AbortOnDropHandle::new(tasks::spawn(async move {
             // A pipe's receiver is tokio's one safe way to wait on any descriptor; it is never read.
             if let Some(Ok(pidfd)) = pidfd.map(pipe::Receiver::from_owned_fd_unchecked) {
                 let _ = pidfd.readable().await;
@@ -168,7 +169,7 @@ impl Local {
         let mut look = earlier.unwrap_or_else(|| {
             let (attempt, env, wake) = (attempt.clone(), self.tool_env.clone(), self.site.wake.clone());
             let began = Instant::now();
-            tokio::spawn(async move {
+            tasks::spawn(async move {
                 let found = on_disk(&attempt, move |attempt| attempts::observe(attempt, &env)).await;
                 if began.elapsed() >= LOOK_PATIENCE {
                     wake.notify_one();

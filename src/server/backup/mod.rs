@@ -31,6 +31,7 @@ use crate::{
     sys::{
         draft::sync_parent,
         files::{FileLock, remove_tree},
+        tasks,
     },
 };
 
@@ -78,7 +79,7 @@ fn stop_on_signal() -> io::Result<CancellationToken> {
     let stop = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
         let (mut signal, stop) = (signal(kind)?, stop.clone());
-        tokio::spawn(async move { signal.recv().await.map(|()| stop.cancel()) });
+        tasks::spawn(async move { signal.recv().await.map(|()| stop.cancel()) });
     }
     Ok(stop)
 }

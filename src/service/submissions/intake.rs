@@ -18,6 +18,7 @@ use crate::{
     engine::launch::Draft,
     service::{Error, Result, Submissions},
     store::{NewJob, Receipt, Session},
+    sys::tasks,
 };
 
 /// Keeps a transaction short.
@@ -86,7 +87,7 @@ impl Submissions<'_> {
             Entry::Occupied(mut line) => line.get_mut().push(arrival),
             Entry::Vacant(place) => {
                 let (access, references) = (self.access.clone(), place.key().clone());
-                tokio::spawn(async move { access.submissions().store_line(references).await });
+                tasks::spawn(async move { access.submissions().store_line(references).await });
                 place.insert(vec![arrival]);
             }
         }

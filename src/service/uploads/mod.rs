@@ -23,6 +23,7 @@ use crate::{
     sys::{
         files::{blocking, remove_tree},
         names::check_relative_name,
+        tasks,
     },
 };
 
@@ -84,7 +85,7 @@ impl Uploads<'_> {
 
     /// The work goes on even if the client has gone.
     async fn complete(&self, id: DatasetId, work: BoxFuture<'static, Result<Changes>>) -> Result<Changed> {
-        let changes = tokio::spawn(work).await.map_err(anyhow::Error::from)??;
+        let changes = tasks::spawn(work).await.map_err(anyhow::Error::from)??;
         Ok(Changed { dataset: self.access.datasets().get(id).await?, changes })
     }
 

@@ -22,7 +22,10 @@ use crate::{
     domain::{dataset::Dataset, ids::DatasetId, time::Timestamp},
     service::{Error, Result, Uploads, rules::require_owner},
     storage::archive::{Changes, UploadOptions},
-    sys::files::{FileLock, blocking, if_present},
+    sys::{
+        files::{FileLock, blocking, if_present},
+        tasks,
+    },
 };
 
 const LOCK_RETRY: Duration = Duration::from_millis(250);
@@ -125,9 +128,9 @@ impl Uploads<'_> {
         options.check()?;
         let lock = self.pieces(id, checksum).await?.lock().await?;
         let (access, checksum) = (self.access.clone(), checksum.to_owned());
-        let finished = tokio::spawn(async move {
+        let finished = tasks::spawn(async move {
             let finished = access.uploads().finish_locked(id, &checksum, options, lock.is_some()).await;
-            let _ = tokio::task::spawn_blocking(move || drop(lock)).await;
+            let _ = tasks::off_thread(move || drop(lock)).await;
             finished
         });
         finished.await.map_err(anyhow::Error::from)?

@@ -19,7 +19,7 @@ use crate::{
     engine::{Error, Result, transition, verdict::Verdict},
     executor::{Observation, Trouble, Unreachable},
     store::OpenAttempt,
-    sys::files::blocking,
+    sys::{files::blocking, tasks},
 };
 
 /// After a start. A job that ends sooner is stored once instead of twice.
@@ -155,7 +155,7 @@ impl Observer<'_> {
                 earlier.remove(&attempt.id).map(|task| (task, Duration::ZERO)).unwrap_or_else(|| {
                     let (engine, job, attempt, ending) =
                         (self.context.engine.clone(), job.clone(), attempt.clone(), ending.clone());
-                    let task = tokio::spawn(async move { engine.judge(&job, &attempt, ending).await });
+                    let task = tasks::spawn(async move { engine.judge(&job, &attempt, ending).await });
                     (AbortOnDropHandle::new(task), JUDGING_PATIENCE)
                 });
             tasks.push((task, Instant::now() + patience, job, attempt, ending));
