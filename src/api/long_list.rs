@@ -1,7 +1,7 @@
 //! A JSON list that is read and written a batch at a time, so that its length costs the server no memory.
 
 use axum::{
-    body::Body,
+    body::{Body, Bytes},
     http::{HeaderValue, header},
     response::{IntoResponse, Response},
 };
@@ -14,6 +14,9 @@ use serde::Serialize;
 use uuid::Uuid;
 
 use crate::service::Result;
+
+/// A list up to this size is sent in one piece.
+const COPIED_BYTES: usize = 256 << 10;
 
 /// Some items as JSON, each with a comma before it.
 #[derive(Default)]
@@ -60,13 +63,13 @@ impl LongList {
         {
             json = next;
         }
-        json.splice(..json.len().min(1), open.bytes());
-        let body = if rest.size_hint().1 == Some(0) {
-            json.extend(close.into_bytes());
-            Body::from(json)
+        let body = if json.is_empty() || (rest.size_hint().1 == Some(0) && json.len() < COPIED_BYTES) {
+            Body::from([open.as_bytes(), json.get(1..).unwrap_or_default(), close.as_bytes()].concat())
         } else {
-            let rest = rest.map_ok(|Items(json)| json).inspect_err(|error| tracing::error!(%error, "a list broke off"));
-            Body::from_stream(stream::iter([Ok(json)]).chain(rest).chain(stream::iter([Ok(close.into_bytes())])))
+            let start = [Bytes::from(open.to_owned()), Bytes::from(json).slice(1..)];
+            let rest = rest.map_ok(|Items(json)| json.into());
+            let rest = rest.inspect_err(|error| tracing::error!(%error, "a list broke off"));
+            Body::from_stream(stream::iter(start.map(Ok)).chain(rest).chain(stream::iter([Ok(close.into())])))
         };
         Ok(([(header::CONTENT_TYPE, const { HeaderValue::from_static("application/json") })], body).into_response())
     }

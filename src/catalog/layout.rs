@@ -93,8 +93,9 @@ pub fn check(dataset_type: &str, format: &str, role: Role, dir: &Path) -> Result
         ));
     }
     if dataset_type == "image_classification" && role == Role::Train && format != "custom" {
-        check_spellings(dir)?;
-        check_class_list(dir)?;
+        let folders = all_class_folders(dir);
+        check_spellings(&folders)?;
+        check_class_list(dir, &folders)?;
     }
     Ok(())
 }
@@ -141,16 +142,23 @@ pub fn classes(dir: &Path) -> Vec<String> {
 /// What a trainer is to read in place of `classes.txt`, unless that is clean as it is. Trainers take every line for a
 /// class, and look for a folder of the very same bytes.
 pub fn clean_class_list(dir: &Path) -> Option<String> {
-    let clean = listed_classes(dir).ok()?.join("\n");
-    let uploaded = read(dir, CLASSES_FILE, MAX_CLASS_LIST_BYTES).ok()?;
-    (uploaded.strip_suffix(b"\n").unwrap_or(&uploaded) != clean.as_bytes()).then(|| clean + "\n")
+    let uploaded = class_list_bytes(dir).ok()?;
+    let clean_for = |folders: &[String]| {
+        let clean = class_list::parse(&uploaded, folders).ok()?.classes.join("\n");
+        (uploaded.strip_suffix(b"\n").unwrap_or(&uploaded) != clean.as_bytes()).then(|| clean + "\n")
+    };
+    // Folders change nothing in a clean list whose names have only one spelling, and listing them is slow.
+    if uploaded.is_ascii() && !uploaded.contains(&b' ') {
+        clean_for(&[])?;
+    }
+    clean_for(&all_class_folders(dir))
 }
 
 /// Each spelling would be a class of its own to a trainer.
-fn check_spellings(dir: &Path) -> Result<(), String> {
+fn check_spellings(folders: &[String]) -> Result<(), String> {
     let mut spellings = BTreeMap::new();
-    for folder in all_class_folders(dir) {
-        if spellings.insert(comparable(&folder), folder.clone()).is_some_and(|other| other != folder) {
+    for folder in folders {
+        if spellings.insert(comparable(folder), folder).is_some_and(|other| other != folder) {
             return Err(format!(
                 "two class folders are named `{folder}`, with an accent or a space written in two ways (one is `{}`); \
                  give them one spelling",
@@ -162,11 +170,12 @@ fn check_spellings(dir: &Path) -> Result<(), String> {
 }
 
 /// A class that is listed but has no images is harmless. Images of a class that is not listed would have no label.
-fn check_class_list(dir: &Path) -> Result<(), String> {
+fn check_class_list(dir: &Path, folders: &[String]) -> Result<(), String> {
     if !dir.join(CLASSES_FILE).exists() {
         return Ok(());
     }
-    let list = class_list_of(dir).map_err(|error| format!("`{CLASSES_FILE}` cannot be read: {error}"))?;
+    let list = class_list_bytes(dir).and_then(|bytes| class_list::parse(&bytes, folders));
+    let list = list.map_err(|error| format!("`{CLASSES_FILE}` cannot be read: {error}"))?;
     let known: BTreeSet<_> = list.classes.iter().collect();
     if let Some(folder) = class_folders(dir).into_iter().find(|folder| !known.contains(folder)) {
         return Err(format!(
@@ -186,15 +195,15 @@ fn check_class_list(dir: &Path) -> Result<(), String> {
 }
 
 fn listed_classes(dir: &Path) -> Result<Vec<String>, String> {
-    class_list_of(dir).map(|list| list.classes)
+    Ok(class_list::parse(&class_list_bytes(dir)?, &all_class_folders(dir))?.classes)
 }
 
-fn class_list_of(dir: &Path) -> Result<class_list::List, String> {
+fn class_list_bytes(dir: &Path) -> Result<Vec<u8>, String> {
     let bytes = read(dir, CLASSES_FILE, MAX_CLASS_LIST_BYTES)?;
     if bytes.len() > MAX_CLASS_LIST_BYTES {
         return Err(format!("it is larger than {} MiB", MAX_CLASS_LIST_BYTES >> 20));
     }
-    class_list::parse(&bytes, &all_class_folders(dir))
+    Ok(bytes)
 }
 
 fn all_class_folders(dir: &Path) -> Vec<String> {
