@@ -159,7 +159,7 @@ class Contract:
         assert not processes_with(f"sleep {seconds}")
 
     def test_a_filter_that_the_program_did_not_wait_for_finishes_its_input(self, api, jobs):
-        job = api.wait_succeeded(jobs.submit("(seq 5 | while read -r line; do sleep 0.3; echo \"got $line\"; done) &"))
+        job = api.wait_succeeded(jobs.submit('(seq 5 | while read -r line; do sleep 0.3; echo "got $line"; done) &'))
         assert "got 4\ngot 5\n" in api.log(job)
 
     def test_the_tail_of_a_progress_bar_is_short(self, api, jobs):
