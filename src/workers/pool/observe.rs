@@ -77,6 +77,7 @@ impl Observer<'_> {
     /// Whether anything is left to watch.
     async fn pass(&mut self) -> Result<bool> {
         let Context { engine, pool, starts, .. } = self.context;
+        let setbacks = starts.setbacks();
         let mut open = engine.store.read().open_attempts(&pool.name).await?;
         let (busy, all) = (!open.is_empty(), open.len());
         for stopping in open.iter().filter(|open| open.job.status.desired != Desired::Run) {
@@ -99,7 +100,7 @@ impl Observer<'_> {
                 self.context.set_problem(|problems| problems.starting = None);
             }
             self.halt_overruns(&open).await?;
-            self.take_in(open, observations).await?;
+            self.take_in(open, observations, setbacks).await?;
         }
         Ok(busy)
     }
@@ -120,7 +121,7 @@ impl Observer<'_> {
         if attempts.is_empty() { Ok(Vec::new()) } else { pool.executor.observe(&attempts).await }
     }
 
-    async fn take_in(&mut self, open: Vec<OpenAttempt>, observations: Vec<Observation>) -> Result<()> {
+    async fn take_in(&mut self, open: Vec<OpenAttempt>, observations: Vec<Observation>, setbacks: u64) -> Result<()> {
         let starts = &self.context.starts;
         let (mut unstarted, mut ended, mut updates) = (Vec::new(), Vec::new(), Vec::new());
         for (OpenAttempt { attempt, job, started_at }, observation) in open.into_iter().zip(observations) {
@@ -130,7 +131,7 @@ impl Observer<'_> {
                 Observation::NotStarted if started_at.is_some() => {
                     ended.push((job, attempt, Ending::records_deleted()))
                 }
-                Observation::NotStarted if job.status.desired == Desired::Run && starts.may_retry() => {
+                Observation::NotStarted if job.status.desired == Desired::Run => {
                     unstarted.push(starts.reserve(job, attempt))
                 }
                 Observation::NotStarted | Observation::NoAnswerYet => {}
@@ -141,7 +142,7 @@ impl Observer<'_> {
                 Observation::Ended(ending) => ended.push((job, attempt, ending)),
             }
         }
-        starts.begin(unstarted);
+        starts.begin_again(unstarted, setbacks);
         updates.extend(self.judge(ended).await);
         self.context.store(updates).await
     }

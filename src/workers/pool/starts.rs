@@ -25,12 +25,19 @@ use crate::{
 #[derive(Default)]
 pub struct Starts {
     reserved: Arc<Mutex<HashSet<AttemptId>>>,
-    waiting: Mutex<VecDeque<Start>>,
+    line: Mutex<Line>,
     added: Notify,
     /// An attempt has been started, and is worth a look.
     pub started: Notify,
-    /// After a failure, when to try those that were found not started again.
-    retry_at: Mutex<Option<Instant>>,
+}
+
+#[derive(Default)]
+struct Line {
+    waiting: VecDeque<Start>,
+    /// Set from a failure until a look has put those that are not started back in their order.
+    retry_at: Option<Instant>,
+    /// How often attempts have left the line unstarted. A look that began before then may have missed some.
+    setbacks: u64,
 }
 
 /// While it exists its attempt is not observed: it would be found not started.
@@ -56,22 +63,44 @@ impl Starts {
         self.reserved.lock().contains(&attempt)
     }
 
+    /// For new attempts. After a failure they are left to a look, or they would overtake earlier ones.
     pub fn begin(&self, starts: Vec<Start>) {
-        self.waiting.lock().extend(starts);
+        let mut line = self.line.lock();
+        if line.retry_at.is_some() {
+            line.setbacks += u64::from(!starts.is_empty());
+            return drop(starts);
+        }
+        line.waiting.extend(starts);
         self.added.notify_one();
+    }
+
+    /// For those that a look found not started. It began when [`Self::setbacks`] gave `setbacks`.
+    pub fn begin_again(&self, starts: Vec<Start>, setbacks: u64) {
+        let mut line = self.line.lock();
+        if line.setbacks == setbacks && line.retry_at.is_none_or(|at| at <= Instant::now()) {
+            line.retry_at = None;
+            line.waiting.extend(starts);
+            self.added.notify_one();
+        }
+    }
+
+    pub fn setbacks(&self) -> u64 {
+        self.line.lock().setbacks
     }
 
     /// Gives up the turn of an attempt that is to be stopped.
     pub fn withdraw(&self, attempt: AttemptId) {
-        self.waiting.lock().retain(|start| start.attempt.id != attempt);
-    }
-
-    pub fn may_retry(&self) -> bool {
-        self.retry_at.lock().is_none_or(|at| at <= Instant::now())
+        self.line.lock().waiting.retain(|start| start.attempt.id != attempt);
     }
 
     fn next(&self) -> Option<Start> {
-        self.waiting.lock().pop_front()
+        self.line.lock().waiting.pop_front()
+    }
+
+    fn put_off(&self, until: Instant) {
+        let mut line = self.line.lock();
+        line.waiting.clear();
+        (line.retry_at, line.setbacks) = (Some(until), line.setbacks + 1);
     }
 }
 
@@ -101,8 +130,7 @@ pub(super) async fn run(context: &Arc<Context>) {
             }
         }
         // The rest would fare no better. A later look finds them not started, in their order.
-        *starts.retry_at.lock() = Some(Instant::now() + context.back_off(failures));
-        starts.waiting.lock().clear();
+        starts.put_off(Instant::now() + context.back_off(failures));
         failures += 1;
     }
 }
