@@ -294,7 +294,8 @@ def test_a_pod_has_only_its_own_files_and_its_manifest_no_secret(server, api, na
     assert names == {"a.png", "launch.sh", "node-0.claim", "node-0.log"}
     manifests = json.dumps(namespace.list("jobs,pods"))
     assert not any(secret in manifests for secret in ("hunter2", "swordfish", "another-users-token"))
-    plan = user.post("/jobs", shell("true", **request), dry_run="true")
+    assert "manifest" not in user.post("/jobs", shell("true", **request), dry_run="true")
+    plan = api.post("/jobs", shell("true", **request), dry_run="true")
     assert plan["manifest"]["kind"] == "Job" and "hunter2" not in json.dumps(plan)
     for each in (job, other):
         let_go(server, each)
