@@ -139,6 +139,8 @@ def scale(database: str) -> Iterator[Figure]:
     server = Taod(database)
     with server.running():
         server.wait(job := server.submit("true", gpus=1))
+    # The server may have stopped before its clean-up, which every copy would then be owed.
+    server.sql("UPDATE attempts SET cleaned = 1")
     repeat_ended_job(server, job)
     with server.running():
         server.call("POST", "pools/local/undrain")
