@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{CHUNK, read_from};
-use crate::domain::launch::AttemptRef;
+use crate::{domain::launch::AttemptRef, sys::nfs};
 
 const STEP_BYTES: usize = 1024 * 1024;
 /// A job that prints without pause must not hold up its caller.
@@ -29,7 +29,7 @@ const MARKER: &str = "head-";
 /// The step before any other, which has no file.
 const ORIGIN: &str = "origin";
 
-/// Moves what is new in `files`, one per node in rank order, into the job's log. Blocks.
+/// Moves what is new in `files`, one per node in rank order and all in one folder, into the job's log. Blocks.
 ///
 /// One node's bytes are copied unchanged. Those of several go in whole lines, each after `[node N] `. With
 /// `finish` the rest is flushed and synced, and later calls add nothing. A file that is missing, a link or not a
@@ -38,6 +38,7 @@ const ORIGIN: &str = "origin";
 pub fn merge(attempt: &AttemptRef, files: &[PathBuf], finish: bool) -> io::Result<()> {
     let journal = Journal::open(attempt)?;
     let log = File::options().write(true).open(&attempt.log)?;
+    files.first().and_then(|file| file.parent()).into_iter().for_each(nfs::refresh);
     let mut steps = 0;
     while finish || steps < STEPS_PER_CALL {
         steps += 1;

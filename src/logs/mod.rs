@@ -11,6 +11,8 @@ use std::{
     path::Path,
 };
 
+use crate::sys::{files::if_present, nfs};
+
 pub use follow::Hub;
 pub use merge::merge;
 
@@ -50,11 +52,7 @@ fn ends_line(byte: u8, next: u8) -> bool {
 }
 
 fn open_if_present(path: &Path) -> io::Result<Option<File>> {
-    match File::open(path) {
-        Ok(file) => Ok(Some(file)),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(error),
-    }
+    if_present(nfs::afresh(path, File::open))
 }
 
 /// Up to `limit` bytes from `offset`; none at or past the end.
@@ -87,6 +85,16 @@ mod tests {
         assert_eq!(tail("a\nb\n", u64::MAX), "a\nb\n");
         assert_eq!(tail("", 3), "");
         assert_eq!(tail(&"line\n".repeat(CHUNK), 20_000).len(), 100_000);
+    }
+
+    #[test]
+    #[ignore = "needs NFS"]
+    fn on_nfs_a_log_that_another_replica_has_begun_is_found() {
+        let [here, there] = nfs::tests::two_hosts();
+        assert_eq!(tail_offset(&here.join("job/log"), 0).unwrap(), 0);
+        std::fs::create_dir(there.join("job")).unwrap();
+        std::fs::write(there.join("job/log"), "line\n").unwrap();
+        assert_eq!(tail_offset(&here.join("job/log"), 0).unwrap(), 5);
     }
 
     #[test]

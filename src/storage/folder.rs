@@ -22,6 +22,7 @@ use crate::sys::{
     draft::{Draft, sync_parent},
     files::{if_present, remove_tree},
     names::check_relative_name,
+    nfs,
 };
 
 /// As in Linux.
@@ -48,7 +49,8 @@ impl Folder {
     pub fn open(path: &Path) -> io::Result<Self> {
         // PATH opens even a folder that may not be read, which a walk then says.
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        Ok(Self::new(rustix::fs::open(path, flags, Mode::empty())?.into(), path.to_owned()))
+        let handle = nfs::afresh(path, |path| Ok(rustix::fs::open(path, flags, Mode::empty())?))?;
+        Ok(Self::new(handle.into(), path.to_owned()))
     }
 
     fn new(handle: File, path: PathBuf) -> Self {
@@ -103,7 +105,7 @@ impl Folder {
                 continue;
             }
             let Ok(inside) = place.strip_prefix(&self.0.path) else { return Ok(Target::Outside) };
-            let text = match self.0.dir.read_link_contents(inside) {
+            let text = match self.read_link(inside) {
                 Ok(text) => text,
                 Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => continue,
                 Err(error) if error.kind() == ErrorKind::NotFound || is_no_way(&error) => return Ok(Target::Missing),
@@ -123,6 +125,16 @@ impl Folder {
             Some(inside) => Target::Inside(inside.to_owned()),
             None => Target::Outside,
         })
+    }
+
+    /// Every lookup that fails ends here, so this is where a name that another host has just made is found.
+    fn read_link(&self, path: &Path) -> io::Result<PathBuf> {
+        if let Some(text) = if_present(self.0.dir.read_link_contents(path))? {
+            return Ok(text);
+        }
+        let parent = path.parent().and_then(Path::to_str).filter(|parent| !parent.is_empty());
+        nfs::refresh_at(self.open_real(parent.unwrap_or("."), OFlags::PATH)?, "");
+        self.0.dir.read_link_contents(path)
     }
 
     /// A program that asks where it is gets another path than ours if there is a link above the folder.

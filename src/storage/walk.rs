@@ -17,7 +17,7 @@ use super::{
     folder::{Folder, Target},
     reading::Version,
 };
-use crate::sys::files::if_present;
+use crate::sys::{files::if_present, nfs};
 
 const MAX_DEPTH: usize = 256;
 /// Leaves room for a file's name within the 4,096 bytes of a path.
@@ -192,6 +192,7 @@ impl Walk {
         let mut least = BinaryHeap::<Box<[u8]>>::new();
         let mut key = Vec::new();
         level.size = 0;
+        nfs::refresh_at(dir, "");
         for child in Dir::read_from(dir)? {
             let child = child?;
             let name = child.file_name().to_bytes();
@@ -259,6 +260,7 @@ impl Walk {
         name: &str,
         text: &mut Option<String>,
     ) -> io::Result<Result<(Stat, Option<String>), Reason>> {
+        nfs::refresh_at(dir, name);
         let (mut stat, mut link) = (statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?, None);
         if FileType::from_raw_mode(stat.st_mode) == FileType::Symlink {
             let words = match readlinkat(dir, name, Vec::new()) {

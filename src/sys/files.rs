@@ -18,7 +18,7 @@ pub fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 
 /// True only if it is known not to exist.
 pub fn is_gone(path: &Path) -> bool {
-    matches!(if_present(path.symlink_metadata()), Ok(None))
+    matches!(if_present(super::nfs::afresh(path, fs::symlink_metadata)), Ok(None))
 }
 
 pub fn holds_files(dir: &Path) -> bool {

@@ -4,6 +4,7 @@ pub mod cpu;
 pub mod draft;
 pub mod files;
 pub mod names;
+pub mod nfs;
 pub mod processes;
 pub mod shell;
 pub mod shortage;

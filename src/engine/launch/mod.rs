@@ -122,6 +122,7 @@ impl Engine {
     /// Blocks.
     pub fn next_attempt(&self, job: &Job, devices: Vec<Device>) -> Result<Refusable<Attempt>> {
         let log = self.layout.log(job.id);
+        crate::sys::nfs::refresh(&log);
         let log_offset = match if_present(fs::metadata(&log)) {
             Ok(log) => log.map_or(0, |log| log.len()),
             Err(error) => {
