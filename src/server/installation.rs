@@ -19,6 +19,7 @@ use crate::{
     sys::{
         draft::{Draft, sync_parent},
         files::{holds_files, if_present},
+        nfs,
     },
 };
 
@@ -105,7 +106,7 @@ fn make_folder(path: &Path, flag: &str) -> Result<PathBuf> {
 
 async fn open_sqlite(file: &Path) -> Result<(Store, Option<File>)> {
     let folder = file.parent().unwrap_or(file);
-    if let Some(kind) = network_file_system(folder) {
+    if let Some(kind) = unsafe_file_system(folder) {
         bail!(
             "{} is on {kind}, where SQLite's locking is not safe; set --state-dir to a folder on a local disk, \
              or use --database postgres://…",
@@ -138,14 +139,17 @@ async fn freed_soon(lock: &File) -> bool {
     false
 }
 
-fn network_file_system(folder: &Path) -> Option<&'static str> {
+fn unsafe_file_system(folder: &Path) -> Option<&'static str> {
+    if nfs::holds(folder) {
+        let has_locks = nfs::locks_span_hosts(folder).unwrap_or(false);
+        return (!has_locks).then_some("NFS mounted with `nolock` or `local_lock`");
+    }
     network_file_system_named(rustix::fs::statfs(folder).ok()?.f_type as u32)
 }
 
 /// By the magic number that `statfs` gives.
 fn network_file_system_named(magic: u32) -> Option<&'static str> {
     match magic {
-        0x6969 => Some("NFS"),
         0x517b | 0xfe53_4d42 | 0xff53_4d42 => Some("SMB"),
         0x0bd0_0bd0 => Some("Lustre"),
         0x4750_4653 => Some("GPFS"),
@@ -198,8 +202,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn nfs_is_told_from_a_local_disk() {
-        assert_eq!(network_file_system_named(rustix::fs::NFS_SUPER_MAGIC as u32), Some("NFS"));
+    fn lustre_is_told_from_a_local_disk() {
+        assert_eq!(network_file_system_named(0x0bd0_0bd0), Some("Lustre"));
         assert_eq!(network_file_system_named(0xef53), None);
     }
 }

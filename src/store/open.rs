@@ -11,7 +11,7 @@ use sqlx::{
 };
 
 use super::{Changes, Pools, Store};
-use crate::sys::tasks;
+use crate::sys::{nfs, tasks};
 
 /// Each version's file, as a name and its text. Listed here because `sqlx::migrate!` would build the drivers twice.
 const MIGRATIONS: [(&str, &str); 2] = [
@@ -24,7 +24,7 @@ const STATEMENTS: usize = 256;
 impl Store {
     /// The caller makes sure that no other server has the file.
     pub async fn open_sqlite(file: &Path) -> anyhow::Result<Self> {
-        let options = SqliteConnectOptions::new().filename(file).busy_timeout(Duration::from_secs(30));
+        let options = sqlite_options(file);
         let pool = |size| {
             let patient = SqlitePoolOptions::new().acquire_timeout(Duration::from_secs(60));
             patient.max_connections(size).test_before_acquire(false).idle_timeout(None).max_lifetime(None)
@@ -37,7 +37,7 @@ impl Store {
             .synchronous(SqliteSynchronous::Full);
         let writer = pool(1).connect_with(writing).await.with_context(|| format!("cannot open {}", file.display()))?;
         explain(migrator().run(&writer).await)?;
-        let readers = pool(4).connect_lazy_with(options.read_only(true));
+        let readers = pool(4).connect_lazy_with(for_reading(options));
         Ok(Self { pools: Pools::Sqlite { writer, readers }, changes: Arc::new(Changes::new()), memo: Arc::default() })
     }
 
@@ -47,14 +47,19 @@ impl Store {
         let options = PgConnectOptions::from_str(url)
             .context("--database is not a valid Postgres URL")?
             .statement_cache_capacity(STATEMENTS)
-            .options([("idle_in_transaction_session_timeout", stall_limit.as_millis().to_string())]);
+            // PgBouncer refuses start-up parameters that it does not know. Numbers travel in binary anyway.
+            .extra_float_digits(None);
         let place = format!("{}:{}", options.get_host(), options.get_port());
         let mut first = <sqlx::PgConnection as sqlx::Connection>::connect_with(&options)
             .await
             .with_context(|| format!("cannot connect to Postgres at {place}"))?;
+        limit_stalls(&mut first, stall_limit).await.with_context(|| format!("cannot use Postgres at {place}"))?;
         explain(migrator().run(&mut first).await)?;
-        let pool =
-            PgPoolOptions::new().max_connections(12).acquire_timeout(Duration::from_secs(5)).connect_lazy_with(options);
+        let pool = PgPoolOptions::new()
+            .max_connections(12)
+            .acquire_timeout(Duration::from_secs(5))
+            .after_connect(move |connection, _| Box::pin(limit_stalls(connection, stall_limit)))
+            .connect_lazy_with(options);
         let changes = Arc::new(Changes::new());
         tasks::spawn(changes.clone().relay(pool.clone()));
         Ok(Self { pools: Pools::Postgres(pool), changes, memo: Arc::default() })
@@ -62,10 +67,15 @@ impl Store {
 
     /// Copies the database as it is at one instant, while a server may be writing to it.
     pub async fn copy_sqlite(file: &Path, copy: &Path) -> anyhow::Result<()> {
-        let options = SqliteConnectOptions::new().filename(file).read_only(true).busy_timeout(Duration::from_secs(30));
+        let (options, remedy) = if is_on_nfs(file) {
+            let remedy = "on NFS only one process can have it, so stop the server first (its jobs keep running)";
+            (sqlite_options(file).busy_timeout(Duration::ZERO).synchronous(SqliteSynchronous::Full), remedy)
+        } else {
+            (sqlite_options(file).read_only(true), "set --state-dir or --database")
+        };
         let mut source = <sqlx::SqliteConnection as sqlx::Connection>::connect_with(&options)
             .await
-            .with_context(|| format!("cannot open {}; set --state-dir or --database", file.display()))?;
+            .with_context(|| format!("cannot open {}; {remedy}", file.display()))?;
         let copy = copy.to_str().context("the backup's path is not valid UTF-8")?;
         sqlx::query("VACUUM INTO $1").bind(copy).execute(&mut source).await.context("cannot copy the database")?;
         Ok(())
@@ -78,6 +88,27 @@ impl Store {
             writer.close().await;
         }
     }
+}
+
+fn is_on_nfs(file: &Path) -> bool {
+    file.parent().is_some_and(nfs::holds)
+}
+
+/// SQLite shares its log's index through a mapped file, which NFS does not keep alike on two hosts. `unix-excl` has
+/// it in this process's memory instead, and holds one lock against every other process.
+fn sqlite_options(file: &Path) -> SqliteConnectOptions {
+    let options = SqliteConnectOptions::new().filename(file).busy_timeout(Duration::from_secs(30));
+    if is_on_nfs(file) { options.vfs("unix-excl") } else { options }
+}
+
+/// A read-only connection would give up the lock of `unix-excl`.
+fn for_reading(options: SqliteConnectOptions) -> SqliteConnectOptions {
+    if is_on_nfs(options.get_filename()) { options.pragma("query_only", "on") } else { options.read_only(true) }
+}
+
+async fn limit_stalls(connection: &mut sqlx::PgConnection, limit: Duration) -> sqlx::Result<()> {
+    let set = sqlx::query("SELECT set_config('idle_in_transaction_session_timeout', $1, false)");
+    set.bind(limit.as_millis().to_string()).execute(connection).await.map(drop)
 }
 
 fn migrator() -> Migrator {

@@ -29,7 +29,7 @@ data:
   accessMode: ReadWriteMany
   size: 500Gi
 
-# The SQLite file, unused with a database. It must not be a network file system.
+# The SQLite file, unused with a database. It must be a block volume, or NFS with locks.
 state:
   existingClaim: ""
   storageClass: ""
