@@ -298,6 +298,7 @@ impl Launch<'_> {
                 self.program.argv.extend(ids.iter().map(u32::to_string));
             }
             HostIds::AtRunTime => {
+                self.require_numbers();
                 self.late_arguments.push("--gpu_index $(echo \"$CUDA_VISIBLE_DEVICES\" | tr , ' ')".to_owned());
             }
             HostIds::Unnumbered => return Err(self.unnumbered()),
@@ -317,10 +318,18 @@ impl Launch<'_> {
                     self.action.id_list_keys().into_iter().map(|key| format!("\"{key}=[$CUDA_VISIBLE_DEVICES]\""));
                 let ids = self.action.id_keys().into_iter().map(|key| format!("\"{key}=$CUDA_VISIBLE_DEVICES\""));
                 self.late_arguments.extend(lists.chain(ids));
+                self.require_numbers();
             }
             HostIds::Unnumbered => return Err(self.unnumbered()),
         }
         Ok(())
+    }
+
+    /// Slurm names a MIG slice by its UUID, which the batch script turns into a number wherever that is safe.
+    fn require_numbers(&mut self) {
+        let guard = "case $CUDA_VISIBLE_DEVICES in *[!0-9,]*) echo \"This trainer names its GPU by index, but the job \
+                     has $CUDA_VISIBLE_DEVICES. Ask for a whole GPU with gpu_type.\" >&2; exit 1;; esac";
+        self.guard = Some(guard.to_owned());
     }
 
     fn unnumbered(&self) -> String {

@@ -23,11 +23,11 @@ MPI_ON_LOOPBACK = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "OMPI_MCA_mpi_yield_when_idle": "1",
 }
-SIF = os.environ["RIG_MPI_SIF"]
+SIF = os.environ.get("RIG_MPI_SIF")
 IN_APPTAINER = {
     "runtime": "apptainer",
-    "setup": [f'export PATH="$PATH:{os.environ["RIG_APPTAINER_BIN"]}"'],
-    "binds": os.environ["RIG_MPI_BINDS"].split(","),
+    "setup": [f'export PATH="$PATH:{os.environ.get("RIG_APPTAINER_BIN")}"'],
+    "binds": os.environ.get("RIG_MPI_BINDS", "").split(","),
     # Apptainer otherwise asks for all of root's capabilities, which root in a container lacks.
     "runtime_args": ["--no-privs"],
 }

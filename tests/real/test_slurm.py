@@ -38,6 +38,7 @@ cd "$(dirname "$0")" || exit
 command=$(cat)
 while [[ -e hang ]]; do sleep 0.1; done
 echo "$command" >>commands
+echo "Scheduled maintenance: logins may temporarily fail. See the communication from your site." >&2
 profile=(SQUEUE_USERS=nobody TAOD_KEY=from-a-profile)
 run() { env -i PATH="$PATH" SLURM_CONF="$SLURM_CONF" "${profile[@]}" sh -c "$*" <<<"$command"; }
 if [[ $command == *--parsable\ * && $command == *sbatch* ]]; then
@@ -218,6 +219,13 @@ class TestBehindALoginNode:
         wait_until_slurm_is_empty()
         assert (times_submitted(folder), server.api.file(job, "runs")) == (3, b"once\n")
 
+    def test_the_banner_does_not_turn_a_refusal_into_waiting(self, start_server, login):
+        api = start_server(config(command_prefix=[str(login / "ssh")], sbatch_args=["--constraint=ib"])).api
+        response = api.request("POST", "/jobs", json={"command": ["true"]})
+        # A server that has not heard from Slurm yet takes the job, and is refused later.
+        said = api.wait_ended(response.json())["failure"]["evidence"] if response.ok else response.text
+        assert "Invalid feature specification" in said and "maintenance" not in said
+
     def test_a_job_is_queued_while_slurms_commands_hang(self, start_server, login):
         (login / "hang").touch()
         try:
@@ -259,6 +267,48 @@ def test_a_site_setting_that_slurm_refuses_or_that_fails_is_named(start_server):
     ]:
         job = Jobs(start_server(config(**settings)).api, {"image": SIF}).run("true")
         assert (cause(job), job["exit_code"]) == (expected, None) and words in job["failure"]["evidence"]
+
+
+def test_a_pool_with_no_partition_goes_where_slurm_sends_it(start_server):
+    def refusal(api, **fields):
+        response = api.request("POST", "/jobs", json={"command": ["true"], **fields})
+        assert response.status_code == 400, response.text
+        return response.json()["error"]["message"]
+
+    settings = config().replace('partition = "gpu"\n', "")
+    try:
+        slurm("scontrol", "create", "PartitionName=router", "Default=YES")
+        api = start_server(settings).api
+        api.wait_succeeded(api.submit(command=["true"], gpus=2))
+        assert "has at most 4" in refusal(api, gpus=5)
+        assert "Slurm refuses" in (said := refusal(api)) and "would fit gpu, urgent, short" in said
+        slurm("scontrol", "update", "PartitionName=short", "Default=YES")
+        api = start_server(settings).api
+        assert "a `time_limit` of 600" in refusal(api, time_limit=601)
+        api.wait_succeeded(api.submit(command=["true"], gpus=1, time_limit=601))
+    finally:
+        slurm("scontrol", "update", "PartitionName=gpu", "Default=YES")
+        slurm("scontrol", "delete", "PartitionName=router")
+
+
+def test_a_slice_has_a_number_only_where_it_is_all_that_the_job_sees(start_server, tmp_path):
+    """Slurm gives a slice's UUID only with NVML, so a task prolog does that here."""
+    ours, other = "MIG-5c89852c-d268-c3f3-1b07-005d5ae1dc3f", "MIG-0e1d2c3b-4a59-5687-9a0b-1c2d3e4f5a6b"
+    for name, script in {
+        "prolog": f"echo export CUDA_VISIBLE_DEVICES={ours}",
+        "nvidia-smi": f"cat {tmp_path}/list",
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    settings = config(setup=[f"export PATH={tmp_path}:$PATH"], srun_args=[f"--task-prolog={tmp_path}/prolog"])
+    jobs = Jobs(start_server(settings).api, {"gpus": 1})
+    for slices, expected in [([ours], "0"), ([other, ours], ours)]:
+        lines = ["GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-7f6e5d4c-3b2a-1908-f7e6-d5c4b3a29180)"]
+        lines += [f"  MIG 1g.5gb      Device  {index}: (UUID: {uuid})" for index, uuid in enumerate(slices)]
+        (tmp_path / "list").write_text("\n".join(lines) + "\n")
+        assert jobs.output("echo $CUDA_VISIBLE_DEVICES") == f"{expected}\n"
+    job = jobs.run("true", gpus=2)
+    assert cause(job) == "launch-rejected" and "MIG slices" in job["failure"]["evidence"]
 
 
 def test_the_server_needs_no_root(start_server, tmp_path, monkeypatch):

@@ -182,6 +182,57 @@ class TestScratch:
         assert (job["state"], cause(job)) == ("failed", "staging-failed") and str(scratch) in job["failure"]["evidence"]
 
 
+class TestPyxis:
+    """With the stand-in for Pyxis."""
+
+    @pytest.fixture
+    def jobs(self, start_server, tmp_path):
+        for folder in ("scratch", "image"):
+            (tmp_path / folder).mkdir()
+        (tmp_path / "image/bashrc").write_text('export LD_LIBRARY_PATH="/compat:$LD_LIBRARY_PATH"\n')
+        (tmp_path / "image/env").write_text("PYTORCH_VERSION=2.8\nLD_LIBRARY_PATH=/lib\nBASH_ENV=/image/bashrc\n")
+        settings = config(
+            setup=[f"export PATH={Path(__file__).parents[1]}/stand-ins/pyxis:$PATH MASTER_ADDR=n1-ib"],
+            srun_args=["--container-image={image}", "--container-mounts={mounts}"],
+            binds=[f"{tmp_path}/scratch:{tmp_path}/scratch", f"{tmp_path}/image:/image"],
+            scratch=f"{tmp_path}/scratch",
+        )
+        return Jobs(start_server(settings).api, {"image": f"{tmp_path}/image/env"})
+
+    def test_a_program_starts_its_own_ranks_after_the_images_start_up(self, jobs):
+        show = 'echo "<$PYTORCH_VERSION [$RANK$LOCAL_RANK$WORLD_SIZE] $MASTER_ADDR $LD_LIBRARY_PATH>"'
+        log = jobs.api.log(jobs.api.wait_succeeded(jobs.submit(show, gpus=2, nodes=2)))
+        assert re.findall("<.*>", log) == ["<2.8 [] n1-ib /compat:/lib>"] * 2
+
+    def test_a_job_leaves_its_neighbours_copy_alone(self, jobs, tmp_path):
+        archive = write_archive(tmp_path / "set.tar.gz", {"images/0.png": b"kept\n"})
+        datasets = {"set": jobs.api.upload_dataset("set", archive, format="raw")}
+        read = 'echo "$TAOD_DATASET_SET"; cat "$TAOD_DATASET_SET/images/0.png"'
+        job, results = jobs.start(f"ready; {WAIT_FOR_GO}; {read}", datasets=datasets)
+        jobs.api.wait_succeeded(jobs.submit("true"))
+        (results / "go").touch()
+        assert re.search(f"^{tmp_path}/scratch/.*\nkept$", jobs.api.log(jobs.api.wait_succeeded(job)), re.MULTILINE)
+
+
+def test_what_a_crashed_node_left_goes_with_the_next_job(server, jobs, node_disk):
+    (node_disk / "taod-old").mkdir()
+    (node_disk / "taod-old/attempt").symlink_to(server.data_dir / "jobs/old/attempt-1")
+    assert jobs.run("true")["state"] == "succeeded" and not (node_disk / "taod-old").exists()
+
+
+def test_a_completed_job_waits_for_an_exit_record_that_shows_late(server, api, jobs):
+    job, results = jobs.start(f"ready; {WAIT_FOR_GO}", nodes=1)
+    [folder] = attempt_folders(server, job)
+    server.kill()
+    (results / "go").touch()
+    wait_for(lambda: not live_jobs(), "the job to end")
+    (folder / "exit").rename(folder / "hidden")
+    server.start()
+    api.wait_until(job, lambda _: "its exit record" in str(api.get(f"/jobs/{job['id']}/events")), "the wait")
+    (folder / "hidden").rename(folder / "exit")
+    api.wait_succeeded(job)
+
+
 def test_killing_the_server_disturbs_nothing(server, api, jobs):
     job, results = start_on_both(jobs, 'i=0; until [ -e go ]; do echo "line $((i += 1))"; sleep 0.02; done')
     for _ in range(3):

@@ -185,6 +185,10 @@ fn devices_that_only_the_node_knows_reach_the_trainer() {
     assert_eq!(under_slurm("6.26.3 rtdetr train", 2, "0,1"), (true, "rtdetr train -e /job/node1.yaml".to_owned()));
     let (ran, output) = under_slurm("6.26.3 rtdetr train", 2, "4,5");
     assert!(!ran && output.contains("the job has 4,5"), "{output}");
+    for what in ["5.2 mask_rcnn train", "6.26.3 rtdetr train"] {
+        let (ran, output) = under_slurm(what, 1, "MIG-5c89852c-d268-c3f3-1b07-005d5ae1dc3f");
+        assert!(!ran && output.contains("Ask for a whole GPU"), "{output}");
+    }
 }
 
 #[test]

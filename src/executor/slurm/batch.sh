@@ -13,6 +13,8 @@ main() {
   MASTER_ADDR=$(uname -n) MASTER_PORT=$(free_port)
   export MASTER_ADDR MASTER_PORT
   set_up >>"$attempt/node-0.log" 2>&1
+  # Under names of our own too, since Enroot's hook replaces these two in a container.
+  export TAOD_MASTER_ADDR=$MASTER_ADDR TAOD_MASTER_PORT=$MASTER_PORT
 
   if [[ $image_source && ! -e $image ]]; then
     record phase "pulling $image_source"
@@ -43,6 +45,7 @@ step() {
     srun_said=$(SLURM_OVERLAP=1 srun --mem=0 --export=ALL --kill-on-bad-exit=1 --wait=0 --input=none "${@:2}" \
       bash "$attempt/job.sbatch" "$1" 2>&1)
     status=$?
+    refresh "$attempt"
     [[ ! $srun_said ]] || printf '%s\n' "$srun_said"
     # No task has run when srun could not reach the controller, and an outage should not fail the job.
     [[ $srun_said =~ Unable\ to\ (confirm\ allocation|create\ step).*(contact\ slurm|timed\ out) ]] || return "$status"
@@ -51,7 +54,13 @@ step() {
   done
 }
 
-is_stopping() { [[ -e $attempt/stop || -e $attempt/interrupted ]]; }
+# NFS remembers for a minute that a name was not in a folder, unless the folder is opened.
+refresh() { true <"$1"; } 2>/dev/null
+
+is_stopping() {
+  refresh "$attempt"
+  [[ -e $attempt/stop || -e $attempt/interrupted ]]
+}
 
 # A controller that has just come back calls the nodes busy, and srun would sleep a minute on that.
 tidy_nodes() {
@@ -74,10 +83,13 @@ record() { printf '%s\n' "$2" >"$attempt/$1.new" && mv "$attempt/$1.new" "$attem
 
 record_exit() {
   local code='' ending=finished
+  refresh "$attempt"
   [[ ! -e $attempt/started ]] || code=$(readlink "$attempt/first-failure") || code=$status
   # A program that saves and exits 0 on TERM has not finished.
   [[ ! -e $attempt/interrupted && ($code != 0 || ! -e $attempt/signalled) ]] || ending=interrupted
   record exit "$code"$'\t'"$ending"
+  # NFS 3 knows a folder's change by its time, and misses a second one within a tick of the clock.
+  sleep 0.02 && touch -c "$attempt"
   exit "${code:-1}"
 }
 
@@ -104,6 +116,7 @@ pull() {
   run_or_fail image-pull "cannot make the image cache" mkdir -p "${image%/*}"
   # The lock saves work; the rename keeps the cache right even where locks do not span nodes.
   exec 9>>"$image.lock" && flock 9
+  refresh "${image%/*}"
   [[ ! -e $image ]] || return 0
   partial=$image.partial-$SLURM_JOB_ID
   trap 'rm -f "$partial"' EXIT
@@ -118,10 +131,12 @@ make_local() {
   run_or_fail staging-failed "cannot use the disk of $SLURMD_NODENAME" mkdir -p "$node_root"
   run_or_fail staging-failed "cannot use the disk of $SLURMD_NODENAME" mkdir -m 700 "$1"
   ln -s "$attempt" "$1/attempt"
-  # A job that Slurm killed outright, or whose node crashed, could not tidy up.
+  # A job that Slurm killed outright, or whose node crashed, could not tidy up. Its records tell only where its
+  # whole data folder can be seen, which in a container of Pyxis's it cannot.
   local old owner
   for old in "$node_root"/taod-*; do
-    [[ -O $old && ! -L $old ]] && owner=$(readlink "$old/attempt") && [[ ! -e $owner/start.sh ]] && remove "$old"
+    [[ -O $old && ! -L $old ]] && owner=$(readlink "$old/attempt") &&
+      [[ -e ${owner%/jobs/*}/installation && ! -e $owner/start.sh ]] && remove "$old"
   done
 }
 
@@ -178,6 +193,9 @@ task() {
   # If the nodes lose power, this file's time says how long the program had run.
   # shellcheck disable=SC2016
   beside 'while touch "$1"; sleep 5; do :; done' "$attempt/alive"
+  # NFS keeps what is written on the node for half a minute, unless the file is closed or asked its size.
+  # shellcheck disable=SC2016
+  beside 'while sleep 1; do for file; do test -s "$file"; done; done' "$log" "$results"/{,train/}status.json
   # shellcheck disable=SC2016
   [[ ! $time_limit ]] || beside 'sleep "$1" && kill -ALRM "$2"' "$time_limit" $$
   {
@@ -255,14 +273,20 @@ prepare_task() {
   local devices='' variable start
   if [[ $image ]]; then
     find_apptainer
+    refresh "${image%/*}"
     [[ -e $image ]] || is_stopping || fail image-pull "there is no image $image on $SLURMD_NODENAME"
   fi
   ((gpus == 0)) || devices=${CUDA_VISIBLE_DEVICES:-$(seq -s , 0 $((gpus - 1)))}
+  if [[ $devices == *MIG-* ]]; then
+    [[ ! $needs_whole_gpus ]] ||
+      fail launch-rejected "Slurm gave the job MIG slices, which a trainer cannot span; set \`gpu_type\` to a whole GPU's"
+    ! sees_only "$devices" || devices=0
+  fi
   mkdir -p "$private"/{home,work} && mkfifo "$private/output" && touch "$private/finished" || return
   start=$(redirected "$attempt/start.sh") || return
   {
     for variable in "TAOD_TASK=$mark" "TAOD_NODE_RANK=$SLURM_NODEID" "CUDA_VISIBLE_DEVICES=$devices" \
-      "MASTER_ADDR=$MASTER_ADDR" "MASTER_PORT=$MASTER_PORT"; do
+      "MASTER_ADDR=$TAOD_MASTER_ADDR" "MASTER_PORT=$TAOD_MASTER_PORT"; do
       printf 'export %q\n' "$variable"
     done
     [[ ! $image ]] || printf 'export HOME=%q\n' "$private/home"
@@ -272,6 +296,12 @@ prepare_task() {
   # shellcheck source=/dev/null
   source "$private/arguments.sh"
   [[ $image ]] || ((${#datasets[@]} == 0)) || redirect_specs
+}
+
+# Whether Slurm has confined the job to this slice. It then has the number 0, and some trainers take only numbers.
+sees_only() {
+  local listed
+  listed=$(nvidia-smi -L 2>/dev/null) && [[ $listed == *"(UUID: $1)"* && $(grep -c '(UUID: ' <<<"$listed") == 2 ]]
 }
 
 # Prints a file with its datasets' paths turned to this node's copies. A container has those at the usual paths.
@@ -300,8 +330,10 @@ redirect_specs() {
 launch() {
   cd "$results" || exit
   export TAOD_TASK=$mark
-  # Exactly one layer starts ranks. A program that starts its own must not take Slurm for its launcher.
-  [[ $srun_starts_ranks ]] || unset "${!SLURM_@}" "${!PMIX_@}" "${!PMI_@}"
+  # Exactly one layer starts ranks. A program that starts its own must not take Slurm for its launcher, nor
+  # Pyxis, which gives a PyTorch image the variables of torchrun.
+  [[ $srun_starts_ranks ]] || unset "${!SLURM_@}" "${!PMIX_@}" "${!PMI_@}" RANK LOCAL_RANK WORLD_SIZE
+  unset TAOD_MASTER_ADDR TAOD_MASTER_PORT
   [[ ! $image ]] || unset PYTHONPATH PYTHONHOME
   run_program "${arguments[@]}" </dev/null
 }

@@ -1,7 +1,7 @@
 //! Running Slurm's commands, and telling Slurm's refusal from its silence.
 
 use std::{
-    process::Stdio,
+    process::{Output, Stdio},
     sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
@@ -34,7 +34,8 @@ const PASSING_TROUBLE: &[&str] = &[
     "unable to contact slurm controller",
     "timed out",
     "connection re",
-    "communication",
+    "communication connection failure",
+    "communication shutdown failure",
     "zero bytes were transmitted",
     "standby mode",
     "munge",
@@ -96,9 +97,20 @@ impl Controller {
     }
 
     /// Runs a command and returns its output.
-    ///
-    /// It is written to the input of a `bash` because `ssh` would split its arguments again and `sudo` would not.
     pub async fn run(&self, argv: &[&str], input: &str) -> Result<String, CommandError> {
+        Ok(String::from_utf8_lossy(&self.output(argv, input).await?.stdout).into_owned())
+    }
+
+    /// Asks whether Slurm would take a script, and returns the partition that it would start in, if Slurm says.
+    pub async fn try_out(&self, script: &str) -> Result<Option<String>, CommandError> {
+        let said = self.output(&["sbatch", "--test-only"], script).await?.stderr;
+        let partition =
+            |line: &str| Some(line.strip_prefix("sbatch: Job ")?.split_once(" in partition ")?.1.to_owned());
+        Ok(String::from_utf8_lossy(&said).lines().map(str::trim).find_map(partition))
+    }
+
+    /// The command is written to the input of a `bash`, since `ssh` would split its arguments again and `sudo` not.
+    async fn output(&self, argv: &[&str], input: &str) -> Result<Output, CommandError> {
         let name = argv.first().copied().unwrap_or_default();
         let unanswered = |why: String| CommandError::Unanswered(Unreachable(format!("Slurm is unreachable: {why}")));
         let mut words = self.prefix.iter().map(String::as_str).chain(["bash"]);
@@ -127,24 +139,29 @@ impl Controller {
             .map_err(|_| unanswered(format!("`{name}` gave no answer in {} s", self.timeout.as_secs())))?
             .map_err(|error| unanswered(format!("`{name}`: {error}")))?;
         if output.status.success() {
-            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+            return Ok(output);
         }
         let errors = String::from_utf8_lossy(&output.stderr);
         let lines: Vec<&str> = errors.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-        let message = lines[lines.len().saturating_sub(4)..].join("; ");
+        let last = |lines: &[&str]| lines[lines.len().saturating_sub(4)..].join("; ");
         if is_refusal(name, &lines) {
-            Err(CommandError::Refused(message))
+            Err(CommandError::Refused(last(&own_words(name, &lines))))
         } else {
-            Err(unanswered(format!("`{name}` ended with {}: {message}", output.status)))
+            Err(unanswered(format!("`{name}` ended with {}: {}", output.status, last(&lines))))
         }
     }
 }
 
-/// Only the command's own words are a refusal; those of `ssh` or a shell are not.
+/// Leaves out those of `ssh`, a shell and a login banner.
+fn own_words<'a>(command: &str, errors: &[&'a str]) -> Vec<&'a str> {
+    let is_own = |line: &&str| line.starts_with(&format!("{command}: ")) || line.starts_with("allocation failure: ");
+    errors.iter().copied().filter(is_own).collect()
+}
+
 fn is_refusal(command: &str, errors: &[&str]) -> bool {
-    let own = |line: &&str| line.starts_with(&format!("{command}: ")) || line.starts_with("allocation failure: ");
+    let own = own_words(command, errors);
     let passing = |line: &&str| PASSING_TROUBLE.iter().any(|words| line.to_lowercase().contains(words));
-    errors.iter().any(own) && !errors.iter().any(passing)
+    !own.is_empty() && !own.iter().any(passing)
 }
 
 #[cfg(test)]
@@ -168,6 +185,19 @@ mod tests {
         assert!(!is_refusal("sbatch", &[&failed("Unable to contact slurm controller (connect failure)")]));
         assert!(!is_refusal("sbatch", &["bash: line 1: exec: sbatch: not found"]));
         assert!(!is_refusal("sbatch", &["Permission denied (publickey)."]));
+    }
+
+    #[test]
+    fn no_word_of_a_login_banner_makes_a_refusal_pass() {
+        let refusal = "sbatch: error: Batch job submission failed: Invalid account or account/partition combination";
+        for words in PASSING_TROUBLE {
+            assert!(is_refusal("sbatch", &[&format!("Notice to all users: {words}"), refusal]), "{words}");
+        }
+        assert!(is_refusal("sbatch", &["sbatch: error: the project communications has expired", refusal]));
+        assert!(!is_refusal(
+            "sbatch",
+            &["sbatch: error: Batch job submission failed: Communication connection failure"]
+        ));
     }
 
     #[tokio::test]

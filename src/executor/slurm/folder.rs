@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::queue::SlurmId;
 use crate::{
     domain::{failure::Finding, time::Timestamp},
-    sys::{draft::Draft, files::if_present},
+    sys::{draft::Draft, files::if_present, nfs},
 };
 
 pub const SCRIPT: &str = "job.sbatch";
@@ -114,6 +114,7 @@ pub struct Folder(pub PathBuf);
 
 impl Folder {
     pub fn records(&self) -> io::Result<Records> {
+        nfs::refresh(&self.0);
         // In the reverse of the order of writing, so that a later record never comes without an earlier one.
         let exit = self.read(EXIT)?.map(|(text, at)| {
             let (code, ending) = text.split_once('\t').unwrap_or((&text, ""));

@@ -56,6 +56,8 @@ const TICK: Duration = Duration::from_secs(1);
 const FACTS_LIFETIME: Duration = Duration::from_secs(60);
 /// How long a job may take to tidy up after its grace, before it is canceled outright.
 const TIDY_TIME: Duration = Duration::from_secs(30);
+/// How long a shared file system may hide an exit record, whatever we ask of it. NFS's caches last a minute.
+const RECORD_PATIENCE: Duration = Duration::from_secs(90);
 /// A submission does not wait longer for Slurm's opinion.
 const ADMIT_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -79,6 +81,8 @@ struct Memory {
     is_outdated: bool,
     /// Sets of directives that `sbatch --test-only` has passed.
     admitted: HashMap<Vec<String>, Instant>,
+    /// Since when an attempt's exit record has been overdue.
+    overdue: HashMap<AttemptId, Instant>,
 }
 
 impl Slurm {
@@ -115,6 +119,7 @@ impl Slurm {
 
     /// Lets Slurm apply what `sinfo` does not show: accounts, QoS, features and submit plugins.
     async fn ask_opinion(&self, request: &Request, partitions: &[Partition]) -> Result<(), String> {
+        let fitting = || partitions.iter().filter(|partition| partition.check(request).is_ok());
         let directives = request.directives(&self.settings);
         self.memory().admitted.retain(|_, at| at.elapsed() < FACTS_LIFETIME);
         if self.memory().admitted.contains_key(&directives) {
@@ -122,18 +127,27 @@ impl Slurm {
         }
         let lines: String = directives.iter().map(|option| format!("#SBATCH {option}\n")).collect();
         let script = format!("#!/bin/sh\n{lines}");
-        match self.controller.run(&["sbatch", "--test-only"], &script).await {
+        match self.controller.try_out(&script).await {
             // It says this of nodes that are only down for now, too.
             Err(CommandError::Refused(why))
-                if !why.contains("node configuration") || partitions.iter().all(Partition::is_all_in_service) =>
+                if !why.contains("node configuration") || fitting().all(Partition::is_all_in_service) =>
             {
-                Err(format!("Slurm refuses a job with `{}`: {why}", directives.join(" ")))
+                let mut refusal = format!("Slurm refuses a job with `{}`: {why}", directives.join(" "));
+                if self.settings.partition.is_none() && !fitting().any(|partition| partition.is_default) {
+                    let names: Vec<_> = fitting().map(|partition| partition.name.as_str()).collect();
+                    refusal += &format!(". The pool names no `partition`; the job would fit {}", names.join(", "));
+                }
+                return Err(refusal);
             }
-            _ => {
-                self.memory().admitted.insert(directives, Instant::now());
-                Ok(())
+            // It passes a job with too long a time. One that was sent elsewhere may have several partitions to go to.
+            Ok(Some(chosen)) if self.settings.partition.is_none() => {
+                let unrouted = partitions.iter().find(|partition| partition.is_default && partition.name == chosen);
+                unrouted.map_or(Ok(()), |partition| partition.check(request))?;
             }
+            _ => {}
         }
+        self.memory().admitted.insert(directives, Instant::now());
+        Ok(())
     }
 
     /// Each attempt's jobs. That an attempt has none, or none that is live, always comes from a query made now.
@@ -229,6 +243,15 @@ impl Slurm {
         Ok(Observation::Unknown("ending a job whose records were deleted".to_owned()))
     }
 
+    /// Goes on waiting even if Slurm forgets the job meanwhile.
+    fn awaits_record(&self, attempt: AttemptId, records: &Records, jobs: &[SlurmJob]) -> bool {
+        let mut memory = self.memory();
+        if outcome::lacks_its_record(records, jobs) {
+            memory.overdue.entry(attempt).or_insert_with(Instant::now);
+        }
+        records.exit.is_none() && memory.overdue.get(&attempt).is_some_and(|since| since.elapsed() < RECORD_PATIENCE)
+    }
+
     /// For an attempt of which Slurm holds nothing live. `None` if it turns out to have only just started.
     async fn conclude(
         &self,
@@ -236,6 +259,10 @@ impl Slurm {
         seen: Option<Claim>,
         jobs: Vec<SlurmJob>,
     ) -> Result<Option<Observation>, Trouble> {
+        if self.awaits_record(attempt.id, &in_folder(attempt, Folder::records).await?, &jobs) {
+            let why = "Slurm has ended the job; waiting for its exit record to show in the data folder";
+            return Ok(Some(Observation::Unknown(why.to_owned())));
+        }
         let copy = attempt.clone();
         in_folder(attempt, move |folder| {
             // A claim taken since the listing may be that of a late second submission, which is running now.
@@ -371,6 +398,7 @@ impl Executor for Slurm {
     }
 
     async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Trouble> {
+        self.memory().overdue.remove(&attempt.id);
         let nodes = attempt.nodes;
         in_folder(attempt, move |folder| match folder.bar() {
             // The job has been deleted.

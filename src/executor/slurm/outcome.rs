@@ -46,6 +46,13 @@ pub fn surplus(records: &Records, jobs: &[SlurmJob]) -> Vec<SlurmId> {
     jobs.iter().filter(|job| job.is_pending() && !may_run(job)).map(|job| job.id).collect()
 }
 
+/// Slurm saw the script come to its end, so it has written an exit record, which this host does not see yet.
+pub fn lacks_its_record(records: &Records, jobs: &[SlurmJob]) -> bool {
+    let has_exited = |job: &SlurmJob| ["COMPLETED", "FAILED"].contains(&job.state.as_str());
+    let ran = |job: &SlurmJob| records.claim == Some(Claim::Job(job.id));
+    records.exit.is_none() && records.stop.is_none() && jobs.iter().any(|job| ran(job) && has_exited(job))
+}
+
 /// `job` is the attempt's job, if Slurm remembers it; `output` is what Slurm printed while it ran.
 pub fn ending(records: &Records, job: Option<&SlurmJob>, output: &str, now: Timestamp) -> Ending {
     Ending {
@@ -179,6 +186,14 @@ mod tests {
         assert_eq!(cause(&Records { stop: Some(Stop::Canceled), ..running() }, Some("CANCELLED"), ""), None);
         assert_eq!(cause(&running(), None, "").unwrap(), "lost");
         assert_eq!(cause(&Records::default(), Some("FAILED"), "").unwrap(), "launch-rejected");
+    }
+
+    #[test]
+    fn only_a_script_that_ran_to_its_end_owes_a_record() {
+        assert!(lacks_its_record(&running(), &[job(1, "COMPLETED")]));
+        assert!(lacks_its_record(&running(), &[job(1, "FAILED")]));
+        assert!(!lacks_its_record(&exited(0, false), &[job(1, "COMPLETED")]));
+        assert!(!lacks_its_record(&running(), &[job(1, "NODE_FAIL"), job(2, "COMPLETED")]));
     }
 
     #[test]

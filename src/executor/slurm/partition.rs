@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 
 use super::{request::Request, settings::Settings};
+use crate::executor::gpus::names_a_slice;
 
 /// One line for each set of like nodes in a partition.
 pub const SINFO: &[&str] = &["sinfo", "--all", "--exact", "--noheader", "--format=%P|%D|%c|%m|%T|%l|%s|%G"];
@@ -15,6 +16,7 @@ const UNTYPED: &str = "gpu";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Partition {
     pub name: String,
+    pub is_default: bool,
     min_nodes: u32,
     max_nodes: Option<u32>,
     max_minutes: Option<u64>,
@@ -31,34 +33,43 @@ struct Nodes {
 }
 
 impl Nodes {
-    fn gpus_of(&self, wanted: Option<&str>) -> u32 {
-        self.gpus.iter().filter(|(kind, _)| wanted.is_none_or(|wanted| kind == wanted)).map(|(_, count)| count).sum()
+    fn count_gpus(&self, counts: impl Fn(&str) -> bool) -> u32 {
+        self.gpus.iter().filter(|(kind, _)| counts(kind)).map(|(_, count)| count).sum()
+    }
+
+    fn gpus_for(&self, request: &Request) -> u32 {
+        self.count_gpus(|kind| match &request.gpu_type {
+            Some(wanted) => kind == wanted,
+            None => !(request.needs_whole_gpus() && names_a_slice(kind)),
+        })
     }
 }
 
-/// The partitions that the pool submits to, or why there is none.
+/// The partitions that the pool's jobs may run in, the default first, or why there is none. If the pool names none,
+/// that is all of them, since a site's submit plugin may send a job anywhere.
 pub fn parse(output: &str, settings: &Settings) -> Result<Vec<Partition>, String> {
     let (mut ours, mut names) = (Vec::<Partition>::new(), Vec::new());
-    for (mut partition, is_default) in output.lines().filter_map(|line| parse_line(line, &settings.gres_name)) {
+    for mut partition in output.lines().filter_map(|line| parse_line(line, &settings.gres_name)) {
         names.push(partition.name.clone());
         let is_named = settings.partitions().any(|name| name == partition.name);
         match ours.iter_mut().find(|known| known.name == partition.name) {
             Some(known) => known.groups.append(&mut partition.groups),
-            None if is_named || (settings.partition.is_none() && is_default) => ours.push(partition),
+            None if is_named || settings.partition.is_none() => ours.push(partition),
             None => {}
         }
     }
     if ours.is_empty() {
         names.sort();
         names.dedup();
-        let wanted =
-            settings.partition.as_ref().map_or("default partition".into(), |name| format!("partition `{name}`"));
-        return Err(format!("Slurm has no {wanted}; set the pool's `partition` to one of: {}", names.join(", ")));
+        let Some(wanted) = &settings.partition else { return Err("Slurm lists no partition".to_owned()) };
+        let names = names.join(", ");
+        return Err(format!("Slurm has no partition `{wanted}`; set the pool's `partition` to one of: {names}"));
     }
+    ours.sort_by_key(|partition| !partition.is_default);
     Ok(ours)
 }
 
-fn parse_line(line: &str, gres_name: &str) -> Option<(Partition, bool)> {
+fn parse_line(line: &str, gres_name: &str) -> Option<Partition> {
     let fields: Vec<&str> = line.split('|').map(str::trim).collect();
     let [name, count, cpus, memory, state, time, size, gres] = fields[..] else { return None };
     let (min_nodes, max_nodes) = size.split_once('-').unwrap_or((size, size));
@@ -70,14 +81,14 @@ fn parse_line(line: &str, gres_name: &str) -> Option<(Partition, bool)> {
         // A mark after the state, such as `*`, means that the node is silent, powered down or the like.
         in_service: ["idle", "mixed", "allocated", "completing", "planned"].contains(&state),
     };
-    let partition = Partition {
+    Some(Partition {
         name: name.trim_end_matches('*').to_owned(),
+        is_default: name.ends_with('*'),
         min_nodes: min_nodes.parse().unwrap_or(0),
         max_nodes: max_nodes.parse().ok(),
         max_minutes: parse_minutes(time),
         groups: vec![nodes],
-    };
-    Some((partition, name.ends_with('*')))
+    })
 }
 
 /// From `gpu:a100:4(S:0,1),gpu:2,shard:8`. The pieces that a comma in brackets leaves match no name.
@@ -130,7 +141,10 @@ impl Partition {
             let has = if types.is_empty() { "names no GPU types".into() } else { format!("has {}", types.join(", ")) };
             return refuse(format!("GPUs of type `{kind}`"), has);
         }
-        let amounts = |nodes: &Nodes| [nodes.gpus_of(kind).into(), nodes.cpus.into(), nodes.memory_mb];
+        if kind.is_none() && request.needs_whole_gpus() {
+            self.check_for_slices(request)?;
+        }
+        let amounts = |nodes: &Nodes| [nodes.gpus_for(request).into(), nodes.cpus.into(), nodes.memory_mb];
         let wanted: [u64; 3] = [request.gpus.into(), request.cpus().into(), request.memory_mb.unwrap_or(0)];
         for (index, unit) in ["GPUs", "CPUs", "MB of memory"].into_iter().enumerate() {
             let most = self.groups.iter().map(|nodes| amounts(nodes)[index]).max().unwrap_or(0);
@@ -157,6 +171,22 @@ impl Partition {
             }
             _ => Ok(()),
         }
+    }
+
+    /// To Slurm a slice is a GPU like any other, and a job that names no type may get either.
+    fn check_for_slices(&self, request: &Request) -> Result<(), String> {
+        let may_give_one =
+            |nodes: &Nodes| nodes.count_gpus(names_a_slice) > 0 && nodes.count_gpus(|_| true) >= request.gpus;
+        let whole: Vec<String> = self.gpus().into_keys().filter(|kind| !names_a_slice(kind)).collect();
+        // Whole GPUs with no type cannot be asked for, so there the node has to check what the job got.
+        if !self.groups.iter().any(may_give_one) || whole.iter().any(|kind| kind == UNTYPED) {
+            return Ok(());
+        }
+        let has = match whole.join(", ").as_str() {
+            "" => "has only slices; ask for one GPU".to_owned(),
+            types => format!("may give it slices; set `gpu_type`, or the pool's `gres_type`, to one of: {types}"),
+        };
+        Err(format!("job needs whole GPUs, as a trainer cannot span MIG slices; Slurm partition `{}` {has}", self.name))
     }
 }
 
@@ -197,13 +227,40 @@ mod tests {
             (Request { gpu_type: Some("h100".into()), ..base() }, "has 1g.5gb, a100, t4"),
             (Request { cpus_per_task: 65, ..base() }, "has at most 64 on one"),
             (Request { memory_mb: Some(500_001), ..base() }, "has at most 500000 on one"),
-            (Request { nodes: 7, ..base() }, "has 6"),
+            (Request { nodes: 7, gpus: 0, ..base() }, "has 6"),
             (Request { nodes: 5, ..a100() }, "has 4 with enough GPUs, CPUs and memory"),
-            (Request { nodes: 5, ..base() }, "allows a job at most 4"),
+            (Request { nodes: 5, gpus: 0, ..base() }, "allows a job at most 4"),
             (Request { minutes: Some(36 * 60 + 1), ..base() }, "allows 2160, a `time_limit` of 129600"),
         ] {
             let refusal = gpu.check(&request).unwrap_err();
             assert!(refusal.ends_with(answer), "{refusal}");
+        }
+    }
+
+    #[test]
+    fn a_pool_that_names_no_partition_may_use_any() {
+        let (first, rest) = SITE.split_once('\n').unwrap();
+        for output in [format!("{rest}{first}"), SITE.replace("cpu*", "cpu")] {
+            let names: Vec<_> = parse(&output, &Settings::default()).unwrap().into_iter().map(|it| it.name).collect();
+            assert_eq!(names, ["cpu", "gpu"]);
+        }
+    }
+
+    #[test]
+    fn several_gpus_with_no_type_are_never_slices() {
+        let check = |gres: &str, gpus, nodes| {
+            let output = format!("mig*|2|8|1000|idle|infinite|1-infinite|{gres}");
+            parse(&output, &Settings::default()).unwrap()[0].check(&Request { gpus, nodes, ..Request::default() })
+        };
+        assert_eq!(check("gpu:1g.5gb:7", 1, 1), Ok(()));
+        assert_eq!(check("gpu:2,gpu:1g.5gb:7", 2, 1), Ok(()));
+        for (refusal, answer) in [
+            (check("gpu:1g.5gb:7", 2, 1), "has only slices; ask for one GPU"),
+            (check("gpu:a100_3g.20gb:2", 1, 2), "has only slices; ask for one GPU"),
+            (check("gpu:a100:2,gpu:1g.5gb:7", 2, 1), "to one of: a100"),
+            (check("gpu:2,gpu:1g.5gb:7", 3, 1), "has at most 2 on one"),
+        ] {
+            assert!(refusal.as_ref().is_err_and(|why| why.ends_with(answer)), "{refusal:?}");
         }
     }
 

@@ -57,6 +57,11 @@ impl Request {
         self.tasks.saturating_mul(self.cpus_per_task)
     }
 
+    /// A trainer cannot span MIG slices.
+    pub fn needs_whole_gpus(&self) -> bool {
+        self.gpus.saturating_mul(self.nodes) > 1
+    }
+
     /// The options of `sbatch` that decide whether and where the job can run, one for each `#SBATCH` line.
     pub fn directives(&self, settings: &Settings) -> Vec<String> {
         let kind = self.gpu_type.as_ref().map(|name| format!(":{name}")).unwrap_or_default();

@@ -149,6 +149,7 @@ impl Script<'_> {
             ("attempt", word(folder)),
             ("results", word(&text(&self.launch.results_dir))),
             ("gpus", request.gpus.to_string()),
+            ("needs_whole_gpus", if request.needs_whole_gpus() { "yes" } else { "" }.to_owned()),
             ("time_limit", resources.time_limit.map(|limit| limit.as_secs_f64().to_string()).unwrap_or_default()),
             ("grace", self.launch.stop_grace.as_secs().to_string()),
             ("image", word(&image.as_ref().map(|image| text(&image.path)).unwrap_or_default())),

@@ -2,15 +2,18 @@
 # A real Slurm cluster on loopback, from Debian's packages. Needs root.
 #
 #   env=$(slurm.sh up DIR) && eval "$env"    # exports SLURM_CONF and SLURM_RIG (this DIR)
-#   slurm.sh down DIR
+#   slurm.sh install|down DIR
 #   slurm.sh stop|start DIR n1|n2|controller # stopping a node is a power cut: its jobs die with it
 #
 # Nodes n1 and n2 each have 8 CPUs and 4 GPUs that are counted but do not exist. Jobs in the partition `urgent`
 # preempt those in `gpu`, the default; `short` is n1 alone, for at most 10 minutes. There is no accounting.
+# A submit plugin sends a job that has GPUs and names no partition to `gpu`.
 #
 # SLURM_RIG_PORT          the first of three ports (default: free ones)
 # SLURM_RIG_MIN_JOB_AGE   for how many seconds Slurm remembers an ended job (default: 300)
-usage="usage: $0 up|down DIR, or $0 stop|start DIR n1|n2|controller"
+# SLURM_RIG_NODE_TIMEOUT  after how many seconds a silent node is down (default: 15)
+# SLURM_RIG_NODE_SETUP    a command that each node runs first, among its own mounts
+usage="usage: $0 install|up|down DIR, or $0 stop|start DIR n1|n2|controller"
 # shellcheck source=tests/real/rig.sh
 source "$(dirname "$0")/../rig.sh"
 export SLURM_CONF=$dir/slurm.conf PATH=$PATH:/usr/sbin
@@ -32,6 +35,7 @@ start() {
       spawn "$1" unshare --uts --mount --propagation slave --pid --mount-proc --kill-child bash -ec '
         hostname "$0"
         mount --bind "$1" /etc/hosts
+        eval "${SLURM_RIG_NODE_SETUP-}"
         slurmd -D -b -N "$0" -f "$2" &
         wait' "$1" "$dir/hosts" "$SLURM_CONF"
       ;;
@@ -63,6 +67,13 @@ configure() {
   echo "Name=gpu File=$dir/devices/gpu[0-3]" >"$dir/gres.conf"
   # Both nodes are 127.0.0.1: srun is called back at its source address, and hangs with any other.
   { cat /etc/hosts && printf '127.0.0.1 %s\n' n1 n2; } >"$dir/hosts"
+  cat >"$dir/job_submit.lua" <<'LUA'
+function slurm_job_submit(job)
+  if job.partition == nil and job.tres_per_node ~= nil then job.partition = "gpu" end
+  return slurm.SUCCESS
+end
+function slurm_job_modify() return slurm.SUCCESS end
+LUA
   cat >"$SLURM_CONF" <<CONF
 ClusterName=rig
 SlurmUser=root
@@ -78,6 +89,7 @@ SlurmdPidFile=$dir/spool/%n/slurmd.pid
 TmpFS=$dir/spool/%n
 JobCompType=jobcomp/filetxt
 JobCompLoc=$dir/ended-jobs.txt
+JobSubmitPlugins=lua
 MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -93,7 +105,7 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 KillWait=3
-SlurmdTimeout=15
+SlurmdTimeout=${SLURM_RIG_NODE_TIMEOUT:-15}
 ReturnToService=2
 MinJobAge=${SLURM_RIG_MIN_JOB_AGE:-300}
 NodeName=n1 NodeAddr=127.0.0.1 Port=$((port + 1)) CPUs=8 RealMemory=8192 Gres=gpu:4
@@ -106,12 +118,14 @@ CONF
 
 down() { for daemon in n1 n2 controller munge; do stop "$daemon"; done; }
 
+# Slurm's PMIx plugin loads a library that only the -dev package has.
+install() { apt_install slurmctld slurmd slurm-client munge libpmix-dev liblua5.1-0; }
+
 up() {
   is_down controller || { echo "a rig is already up in $dir" >&2; exit 1; }
   [[ $(getent ahostsv4 "$(hostname)") == '127.0.0.1 '* ]] ||
     { echo "Slurm would listen beyond loopback: $(hostname) must resolve to 127.0.0.1" >&2; exit 1; }
-  # Slurm's PMIx plugin loads a library that only the -dev package has.
-  apt_install slurmctld slurmd slurm-client munge libpmix-dev
+  install
   down
   configure
   trap down EXIT
@@ -122,7 +136,7 @@ up() {
 }
 
 case $action:${3:-} in
-  up: | down:) "$action" ;;
+  install: | up: | down:) "$action" ;;
   start:n[12] | start:controller | stop:n[12] | stop:controller) "$action" "$3" ;;
   *) echo "$usage" >&2; exit 2 ;;
 esac
