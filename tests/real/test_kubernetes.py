@@ -2,7 +2,10 @@
 
 import json
 import os
+import select
+import socket
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -117,6 +120,67 @@ def test_two_pods_reach_each_other(api, namespace):
     job = api.wait_succeeded(api.submit(**shell(script, nodes=2, gpus=2)))
     assert sorted(api.log(job).splitlines()) == ["[node 0] from-1", "[node 1] from-0"]
     namespace.wait_clean(job)
+
+
+def test_every_pod_has_the_first_ones_address_before_its_program_starts(api):
+    job = api.wait_succeeded(api.submit(**shell('echo "$MASTER_ADDR $(hostname -i)"', nodes=2)))
+    (master, first), (same, second) = (line.split()[2:] for line in sorted(api.log(job).splitlines()))
+    assert master == same == first != second
+
+
+@pytest.mark.parametrize(
+    ("labels", "read_nodes"),
+    [
+        (["product=A100-SXM4-40GB-MIG-1g.5gb", "slices.gi=1"], False),
+        (["product=Tesla-T4-SHARED", "sharing-strategy=time-slicing"], False),
+        (["product=Tesla-T4-SHARED"], True),
+    ],
+)
+def test_several_gpus_are_never_slices_or_shares(start_pool, labels, read_nodes):
+    """The labels are those of GPU Feature Discovery."""
+    namespace, labels = Namespace(read_nodes=read_nodes), [f"nvidia.com/gpu.{label}" for label in labels]
+    namespace.kubectl("label", "node", "rig", *labels)
+    try:
+        api = start_pool("max_gpus_per_node = 4", namespace=namespace).api
+        api.wait_succeeded(api.submit(**shell("true", gpus=1)))
+        job = wait_reason(api, api.submit(**shell("true", gpus=2)), "didn't match Pod's node affinity")
+    finally:
+        namespace.kubectl("label", "node", "rig", *(f"{label.partition('=')[0]}-" for label in labels))
+    api.wait_succeeded(job)
+
+
+@pytest.fixture
+def proxy():
+    """An HTTP proxy that leads only to the API server. `asked` has the target and credentials of each request."""
+
+    class Tunnel(BaseHTTPRequestHandler):
+        def do_CONNECT(self):
+            self.server.asked.add((self.path, self.headers["Proxy-Authorization"]))
+            self.send_response(200)
+            self.end_headers()
+            with socket.create_connection(("127.0.0.1", 443)) as far, suppress(OSError):
+                other = {self.connection: far, far: self.connection}
+                while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                    other[ready].sendall(data)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Tunnel) as proxy:
+        proxy.asked = set()
+        threading.Thread(target=proxy.serve_forever).start()
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.mark.parametrize(("no_proxy", "is_used"), [(",localhost,10.244.0.0/16", False), ("localhost", True)])
+def test_a_proxy_is_used_unless_no_proxy_covers_the_cluster(
+    start_server, namespace, tmp_path, proxy, no_proxy, is_used
+):
+    options, address = namespace.pool(tmp_path), f"{os.environ['K8S_NODE_IP']}:443"
+    kubeconfig = options["env"]["KUBECONFIG"]
+    kubeconfig.write_text(kubeconfig.read_text().replace("127.0.0.1:443", address))
+    options["env"] |= {"HTTPS_PROXY": f"http://me:secret@127.0.0.1:{proxy.server_port}", "NO_PROXY": no_proxy}
+    api = start_server(**options).api
+    api.wait_succeeded(api.submit(**shell("true")))
+    assert proxy.asked == ({(address, "Basic bWU6c2VjcmV0")} if is_used else set())
 
 
 def test_one_nodes_failure_ends_the_others(api):

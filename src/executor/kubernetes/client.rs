@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::{
     objects::{Job, Metadata},
+    proxy,
     settings::Settings,
 };
 use crate::executor::Unreachable;
@@ -78,7 +79,7 @@ impl Client {
         // The scheduler's next pass is the retry.
         config.default_retry = false;
         let namespace = settings.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
-        Ok(Self { inner: config.try_into()?, namespace })
+        Ok(Self { inner: proxy::client(config)?, namespace })
     }
 
     pub async fn list<T: DeserializeOwned>(&self, kind: Kind, query: &[(&str, &str)]) -> Result<Vec<T>, Error> {

@@ -97,6 +97,7 @@ pub fn build(
     if launch.resources.gpus > 0 && !gpus.products.is_empty() {
         require_of_node(&mut template, &json!({"key": PRODUCT_LABEL, "operator": "In", "values": gpus.products}));
     }
+    gpus.whole.iter().for_each(|requirement| require_of_node(&mut template, requirement));
 
     let attempt_dir = launch.attempt.dir.strip_prefix(&site.data_dir).unwrap_or(&launch.attempt.dir);
     let annotations = json!({
@@ -156,6 +157,9 @@ fn pod_spec(
         json!({"name": "TAOD_JOB_ID", "value": launch.attempt.job}),
         json!({"name": "TAOD_POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}),
     ];
+    if resources.nodes > 1 {
+        env.push(json!({"name": "TAOD_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}));
+    }
     if resources.gpus > 0 {
         limits.insert(gpus.resource.clone(), resources.gpus.to_string().into());
     } else {
@@ -263,6 +267,10 @@ fn launch_script(launch: &Launch, name: &str) -> (BTreeMap<String, String>, Stri
     let mut script = String::from("export TAOD_NODE_RANK=\"$JOB_COMPLETION_INDEX\"\n");
     script.extend(env.iter().map(|(name, value)| format!("export {name}={}\n", shell_quote(value))));
     env.insert("TAOD_NODE_RANK".into(), "0".into());
+    if resources.nodes > 1 {
+        script += "MASTER_ADDR=${taod_first_pod:-$MASTER_ADDR}\n";
+        env.insert("MASTER_ADDR".into(), "<the first pod's address>".into());
+    }
     for (name, source) in &program.env_copies {
         if let Some(value) = env.get(source).cloned() {
             script += &format!("export {name}=\"${source}\"\n");
@@ -370,7 +378,7 @@ mod tests {
     fn built(launch: &Launch, settings: &str) -> Result<Manifests, String> {
         let installation = InstallationId(Uuid::from_u128(9));
         let site = Site { installation, pool: "k8s".into(), data_dir: "/data".into(), wake: Arc::default() };
-        let gpus = Nodes::default().gpu_request(launch.resources.gpu_type.as_deref());
+        let gpus = Nodes::default().gpu_request(&launch.resources);
         build(launch, &gpus, &toml::from_str(settings).unwrap(), &site, (1000, 100))
     }
 

@@ -11,6 +11,7 @@ mod manifest;
 mod monitor;
 mod nodes;
 mod objects;
+mod proxy;
 mod records;
 mod settings;
 mod strays;
@@ -78,7 +79,7 @@ impl Kubernetes {
     }
 
     fn manifests(&self, launch: &Launch) -> Result<Manifests, String> {
-        let gpus = self.monitor.nodes().gpu_request(launch.resources.gpu_type.as_deref());
+        let gpus = self.monitor.nodes().gpu_request(&launch.resources);
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         manifest::build(launch, &gpus, &self.settings, &self.site, owner)
     }

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde_json::{Value, json};
+
 use super::objects::Node;
 use crate::{
     domain::resources::{Device, Resources},
@@ -12,6 +14,8 @@ pub const GPU: &str = "nvidia.com/gpu";
 /// Set by NVIDIA's GPU Feature Discovery. It ends in `-MIG-<profile>` where slices are offered as plain GPUs.
 pub const PRODUCT_LABEL: &str = "nvidia.com/gpu.product";
 const MIG_PREFIX: &str = "nvidia.com/mig-";
+/// Ends the product's name where each GPU or slice is offered several times over.
+const SHARED: &str = "-SHARED";
 
 /// How a job's GPUs are asked of Kubernetes.
 #[derive(Debug, PartialEq, Eq)]
@@ -19,6 +23,8 @@ pub struct GpuRequest {
     pub resource: String,
     /// The node must have one of these products, unless there are none.
     pub products: BTreeSet<String>,
+    /// What the node's labels must say for its GPUs to be whole ones. Empty if the job can use part of one.
+    pub whole: Vec<Value>,
 }
 
 /// Empty where the service account may not list nodes.
@@ -44,10 +50,32 @@ impl Nodes {
         totals
     }
 
-    pub fn gpu_request(&self, gpu_type: Option<&str>) -> GpuRequest {
-        let Some(wanted) = gpu_type else { return GpuRequest { resource: GPU.into(), products: BTreeSet::new() } };
+    pub fn gpu_request(&self, wanted: &Resources) -> GpuRequest {
+        let (resource, products) = self.resource_and_products(wanted.gpu_type.as_deref());
+        let whole = if wanted.total_gpus() > 1 { self.labels_of_whole_gpus() } else { Vec::new() };
+        GpuRequest { resource, products, whole }
+    }
+
+    /// The first two need no right to list nodes, and hold for nodes yet to come. Older releases of GPU Feature
+    /// Discovery tell of sharing by the product alone.
+    fn labels_of_whole_gpus(&self) -> Vec<Value> {
+        let mut labels = vec![
+            json!({"key": "nvidia.com/gpu.slices.gi", "operator": "DoesNotExist"}),
+            json!({"key": "nvidia.com/gpu.sharing-strategy", "operator": "NotIn", "values": ["time-slicing", "mps"]}),
+        ];
+        let parts: BTreeSet<_> = self.0.iter().filter_map(product).filter(|name| is_part(name)).collect();
+        if !parts.is_empty() {
+            labels.push(json!({"key": PRODUCT_LABEL, "operator": "NotIn", "values": parts}));
+        }
+        labels
+    }
+
+    fn resource_and_products(&self, gpu_type: Option<&str>) -> (String, BTreeSet<String>) {
+        let Some(wanted) = gpu_type else { return (GPU.into(), BTreeSet::new()) };
         let matches = |name: &&str| match slice_profile(name) {
-            Some(profile) => profile.eq_ignore_ascii_case(wanted),
+            Some(profile) => {
+                [profile, profile.trim_end_matches(SHARED)].iter().any(|it| it.eq_ignore_ascii_case(wanted))
+            }
             None => Device { id: String::new(), kind: Some((*name).into()), index: None }.is_of_type(wanted),
         };
         let mut products: BTreeSet<_> = self.0.iter().filter_map(product).filter(matches).map(String::from).collect();
@@ -55,11 +83,11 @@ impl Nodes {
             if names_a_slice(wanted) && wanted.starts_with(|c: char| c.is_ascii_digit()) {
                 // A resource name cannot hold the `+` of `1g.10gb+me`.
                 let resource = format!("{MIG_PREFIX}{}", wanted.to_lowercase().replace('+', "."));
-                return GpuRequest { resource, products };
+                return (resource, products);
             }
             products.insert(wanted.to_owned());
         }
-        GpuRequest { resource: GPU.into(), products }
+        (GPU.into(), products)
     }
 
     /// With `max_gpus_per_node` set, the nodes of the moment prove nothing: an autoscaler may add others.
@@ -67,6 +95,10 @@ impl Nodes {
         let gpus = wanted.gpus;
         if wanted.total_gpus() > 1 && wanted.gpu_type.as_deref().is_some_and(names_a_slice) {
             return Err("a job can use only one MIG slice; ask for one slice, a larger slice or whole GPUs".into());
+        }
+        if wanted.total_gpus() > 1 && wanted.gpu_type.as_ref().is_some_and(|name| name.to_uppercase().ends_with(SHARED))
+        {
+            return Err("several shares may all be of one GPU; ask for one share, or for whole GPUs".into());
         }
         if let Some(limit) = max_gpus_per_node {
             if gpus > limit {
@@ -96,9 +128,9 @@ impl Nodes {
 
     fn admit_gpus(&self, pool: &str, wanted: &Resources) -> Result<(), String> {
         let (gpus, nodes) = (wanted.gpus, wanted.nodes);
-        let request = self.gpu_request(wanted.gpu_type.as_deref());
+        let request = self.gpu_request(wanted);
         let suits = |node: &&Node| match product(node) {
-            Some(name) if wanted.total_gpus() > 1 && request.resource == GPU && slice_profile(name).is_some() => false,
+            Some(name) if wanted.total_gpus() > 1 && is_part(name) => false,
             name => request.products.is_empty() || name.is_some_and(|name| request.products.contains(name)),
         };
         // Capacity, since nothing is allocatable while a node's device plugin restarts.
@@ -109,8 +141,10 @@ impl Nodes {
             let kind = wanted.gpu_type.as_ref().map(|kind| format!(" of type `{kind}`")).unwrap_or_default();
             let offered: Vec<_> = self.gpus_by_type().iter().map(|(kind, count)| format!("{count} {kind}")).collect();
             let offered = if offered.is_empty() { "none".to_owned() } else { offered.join(", ") };
+            let has_parts = self.0.iter().filter_map(product).any(is_part);
+            let whole = if has_parts && wanted.total_gpus() > 1 { " whole" } else { "" };
             return Err(format!(
-                "job needs {gpus} GPUs{kind} on a node; the largest node in pool `{pool}` has {largest} \
+                "job needs {gpus}{whole} GPUs{kind} on a node; the largest node in pool `{pool}` has {largest} \
                  (in all: {offered})"
             ));
         }
@@ -124,6 +158,11 @@ impl Nodes {
 
 fn product(node: &Node) -> Option<&str> {
     node.metadata.labels.get(PRODUCT_LABEL).map(String::as_str)
+}
+
+/// Whether the node's `nvidia.com/gpu` are slices or shares, of which a trainer can use only one.
+fn is_part(product: &str) -> bool {
+    slice_profile(product).is_some() || product.ends_with(SHARED)
 }
 
 fn slice_profile(product: &str) -> Option<&str> {
@@ -146,8 +185,6 @@ fn quantity(text: &str) -> Option<f64> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn cluster() -> Nodes {
@@ -161,6 +198,8 @@ mod tests {
             node("NVIDIA-A10", GPU, "1"),
             node("NVIDIA-H100", "nvidia.com/mig-1g.10gb", "7"),
             node("A100-SXM4-40GB-MIG-1g.5gb", GPU, "7"),
+            node("NVIDIA-L4-SHARED", GPU, "10"),
+            node("A30-MIG-2g.12gb-SHARED", GPU, "8"),
         ])
     }
 
@@ -176,9 +215,11 @@ mod tests {
             ("1g.10gb", "nvidia.com/mig-1g.10gb", &[]),
             ("1g.5gb", GPU, &["A100-SXM4-40GB-MIG-1g.5gb"]),
             ("A30-MIG-1g.6gb", GPU, &["A30-MIG-1g.6gb"]),
+            ("l4", GPU, &["NVIDIA-L4-SHARED"]),
+            ("2g.12gb", GPU, &["A30-MIG-2g.12gb-SHARED"]),
             ("Tesla-T4", GPU, &["Tesla-T4"]),
         ] {
-            let request = cluster().gpu_request(Some(wanted));
+            let request = cluster().gpu_request(&asking(1, 1, Some(wanted)));
             assert_eq!(request.resource, resource);
             assert!(request.products.iter().eq(products), "{wanted}: {request:?}");
         }
@@ -195,6 +236,9 @@ mod tests {
             (asking(1, 1, Some("t4")), "7 1g.10gb"),
             (asking(2, 1, Some("1g.10gb")), "only one MIG slice"),
             (asking(4, 2, None), "room for 1"),
+            (asking(2, 1, Some("l4")), "needs 2 whole GPUs of type `l4`"),
+            (asking(1, 2, Some("l4")), "10 NVIDIA-L4-SHARED"),
+            (asking(2, 1, Some("NVIDIA-L4-SHARED")), "ask for one share"),
             (Resources { cpus: Some(8), ..asking(0, 1, None) }, "has 7"),
             (Resources { memory_mb: Some(40_000), ..asking(0, 1, None) }, "has 32768"),
         ] {

@@ -19,7 +19,7 @@ use crate::{
         launch::{AttemptRef, Ending},
         time::Timestamp,
     },
-    sys::{draft::Draft, files::if_present},
+    sys::{draft::Draft, files::if_present, nfs},
 };
 
 const CLAIM: &str = "claim.json";
@@ -106,6 +106,7 @@ pub fn read_claim(attempt_dir: &Path) -> io::Result<Option<Claim>> {
 }
 
 pub fn read_nodes(attempt: &AttemptRef) -> Vec<NodeRecord> {
+    nfs::refresh(&pods_dir(attempt));
     let node = |rank| {
         let file = |extension| read_untrusted(&node_file(attempt, rank, extension));
         let exit = file("exit").and_then(|(text, at)| {
@@ -155,7 +156,7 @@ pub fn end(attempt: &AttemptRef, ending: &Ending) -> io::Result<()> {
 }
 
 fn read_record<T: DeserializeOwned>(dir: &Path, name: &str) -> io::Result<Option<T>> {
-    Ok(if_present(fs::read(dir.join(name)))?.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
+    Ok(if_present(nfs::afresh(&dir.join(name), fs::read))?.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
 }
 
 /// True if this call wrote it. The file appears whole or not at all.
@@ -210,6 +211,25 @@ mod tests {
         assert_eq!(records.nodes[0].began.as_ref().unwrap().pod_uid, "pod");
         assert!(records.nodes[1].began.is_none());
         assert!(File::create_new(node_file(&attempt, 1, "claim")).is_err());
+    }
+
+    #[test]
+    #[ignore = "needs NFS"]
+    fn on_nfs_what_a_pod_or_another_replica_writes_is_seen_at_once() {
+        let [here, there] = nfs::tests::two_hosts();
+        let ours = attempt_in(&here);
+        let theirs = AttemptRef { dir: there, ..ours.clone() };
+        let merge = || super::super::merge_output(&ours, false).map(|()| fs::read_to_string(&ours.log).unwrap());
+        fs::write(&ours.log, "").unwrap();
+        assert_eq!(merge().unwrap(), "");
+        fs::write(node_file(&theirs, 1, "log"), "line\n").unwrap();
+        assert_eq!(merge().unwrap(), "[node 1] line\n");
+
+        assert!(read(&ours).unwrap().nodes[0].exit.is_none());
+        fs::write(node_file(&theirs, 0, "exit"), "7 \n").unwrap();
+        assert_eq!(read_nodes(&ours)[0].exit.unwrap().code, 7);
+        halt(&theirs, &Halt::Asked).unwrap();
+        assert_eq!(read(&ours).unwrap().halt, Some(Halt::Asked));
     }
 
     #[test]
