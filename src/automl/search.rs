@@ -36,27 +36,10 @@ impl Search {
                 for (name, value) in params {
                     spec_path::set(&mut action.spec, name, value.clone());
                 }
-                if let Some(key) = &self.keys.epochs {
-                    self.set_epochs(&mut action.spec, key, epochs);
-                }
+                self.keys.set_epochs(&mut action.spec, epochs);
             }
         }
         task
-    }
-
-    /// A trial must validate at least once, and one that may be promoted must save its last epoch.
-    fn set_epochs(&self, spec: &mut Value, key: &str, chosen: Option<u32>) {
-        if let Some(epochs) = chosen {
-            spec_path::set(spec, key, epochs.into());
-        }
-        let Some(epochs) = spec_path::get(spec, key).and_then(Value::as_u64) else { return };
-        for key in &self.keys.intervals {
-            let Some(interval) = spec_path::get(spec, key).and_then(Value::as_u64) else { continue };
-            let fits = |interval: &u64| chosen.is_none() || epochs.is_multiple_of(*interval);
-            if let Some(interval) = (1..=interval.min(epochs)).rev().find(fits) {
-                spec_path::set(spec, key, interval.into());
-            }
-        }
     }
 
     /// The best value that a trial reported and its epoch, or why that is no result.

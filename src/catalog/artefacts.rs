@@ -1,5 +1,7 @@
 //! Finds checkpoints and other outputs in a job's files, by name alone.
 
+use std::collections::BTreeSet;
+
 use super::{
     Action, Files,
     definition::{Entrypoint, Family},
@@ -34,10 +36,17 @@ pub fn checkpoint_series(name: &str) -> Option<String> {
 impl Action {
     /// Among a training's files, the checkpoint of the epoch that it reported as `epoch`, or else its last.
     pub fn checkpoint<'a>(&self, files: &'a Files, epoch: Option<u32>) -> Option<&'a str> {
-        let definition = &self.definition;
-        // Before release 6, Lightning trainers report epochs from 1 but number their files from 0.
-        let offset = u32::from(definition.family == Family::Lightning && definition.entrypoint != Entrypoint::V6);
-        checkpoint(files, epoch.map(|epoch| epoch.saturating_sub(offset)))
+        checkpoint(files, epoch.map(|epoch| epoch.saturating_sub(self.epoch_offset())))
+    }
+
+    /// The epochs that [`Self::checkpoint`] can find.
+    pub fn saved_epochs(&self, files: &Files) -> BTreeSet<u32> {
+        numbered(files).map(|(number, _)| number.saturating_add(self.epoch_offset())).collect()
+    }
+
+    /// Before release 6, Lightning trainers report epochs from 1 but number their files from 0.
+    fn epoch_offset(&self) -> u32 {
+        u32::from(self.definition.family == Family::Lightning && self.definition.entrypoint != Entrypoint::V6)
     }
 }
 

@@ -17,6 +17,7 @@ pub const PARENT_FAILED: &str = "parent-failed";
 pub const PROGRAM_NOT_FOUND: &str = "program-not-found";
 pub const RESULTS_DELETED: &str = "results-deleted";
 pub const RESULTS_UPLOAD: &str = "results-upload";
+pub const SILENCE_LIMIT: &str = "silence-limit";
 pub const SLURM_CANCELED: &str = "slurm-canceled";
 pub const SLURM_REJECTED: &str = "slurm-rejected";
 pub const STAGING_FAILED: &str = "staging-failed";

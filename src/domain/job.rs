@@ -84,6 +84,9 @@ pub struct Work {
     pub task: Task,
     pub env: Environment,
     pub stop_grace: Duration,
+    /// An attempt fails once it has logged and reported nothing for this long.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub silence_limit: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

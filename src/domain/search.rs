@@ -5,7 +5,7 @@ use std::{cmp::Ordering, collections::BTreeMap, str::FromStr};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{failure::Failure, ids::JobId, resources::Resources};
+use super::{failure::Failure, ids::JobId, resources::Resources, spec_path};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Search {
@@ -53,6 +53,34 @@ pub struct Keys {
     pub learning_rate: Option<String>,
     /// Epochs between checkpoints or validations; a short trial must lower them to get any.
     pub intervals: Vec<String>,
+}
+
+impl Keys {
+    /// A training must validate at least once, and one whose length was `chosen` must save its last epoch.
+    pub fn set_epochs(&self, spec: &mut Value, chosen: Option<u32>) {
+        let Some(key) = &self.epochs else { return };
+        if let Some(epochs) = chosen {
+            spec_path::set(spec, key, epochs.into());
+        }
+        let Some(epochs) = spec_path::get(spec, key).and_then(Value::as_u64) else { return };
+        for key in &self.intervals {
+            let Some(interval) = spec_path::get(spec, key).and_then(Value::as_u64) else { continue };
+            let fits = |interval: &u64| chosen.is_none() || epochs.is_multiple_of(*interval);
+            if let Some(interval) = (1..=interval.min(epochs)).rev().find(fits) {
+                spec_path::set(spec, key, interval.into());
+            }
+        }
+    }
+
+    pub fn limit_epochs(&self, spec: &mut Value, most: u32) -> Result<(), String> {
+        let epochs = self.epochs.as_ref().and_then(|key| spec_path::get(spec, key)?.as_u64());
+        let epochs =
+            epochs.ok_or("this training does not count epochs, so it cannot stop at one; shorten it in its spec")?;
+        if epochs > most.into() {
+            self.set_epochs(spec, Some(most));
+        }
+        Ok(())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -14,6 +14,10 @@ use crate::domain::{
     user::User,
 };
 
+/// Variables that only prove who a program is to a service. They choose neither code, nor a path, nor a host.
+const PLAIN_CREDENTIALS: [&str; 6] =
+    ["HF_TOKEN", "NGC_API_KEY", "TAO_API_KEY", "WANDB_API_KEY", "CLEARML_API_ACCESS_KEY", "CLEARML_API_SECRET_KEY"];
+
 impl Engine {
     /// Why the owner may not, if so. The owner, not the caller: an admin may submit to a model whose `env` an
     /// untrusted user wrote.
@@ -79,13 +83,15 @@ impl Engine {
             };
         }
         let field = match &work.task {
-            Task::Command(_) => "command",
-            Task::Action(task) if task.spec_text.is_some() => "spec_text",
-            Task::Action(_) if !work.env.is_empty() => "env",
-            Task::Action(_) => return Ok(()),
+            Task::Command(_) => "`command`".to_owned(),
+            Task::Action(task) if task.spec_text.is_some() => "`spec_text`".to_owned(),
+            Task::Action(_) => match work.env.keys().find(|name| !PLAIN_CREDENTIALS.contains(&name.as_str())) {
+                Some(name) => format!("{name} in `env`"),
+                None => return Ok(()),
+            },
         };
         Err(format!(
-            "`{field}` is for trusted users here, because pool `{}` would run this job outside a container with the \
+            "{field} is for trusted users here, because pool `{}` would run this job outside a container with the \
              server's own rights; use a pool and an image that confine it, or ask an admin to mark you `trusted`",
             pool.name
         ))

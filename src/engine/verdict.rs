@@ -4,6 +4,7 @@ use std::{
     fs::{self, File, OpenOptions},
     io::{self, BufRead, BufReader, Seek, SeekFrom, Write},
     sync::Arc,
+    time::Duration,
 };
 
 use serde_json::Value;
@@ -19,6 +20,7 @@ use crate::{
         launch::Ending,
         lifecycle::Desired,
         spec_path,
+        time::Timestamp,
     },
     sys::{files::is_gone, shortage},
 };
@@ -136,6 +138,18 @@ impl Engine {
             cause: cause::LOG_LIMIT.to_owned(),
             evidence: format!("the job logged more than {limit} bytes"),
             remedy: "Make it print less, or raise `limits.max_log_bytes`.".to_owned(),
+        })
+    }
+
+    /// Blocks.
+    pub fn silence_overrun(&self, job: &Job, started_at: Timestamp, limit: Duration) -> Option<Failure> {
+        let files = [File::open(self.layout.log(job.id)).ok(), self.open_status_file(job)];
+        let written = files.iter().flatten().filter_map(|file| file.metadata().ok()?.modified().ok());
+        let last_sign = written.map(Timestamp::from).fold(started_at, Ord::max);
+        (Timestamp::now().since(last_sign) > limit).then(|| Failure {
+            cause: cause::SILENCE_LIMIT.to_owned(),
+            evidence: format!("the job logged and reported nothing for {} seconds", limit.as_secs_f64()),
+            remedy: "If it was only slow, resume it with a larger `timeout_minutes`.".to_owned(),
         })
     }
 

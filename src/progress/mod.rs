@@ -8,7 +8,11 @@ mod curve;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, Read, Seek, SeekFrom},
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -210,6 +214,15 @@ fn text(value: &Value) -> Option<String> {
         Value::Number(number) => Some(number.to_string()),
         _ => None,
     }
+}
+
+/// The objects among the last lines of a status file. One that the cut or the program left unfinished is no object.
+pub fn last_lines(mut file: File) -> io::Result<Vec<Map<String, Value>>> {
+    const MOST_BYTES: u64 = 4 << 20;
+    let mut tail = Vec::new();
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(MOST_BYTES)))?;
+    file.take(MOST_BYTES).read_to_end(&mut tail)?;
+    Ok(tail.split(|byte| *byte == b'\n').filter_map(parse).collect())
 }
 
 fn parse(line: &[u8]) -> Option<Map<String, Value>> {

@@ -3,6 +3,7 @@
 //! A request trades its key for an [`Access`], and reaches each resource through that. So every use case has a caller
 //! and checks what it may do, and no dialect has to.
 
+mod bucket_datasets;
 mod datasets;
 mod guessing;
 mod jobs;

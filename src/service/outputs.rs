@@ -12,13 +12,15 @@ use futures_util::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
+use serde_json::{Map, Value};
 use tokio_util::sync::CancellationToken;
 
 use super::{Access, Error, Outputs, Plan, Result};
 use crate::{
     domain::ids::{JobId, UserId},
+    engine::Engine,
     logs,
-    progress::Progress,
+    progress::{self, Progress},
     storage::{self, FileChunks},
     sys::files::if_present,
 };
@@ -92,6 +94,13 @@ impl Outputs<'_> {
     pub async fn progress(&self, id: JobId) -> Result<Arc<Progress>> {
         let job = self.access.jobs().get(id).await?;
         self.engine.blocking(move |engine| Ok(engine.read_progress(&job).unwrap_or_default())).await
+    }
+
+    /// The latest lines of the job's status file, oldest first.
+    pub async fn status_lines(&self, id: JobId) -> Result<Vec<Map<String, Value>>> {
+        let job = self.access.jobs().get(id).await?;
+        let read = move |engine: &Engine| engine.open_status_file(&job).map(progress::last_lines).transpose();
+        self.engine.blocking(move |engine| Ok(read(engine)?.unwrap_or_default())).await
     }
 
     /// The plan of the latest attempt, or for a job that has had none, of its first.

@@ -42,6 +42,19 @@ impl Outputs<'_> {
             .await
     }
 
+    /// The epochs of which a job has a whole checkpoint, rising.
+    pub async fn saved_epochs(&self, id: JobId) -> Result<Vec<u32>> {
+        let job = self.access.jobs().get(id).await?;
+        let Task::Action(task) = self.engine.stored_work(id).await?.task else { return Ok(Vec::new()) };
+        let network = self.engine.network_of_task(&task).map_err(Error::Invalid)?;
+        self.engine
+            .blocking(move |engine| {
+                let files = checkpoints::offered(engine.layout.results(&job))?;
+                Ok(network.action(&task.action).map_err(Error::Invalid)?.saved_epochs(&files).into_iter().collect())
+            })
+            .await
+    }
+
     /// The files and folders that have these paths.
     pub async fn find(&self, folder: Option<Folder>, paths: HashSet<String>) -> Result<Vec<Entry>> {
         let found = self.engine.blocking(move |_| {

@@ -40,6 +40,11 @@ impl Specs<'_> {
         }
     }
 
+    /// Fails unless the caller may run and steer the subject's jobs.
+    pub async fn check_own(&self, subject: Subject) -> Result<()> {
+        self.load_own(subject).await.map(drop)
+    }
+
     /// The actions that the caller may run on a subject.
     pub async fn network_of_subject(&self, subject: Subject) -> Result<Arc<Network>> {
         self.network_of(&self.load_own(subject).await?)

@@ -95,7 +95,9 @@ impl Belongings {
         [
             json!({}),
             json!({"model": self.model, "action": "train"}),
-            json!({"actions": ["train"], "action": "train", "specs": {}, "name": "changed"}),
+            json!({"actions": ["train"], "action": "train", "specs": {}, "name": "changed",
+                "dataset_ids": [self.dataset], "experiment_ids": [self.model], "workspace_ids": [self.workspace],
+                "job_ids": [self.job, self.dataset_job]}),
         ]
     }
 
@@ -109,12 +111,12 @@ impl Belongings {
 }
 
 #[tokio::test]
-async fn every_route_but_login_needs_a_key() {
+async fn every_route_but_login_and_version_needs_a_key() {
     let server = Server::start().await;
     let things = Belongings::make(&server).await;
     for Operation { method, path, needs_key, .. } in operations(&server).await {
         if !needs_key {
-            assert!(path.contains("/login"), "{method} {path} is open to all");
+            assert!(path.contains("/login") || path.ends_with("/version"), "{method} {path} is open to all");
             continue;
         }
         for key in ["", "not-a-key"] {
@@ -145,6 +147,7 @@ async fn no_route_shows_or_changes_another_users_objects() {
                     "{method} {filled}: {}",
                     reply.text()
                 );
+                assert!(!reply.text().contains(r#""status":"success""#), "{method} {filled} did it in bulk");
                 statuses.push(reply.status);
             }
             // A 400 alone could be the body's fault, and hide a missing check.

@@ -134,7 +134,7 @@ pub async fn resume(
     Path(id): Path<JobId>,
     JsonBody(body): JsonBody<Resumption>,
 ) -> Result<Json<JobView>> {
-    let job = access.jobs().resume(id, body.spec.map(Value::Object)).await?;
+    let job = access.jobs().resume(id, body.spec.map(Value::Object), None).await?;
     JobView::in_full(&access, job).await.map(Json)
 }
 

@@ -133,6 +133,8 @@ impl NewJob {
             pool: self.pool,
             priority: self.priority.unwrap_or(0),
             time_limit: seconds("time_limit", self.time_limit)?,
+            silence_limit: None,
+            most_epochs: None,
             stop_grace: seconds("stop_grace", self.stop_grace)?,
             retries: self.retries,
             after: self.after,

@@ -106,7 +106,11 @@ impl Call {
 
     /// The job in the path, which must belong to the model or dataset there.
     pub async fn job(&self) -> Result<Job> {
-        let (scope, id) = (self.scope()?, self.id::<JobId>("job")?);
+        self.job_in_scope(self.id("job")?).await
+    }
+
+    pub async fn job_in_scope(&self, id: JobId) -> Result<Job> {
+        let scope = self.scope()?;
         let job = self.jobs().get(id).await?;
         // Not in TAO's words: notebooks take those for "not yet", and ask again for ever.
         if scope.is_none() || scope == job.subject {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use axum::{http::StatusCode, response::Response};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 use super::{
@@ -13,26 +13,23 @@ use super::{
     call::{Call, Refusal, Result, created, invalid, ok, say},
     job_view::JobView,
     models::ModelFields,
-    submit::{MADE_FOR_A_JOB, given},
+    search_view,
+    submit::{MADE_FOR_A_JOB, given, silence_limit},
 };
 use crate::{
-    domain::{
-        filter::{JobFilter, List},
-        job::Job,
-        lifecycle::State,
-        model::Model,
-    },
+    domain::{about::About, ids::JobId, job::Job, lifecycle::State, model::Model},
     service::Error,
 };
 
 /// NVIDIA's server answers a cancel only when the job is gone, so scripts resume or delete it in their next call.
 /// Here it is that next call that waits.
 const PATIENCE_WITH_STOPPING: Duration = Duration::from_secs(60);
+pub const TRIAL_NUMBER: &str = "automl_experiment_number";
 
-async fn once_stopped(call: &Call) -> Result<Job> {
+pub async fn once_stopped(call: &Call, id: JobId) -> Result<Job> {
     let started = std::time::Instant::now();
     loop {
-        let job = call.job().await?;
+        let job = call.job_in_scope(id).await?;
         if job.status.state != State::Stopping || started.elapsed() > PATIENCE_WITH_STOPPING {
             return Ok(job);
         }
@@ -66,28 +63,25 @@ pub async fn update(mut call: Call) -> Result<Response> {
 }
 
 pub async fn delete(call: Call) -> Result<Response> {
-    let job = once_stopped(&call).await?;
-    if call.dialect < Dialect::V2 {
-        call.jobs().delete(job.id).await?;
-        return ok(json!({}));
-    }
-    let model = match job.model() {
-        Some(id) => Some(call.models().get(id).await?).filter(is_made_for_a_job),
-        None => None,
-    };
-    if model.as_ref().is_some_and(|model| model.about.read_only) {
-        return Err(invalid("the job is read-only; set `read_only` to false first"));
-    }
-    let view = JobView::whole(&call, job.clone()).await?;
-    call.jobs().delete(job.id).await?;
-    // Version 2 cannot name the model that it made, which would keep its datasets from being deleted.
-    if let Some(model) = model
-        && call.lists().count(&List::Jobs(JobFilter { subject: job.subject, ..JobFilter::default() }.into())).await?
-            == 0
-    {
-        call.models().delete(model.id).await?;
-    }
+    let job = once_stopped(&call, call.id("job")?).await?;
+    let view = if call.dialect == Dialect::V2 { json!(JobView::whole(&call, job.clone()).await?) } else { json!({}) };
+    remove(&call, &job).await?;
     ok(view)
+}
+
+/// Version 2 cannot name the model that it made, which would keep its datasets from being deleted. So that goes with
+/// its last job.
+pub async fn remove(call: &Call, job: &Job) -> Result<()> {
+    let model = match job.model() {
+        Some(id) if call.dialect == Dialect::V2 => Some(call.models().get(id).await?).filter(is_made_for_a_job),
+        _ => None,
+    };
+    match model.as_ref().map(|model| &model.about) {
+        Some(About { read_only: true, .. }) => Err(invalid("the job is read-only; set `read_only` to false first")),
+        Some(About { public: true, .. }) => Err(invalid("the job is public; set `public` to false first")),
+        Some(_) => Ok(call.models().delete_with_last_job(job).await?),
+        None => Ok(call.jobs().delete(job.id).await.map(drop)?),
+    }
 }
 
 fn is_made_for_a_job(model: &Model) -> bool {
@@ -121,20 +115,23 @@ pub struct Resume {
     /// Without one the job keeps its spec; up to 5.2 it takes the saved one.
     #[schema(value_type = Option<Object>)]
     specs: Option<Value>,
+    /// Without one the job keeps its own.
+    timeout_minutes: Option<f64>,
 }
 
 pub async fn resume(mut call: Call) -> Result<Response> {
-    let job = once_stopped(&call).await?;
-    let mut spec = given(call.json::<Resume>().await?.specs);
+    let job = once_stopped(&call, call.id("job")?).await?;
+    let Resume { specs, timeout_minutes } = call.json().await?;
+    let mut spec = given(specs);
     if let (None, Dialect::User, Some(subject), Some(action)) = (&spec, call.dialect, job.subject, &job.action) {
         spec = call.specs().saved(subject, action).await?;
     }
-    let job = call.jobs().resume(job.id, spec).await?;
+    let job = call.jobs().resume(job.id, spec, silence_limit(timeout_minutes)?).await?;
     steered(&call, Ok(job))
 }
 
 pub async fn retry(call: Call) -> Result<Response> {
-    let job = once_stopped(&call).await?;
+    let job = once_stopped(&call, call.id("job")?).await?;
     if !matches!(job.status.state, State::Failed | State::Canceled) {
         return Err(invalid(format!(
             "the job is {}; only a failed or canceled job can be retried",
@@ -145,4 +142,33 @@ pub async fn retry(call: Call) -> Result<Response> {
     request.name = Some(format!("{} Retry", job.name));
     let copy = call.submissions().submit(request, None).await?;
     if call.dialect == Dialect::V2 { created(JobView::whole(&call, copy).await?) } else { created(copy.id) }
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = TaoEpochNumbers)]
+pub struct EpochNumbers {
+    /// Rising, and as `checkpoint_epoch_number` takes them.
+    data: Vec<u32>,
+}
+
+pub async fn epoch_numbers(call: Call) -> Result<Response> {
+    ok(EpochNumbers { data: call.outputs().saved_epochs(call.job().await?.id).await? })
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = TaoEvents)]
+pub struct Events {
+    job_id: JobId,
+    /// The lines that the program has written to its `status.json`, oldest first; those in its last 4 MiB.
+    #[schema(value_type = Vec<Object>)]
+    events: Vec<Map<String, Value>>,
+}
+
+/// A search reports nothing itself, so by default its first trial is shown.
+pub async fn events(call: Call) -> Result<Response> {
+    let job = call.job().await?;
+    let job_id = job.id;
+    let number = call.value(TRIAL_NUMBER).unwrap_or("0");
+    let job = search_view::numbered_trial(&call, job, TRIAL_NUMBER, number).await?;
+    ok(Events { job_id, events: call.outputs().status_lines(job.id).await? })
 }

@@ -7,9 +7,11 @@
 mod about;
 mod automl;
 mod base_models;
+mod bulk;
 mod call;
 mod dataset_uris;
 mod datasets;
+mod discovery;
 mod files;
 mod job_detail;
 mod job_list;

@@ -9,9 +9,10 @@ use super::{
     Dialect::{self, Orgs, User, Users, V2},
     automl,
     base_models::{self, Publication},
+    bulk,
     call::{Call, Message, Refusal, Result},
     datasets::{self, DatasetFields, DatasetView},
-    files, job_list,
+    discovery, files, job_list,
     job_view::JobView,
     jobs::{self, Resume},
     listing,
@@ -52,6 +53,8 @@ pub fn of(dialect: Dialect) -> Vec<Route> {
     if dialect >= Orgs {
         table.base_models(&if dialect == V2 { format!("{base}/jobs") } else { models });
         table.workspaces();
+        table.discovery();
+        table.in_bulk();
         table.only_in_nvidias_cloud();
     }
     table.routes
@@ -127,7 +130,9 @@ impl Table {
             "A network's spec schema",
             specs::schema_of_network,
         );
-        self.add_in(&[User, Users], [schema.query(&["network", "train_datasets"])]);
+        self.add([schema.query(&["network", "train_datasets"])]);
+        let of_base = format!("{one}/specs/{{action}}/schema:base");
+        self.add_in(&[Orgs], [Route::new(GET, of_base, "A base model's spec schema", specs::schema_of_base)]);
         self.add_in(
             &[Orgs],
             [Route::new(GET, format!("{base}:gpu_types"), "GPU types by platform id", placement::gpu_types)],
@@ -152,6 +157,14 @@ impl Table {
         );
         let single = Route::new(POST, all, "Submit a job", submit::single);
         self.add_in(&[Users, Orgs], [single.takes(Shape::of::<NewJob>()).gives(201, Shape::String)]);
+        self.add_in(
+            &[Orgs],
+            [
+                Route::new(GET, format!("{all}/{{job}}/schema"), "A job's spec and its schema", specs::schema_of_job),
+                Route::new(POST, format!("{owner}:cancel_all_jobs"), "Cancel its jobs", bulk::cancel_jobs)
+                    .gives(200, Shape::of::<Message>()),
+            ],
+        );
         self.jobs(all);
     }
 
@@ -220,6 +233,10 @@ impl Table {
                 Route::new(GET, log, "The log so far", files::log)
                     .query(&["automl_experiment_index"])
                     .gives(200, Shape::Bytes("text/plain")),
+                Route::new(GET, format!("{one}:events"), "What the program has reported", jobs::events)
+                    .query(&[jobs::TRIAL_NUMBER])
+                    .gives(200, Shape::of::<jobs::Events>()),
+                for_many(DELETE, all, "Delete several jobs", bulk::delete_jobs),
             ],
         );
         let details = Route::new(GET, format!("{one}:automl_details"), "A search's trials", search_view::details);
@@ -266,9 +283,57 @@ impl Table {
             )
             .takes(Shape::of::<Publication>())
             .gives(200, Shape::of::<Message>()),
-            Route::new(DELETE, format!("{job}:remove_published_model"), "Undo publishing", base_models::withdraw)
-                .gives(200, Shape::of::<Message>()),
         ]);
+        self.add(self.and_post(DELETE).into_iter().map(|method| {
+            Route::new(method, format!("{job}:remove_published_model"), "Undo publishing", base_models::withdraw)
+                .gives(200, Shape::of::<Message>())
+        }));
+        self.add(self.and_post(GET).into_iter().map(|method| {
+            Route::new(method, format!("{job}:get_epoch_numbers"), "The epochs that were saved", jobs::epoch_numbers)
+                .gives(200, Shape::of::<jobs::EpochNumbers>())
+        }));
+    }
+
+    /// For the routes that NVIDIA's server has under one method, and its document of version 1 under POST.
+    fn and_post(&self, method: Method) -> Vec<Method> {
+        if self.dialect == Orgs { vec![method, POST] } else { vec![method] }
+    }
+
+    fn discovery(&mut self) {
+        let base = self.base;
+        let version = match self.dialect {
+            V2 => Route::open(GET, "/api/v2/version", "The server's version", discovery::version_2),
+            _ => Route::open(GET, "/api/v1/version", "The server's version", discovery::version_1),
+        };
+        let in_workspace = format!("{base}/workspaces/{{workspace}}:get_datasets");
+        self.add([
+            version.gives(200, Shape::of::<discovery::Version>()),
+            Route::new(GET, in_workspace, "Find datasets in the bucket's data/", discovery::datasets_in_workspace)
+                .query(&["dataset_type", "dataset_format", "dataset_intention"])
+                .gives(200, Shape::of::<discovery::FoundDatasets>()),
+        ]);
+        self.add(self.and_post(GET).into_iter().map(|method| {
+            Route::new(method, format!("{base}/datasets:get_formats"), "A dataset type's formats", discovery::formats)
+                .query(&["dataset_type"])
+                .gives(200, Shape::of::<discovery::Formats>())
+        }));
+    }
+
+    fn in_bulk(&mut self) {
+        let base = self.base;
+        let at = |path: &str| format!("{base}/{path}");
+        self.add([
+            for_many(DELETE, &at("datasets"), "Delete several datasets", bulk::delete_datasets),
+            for_many(DELETE, &at("workspaces"), "Delete several workspaces", bulk::delete_workspaces),
+        ]);
+        self.add_in(
+            &[Orgs],
+            [
+                for_many(DELETE, &at("experiments"), "Delete several models and their jobs", bulk::delete_models),
+                for_many(POST, &at("datasets:cancel_all_jobs"), "Cancel their jobs", bulk::cancel_jobs_of_datasets),
+                for_many(POST, &at("experiments:cancel_all_jobs"), "Cancel their jobs", bulk::cancel_jobs_of_models),
+            ],
+        );
     }
 
     fn only_in_nvidias_cloud(&mut self) {
@@ -309,6 +374,13 @@ impl Table {
         );
         self.add_in(&[Orgs], [refused(Route::new(POST, format!("{base}/super_endpoint"), "Not supported", no_tunnel))]);
     }
+}
+
+fn for_many<F>(method: Method, path: &str, summary: &'static str, handler: fn(Call) -> F) -> Route
+where
+    F: Future<Output = Result<Response>> + Send + 'static,
+{
+    Route::new(method, path, summary, handler).takes(Shape::of::<bulk::Ids>()).gives(200, Shape::of::<bulk::Results>())
 }
 
 fn not_supported(what: &str, instead: &str) -> Result<Response> {

@@ -95,12 +95,17 @@ async fn search_of(call: &Call, job: Job) -> Result<SearchReport> {
 
 /// The trial that `automl_experiment_index` names, or else the job itself.
 pub async fn chosen_trial(call: &Call, job: Job) -> Result<Job> {
-    let Some(index) = call.value("automl_experiment_index").filter(|index| *index != "-1" && job.search.is_some())
-    else {
+    const PARAMETER: &str = "automl_experiment_index";
+    numbered_trial(call, job, PARAMETER, call.value(PARAMETER).unwrap_or("-1")).await
+}
+
+/// The job itself for -1, or if it is no search.
+pub async fn numbered_trial(call: &Call, job: Job, parameter: &str, number: &str) -> Result<Job> {
+    if number == "-1" || job.search.is_none() {
         return Ok(job);
-    };
+    }
     let number: usize =
-        index.parse().map_err(|_| invalid("`automl_experiment_index` must be a trial's number, or -1"))?;
+        number.parse().map_err(|_| invalid(format!("`{parameter}` must be a trial's number, or -1")))?;
     Ok(search_of(call, job).await?.jobs.into_iter().nth(number).ok_or_else(|| Error::missing("trial", number))?)
 }
 

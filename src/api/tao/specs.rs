@@ -21,6 +21,21 @@ pub async fn schema(call: Call) -> Result<Response> {
     ok(call.specs().schema(call.subject()?, action(&call)).await?)
 }
 
+/// Its action's, with the job's own spec in place of the defaults.
+pub async fn schema_of_job(call: Call) -> Result<Response> {
+    let job = call.job().await?;
+    let (subject, action) = job.subject.zip(job.action.as_ref()).ok_or_else(|| invalid("a command has no spec"))?;
+    let mut schema = call.specs().schema(subject, action).await?;
+    schema["default"] = Value::clone(&*call.jobs().spec(&job).await?);
+    ok(schema)
+}
+
+/// For a model that would start from the one in the path.
+pub async fn schema_of_base(call: Call) -> Result<Response> {
+    let base = call.models().get(call.id("model")?).await?;
+    network_schema(&call, &base.network, action(&call)).await
+}
+
 /// From 5.2, with no model.
 pub async fn schema_of_network(call: Call) -> Result<Response> {
     network_schema(&call, call.required("network")?, action(&call)).await

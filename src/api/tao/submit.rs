@@ -1,5 +1,7 @@
 //! TAO's three ways of creating jobs.
 
+use std::{num::NonZeroU32, time::Duration};
+
 use axum::response::Response;
 use serde::Deserialize;
 use serde_json::Value;
@@ -29,6 +31,15 @@ const MAX_CHAIN: usize = 100;
 /// Clients send `{}` or null for no spec.
 pub fn given(spec: Option<Value>) -> Option<Value> {
     spec.filter(|spec| spec.as_object().is_none_or(|members| !members.is_empty()))
+}
+
+/// As in TAO, it is the time since the job last reported, and 0 stands for none given.
+pub fn silence_limit(timeout_minutes: Option<f64>) -> Result<Option<Duration>> {
+    let limit = |minutes: f64| {
+        Duration::try_from_secs_f64(minutes * 60.0)
+            .map_err(|_| invalid(format!("`timeout_minutes` cannot be {minutes:?}; give a number above 0")))
+    };
+    timeout_minutes.filter(|minutes| *minutes != 0.0).map(limit).transpose()
 }
 
 /// TAO answers an unknown parent with 404.
@@ -104,20 +115,31 @@ pub struct NewJob {
     parent_job_id: Option<JobId>,
     name: Option<String>,
     description: Option<String>,
+    /// The job fails once it has logged and reported nothing for this long. By default there is no limit.
+    timeout_minutes: Option<f64>,
+    /// A training runs no more epochs than this.
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    early_stop_epoch: Option<NonZeroU32>,
     #[serde(flatten)]
     placement: Placement,
 }
 
 impl NewJob {
-    async fn submit(self, call: &Call, subject: Subject) -> Result<Job> {
+    fn request(self, call: &Call, subject: Subject) -> Result<JobRequest> {
         let mut request = JobRequest {
             name: self.name,
             description: self.description.unwrap_or_default(),
             after: self.parent_job_id,
+            silence_limit: silence_limit(self.timeout_minutes)?,
+            most_epochs: self.early_stop_epoch.map(NonZeroU32::get),
             ..action_request(subject, &self.action, given(self.specs))
         };
         self.placement.apply(call, &mut request)?;
-        Ok(call.submissions().submit(request, None).await?)
+        Ok(request)
+    }
+
+    async fn submit(self, call: &Call, subject: Subject) -> Result<Job> {
+        Ok(call.submissions().submit(self.request(call, subject)?, None).await?)
     }
 }
 
@@ -167,11 +189,8 @@ pub async fn flat(mut call: Call) -> Result<Response> {
         }
         JobKind::Experiment => {
             let model = model_for_job(&call, parse(&body)?, &new.uris, parent).await?;
-            let submitted = new.job.submit(&call, Subject::Model(model.id)).await;
-            if submitted.is_err() {
-                call.models().delete(model.id).await.ok();
-            }
-            submitted?
+            let request = new.job.request(&call, Subject::Model(model.id))?;
+            call.submissions().submit_with_model(model, request).await?
         }
     };
     created(JobView::whole(&call, job).await?)
@@ -211,5 +230,5 @@ async fn model_for_job(call: &Call, mut fields: ModelFields, uris: &DatasetUris,
         model.about.labels.insert(MADE_FOR_A_JOB.to_owned(), true.into());
         fields.apply(model)
     };
-    Ok(call.models().create(new, edit).await?)
+    Ok(call.models().unsaved(new, edit)?)
 }

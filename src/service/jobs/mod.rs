@@ -6,13 +6,13 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{Error, JobRequest, Jobs, Result, TaskRequest, rules::scope};
+use super::{Error, JobRequest, Jobs, Result, TaskRequest, rules::scope, specs::Loaded};
 use crate::{
     domain::{
         filter::JobFilter,
         ids::JobId,
         job::{Event, Job, Subject, Task, TrialPlace, Work},
-        lifecycle::{Delivery, Input},
+        lifecycle::{Delivery, Input, State},
         limits, spec_path,
         time::Timestamp,
         user::Caller,
@@ -74,13 +74,39 @@ impl Jobs<'_> {
         self.steer(self.engine.store.write().await?, id, Input::Cancel).await
     }
 
+    /// Cancels the subject's jobs that are queued or running, and for a model those of its owner's datasets that it
+    /// uses. Gives how many.
+    pub async fn cancel_all(&self, subject: Subject) -> Result<usize> {
+        let (owner, mut subjects) = match self.access.specs().load_own(subject).await? {
+            Loaded::Model(model) => {
+                (model.owner, model.datasets.by_field().map(|(_, id)| Subject::Dataset(id)).collect())
+            }
+            Loaded::Dataset(dataset) => (dataset.owner, Vec::new()),
+        };
+        subjects.insert(0, subject);
+        let mut canceled = 0;
+        for subject in subjects {
+            let states = vec![State::Queued, State::Starting, State::Running];
+            let filter = JobFilter { owner: Some(owner), subject: Some(subject), states, ..JobFilter::default() };
+            // Newest first, so that a child is canceled before it can fail with its parent. A search stops its trials.
+            for job in self.list(filter).await?.iter().filter(|job| job.trial.is_none()) {
+                match self.cancel(job.id).await {
+                    // It has ended or gone since it was listed.
+                    Err(Error::Conflict(_) | Error::NotFound(_)) => {}
+                    outcome => canceled += outcome.map(|_| 1)?,
+                }
+            }
+        }
+        Ok(canceled)
+    }
+
     pub async fn pause(&self, id: JobId) -> Result<Job> {
         self.steer(self.engine.store.write().await?, id, Input::Pause).await
     }
 
     /// Queues a paused or ended job for another attempt on the same results, with `spec` merged over its own.
     /// If only its delivery failed and no `spec` is given, only that is done again.
-    pub async fn resume(&self, id: JobId, spec: Option<Value>) -> Result<Job> {
+    pub async fn resume(&self, id: JobId, spec: Option<Value>, silence_limit: Option<Duration>) -> Result<Job> {
         let job = search::as_launched(self.get(id).await?);
         job.status.apply(Input::Resume, Timestamp::now()).map_err(Error::Conflict)?;
         if job.status.delivery == Some(Delivery::Failed) && spec.is_none() && !job.status.expired {
@@ -89,7 +115,8 @@ impl Jobs<'_> {
         self.access.submissions().check_trial_may_resume(&job).await?;
         let pool = self.engine.pool_for(Some(&job.pool))?;
         let mut work = self.engine.stored_work(id).await?;
-        let is_changed = spec.is_some();
+        let is_changed = spec.is_some() || silence_limit.is_some();
+        work.silence_limit = silence_limit.or(work.silence_limit);
         if let Some(mut spec) = spec {
             let Task::Action(task) = &mut work.task else {
                 return Err(Error::Invalid("`spec`: a command has no spec".to_owned()));
@@ -153,7 +180,7 @@ impl Jobs<'_> {
 
     /// A request that would run the same work again as a new job.
     pub async fn request_like(&self, job: &Job) -> Result<JobRequest> {
-        let Work { task, env, stop_grace } = self.engine.stored_work(job.id).await?;
+        let Work { task, env, stop_grace, silence_limit } = self.engine.stored_work(job.id).await?;
         let task = match (task, job.subject) {
             (Task::Action(task), Some(subject)) => {
                 let spec = task.spec_text.is_none().then_some(task.spec);
@@ -178,6 +205,7 @@ impl Jobs<'_> {
             gpu_type: resources.gpu_type,
             pool: Some(job.pool.clone()),
             time_limit: resources.time_limit,
+            silence_limit,
             stop_grace: Some(stop_grace),
             retries: Some(job.retries),
             after: job.parent,

@@ -7,7 +7,16 @@ use super::{
     rules::{check_about, job_in_the_way, require_deletable, require_owner},
 };
 use crate::{
-    domain::{ids::ModelId, job::Subject, limits, model::Model, secret::HIDDEN, time::Timestamp, user::Caller},
+    domain::{
+        filter::{JobFilter, List},
+        ids::ModelId,
+        job::{Job, Subject},
+        limits,
+        model::Model,
+        secret::HIDDEN,
+        time::Timestamp,
+        user::Caller,
+    },
     store::Session,
 };
 
@@ -29,14 +38,35 @@ pub(in crate::service) fn visible(caller: &Caller, id: ModelId, model: Option<Mo
     Ok(model)
 }
 
+fn check_fixed_fields(before: &Model, model: &Model) -> Result<()> {
+    if (&model.network, &model.release) != (&before.network, &before.release) {
+        return Err(Error::Invalid("a model's network and release cannot change; create a new model".to_owned()));
+    }
+    Ok(())
+}
+
 impl Models<'_> {
     /// `edit` sets everything else, as it would on a later change.
     pub async fn create(&self, new: NewModel, edit: impl FnOnce(&mut Model) -> Result<()> + Send) -> Result<Model> {
+        let model = self.unsaved(new, edit)?;
+        let mut session = self.engine.store.write().await?;
+        self.insert(&mut session, &model).await?;
+        session.commit().await?;
+        Ok(model)
+    }
+
+    /// A model that is neither checked nor stored yet.
+    pub fn unsaved(&self, new: NewModel, edit: impl FnOnce(&mut Model) -> Result<()>) -> Result<Model> {
         let release = self.engine.network(&new.network, new.release).map_err(Error::Invalid)?.release.clone();
         let blank = Model::new(self.caller.user.id, new.network, release, Timestamp::now());
         let mut model = blank.clone();
         edit(&mut model)?;
-        self.save_model(self.engine.store.write().await?, &blank, model).await
+        check_fixed_fields(&blank, &model).map(|()| model)
+    }
+
+    pub(in crate::service) async fn insert(&self, session: &mut Session, model: &Model) -> Result<()> {
+        let blank = Model::new(model.owner, model.network.clone(), model.release.clone(), model.created_at);
+        self.save_model(session, &blank, model).await
     }
 
     pub async fn get(&self, id: ModelId) -> Result<Model> {
@@ -53,35 +83,33 @@ impl Models<'_> {
         require_owner(self.caller, before.owner, "model")?;
         let mut model = Model { updated_at: Timestamp::now(), ..before.clone() };
         edit(&mut model)?;
-        self.save_model(session, &before, model).await
-    }
-
-    async fn save_model(&self, mut session: Session, before: &Model, model: Model) -> Result<Model> {
-        if (&model.network, &model.release) != (&before.network, &before.release) {
-            return Err(Error::Invalid("a model's network and release cannot change; create a new model".to_owned()));
-        }
-        check_about(self.caller, &model.about, &before.about)?;
-        limits::check_model(&model, before)?;
-        if (&model.metric, model.goal()) != (&before.metric, before.goal()) {
-            let network = self.engine.catalog.network(&model.release, &model.network).map_err(Error::Invalid)?;
-            model.checkpoint.check_goal(model.metric.as_deref(), &network).map_err(Error::Invalid)?;
-        }
-        if model.datasets != before.datasets {
-            self.check_model_datasets(&mut session, &model).await?;
-        }
-        if model.pretrained != before.pretrained {
-            self.access.weights().check_pretrained(&mut session, &model).await?;
-        }
-        if model.workspace != before.workspace {
-            self.access.workspaces().check_model_workspace(&mut session, &model).await?;
-        }
-        session.save_model(&model).await?;
+        check_fixed_fields(&before, &model)?;
+        self.save_model(&mut session, &before, &model).await?;
         session.commit().await?;
         if before.about.public && !model.about.public {
             let jobs = self.engine.store.read().unended_jobs_on_weights(model.id).await?;
             self.engine.withdraw_denied(jobs, false).await?;
         }
         Ok(model)
+    }
+
+    async fn save_model(&self, session: &mut Session, before: &Model, model: &Model) -> Result<()> {
+        check_about(self.caller, &model.about, &before.about)?;
+        limits::check_model(model, before)?;
+        if (&model.metric, model.goal()) != (&before.metric, before.goal()) {
+            let network = self.engine.catalog.network(&model.release, &model.network).map_err(Error::Invalid)?;
+            model.checkpoint.check_goal(model.metric.as_deref(), &network).map_err(Error::Invalid)?;
+        }
+        if model.datasets != before.datasets {
+            self.check_model_datasets(session, model).await?;
+        }
+        if model.pretrained != before.pretrained {
+            self.access.weights().check_pretrained(session, model).await?;
+        }
+        if model.workspace != before.workspace {
+            self.access.workspaces().check_model_workspace(session, model).await?;
+        }
+        Ok(session.save_model(model).await?)
     }
 
     async fn check_model_datasets(&self, session: &mut Session, model: &Model) -> Result<()> {
@@ -106,6 +134,17 @@ impl Models<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Deletes a job, and in the same transaction its model if that has no other.
+    pub async fn delete_with_last_job(&self, job: &Job) -> Result<()> {
+        let jobs = List::Jobs(JobFilter { subject: job.subject, ..JobFilter::default() }.into());
+        match job.model() {
+            Some(model) if job.trial.is_none() && self.access.lists().count(&jobs).await? == 1 => {
+                self.delete(model).await.map(drop)
+            }
+            _ => self.access.jobs().delete(job.id).await.map(drop),
+        }
     }
 
     /// Deletes its jobs too, with their results and logs.

@@ -14,9 +14,10 @@ use crate::{
     domain::{
         ids::{DatasetId, JobId, ModelId, UserId},
         job::Job,
+        model::Model,
     },
     engine::launch::Draft,
-    service::{Error, Result, Submissions},
+    service::{Error, JobRequest, Result, Submissions},
     store::{NewJob, Receipt, Session},
     sys::tasks,
 };
@@ -119,6 +120,21 @@ impl Submissions<'_> {
         session.commit().await?;
         let outcomes = admitted.iter().map(|arrival| Ok(inserted.contains(&arrival.draft.job.id)));
         Ok(outcomes.chain(refused.iter().map(|_| Err(room.refusal()))).collect())
+    }
+
+    /// Stores a [new model](crate::service::Models::unsaved) with its first job, or neither.
+    pub async fn submit_with_model(&self, model: Model, request: JobRequest) -> Result<Job> {
+        // Tried and rolled back first, since a fault of the model says more than the job's fault that follows from it.
+        self.access.models().insert(&mut self.engine.store.write().await?, &model).await?;
+        let (draft, _) = self.check(request, &[], Some(&model)).await?;
+        let mut session = self.engine.store.write().await?;
+        self.engine.room_in_queue(&mut session, draft.job.owner).await?.check()?;
+        // Locks in the order that every submission takes them.
+        References { model: None, datasets: Vec::new(), ..References::of(&draft) }.lock(&mut session).await?;
+        self.access.models().insert(&mut session, &model).await?;
+        session.insert_job(&draft.job, &draft.work).await?;
+        session.commit().await?;
+        Ok(draft.job)
     }
 
     /// Queues all of them or none.

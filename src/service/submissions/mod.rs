@@ -18,7 +18,7 @@ use crate::{
         ids::{DatasetId, JobId, UserId},
         job::{ActionTask, CommandTask, EarlyClasses, Job, Subject, Task, Work},
         lifecycle::Status,
-        model::{CheckpointChoice, CheckpointMethod, DEFAULT_ENCRYPTION_KEY, ModelDatasets},
+        model::{CheckpointChoice, CheckpointMethod, DEFAULT_ENCRYPTION_KEY, Model, ModelDatasets},
         resources::{Capacity, Resources},
         search::Automl,
         time::Timestamp,
@@ -45,6 +45,9 @@ pub struct JobRequest {
     pub pool: Option<String>,
     pub priority: i32,
     pub time_limit: Option<Duration>,
+    pub silence_limit: Option<Duration>,
+    /// Lowers a training's epochs to this many.
+    pub most_epochs: Option<u32>,
     pub stop_grace: Option<Duration>,
     pub retries: Option<u32>,
     pub after: Option<JobId>,
@@ -72,6 +75,8 @@ impl From<TaskRequest> for JobRequest {
             pool: None,
             priority: 0,
             time_limit: None,
+            silence_limit: None,
+            most_epochs: None,
             stop_grace: None,
             retries: None,
             after: None,
@@ -111,7 +116,7 @@ impl Submissions<'_> {
 
     /// Makes every check, and queues nothing.
     pub async fn dry_run(&self, request: JobRequest) -> Result<Plan> {
-        let (Draft { job, work }, inputs) = self.check(request, &[]).await?;
+        let (Draft { job, work }, inputs) = self.check(request, &[], None).await?;
         let work = job.search.as_ref().map_or_else(|| work.clone(), |search| first_work(search, &work));
         let plan = self.engine.plan(&inputs, &work).map_err(|finding| Error::Invalid(finding.evidence))?;
         Ok(plan.shown_to(&self.caller.user))
@@ -130,10 +135,11 @@ impl Submissions<'_> {
 
     /// Checks a request. Its parent may be one of the `earlier` drafts.
     pub async fn draft(&self, request: JobRequest, earlier: &[Draft]) -> Result<Draft> {
-        Ok(self.check(request, earlier).await?.0)
+        Ok(self.check(request, earlier, None).await?.0)
     }
 
-    async fn check(&self, request: JobRequest, earlier: &[Draft]) -> Result<(Draft, Inputs)> {
+    /// `unsaved` is the request's model, if that is not stored yet.
+    async fn check(&self, request: JobRequest, earlier: &[Draft], unsaved: Option<&Model>) -> Result<(Draft, Inputs)> {
         check_request(self.caller, &request)?;
         let pool = self.engine.pool_for(request.pool.as_deref())?;
         let parent = match (request.after, earlier.iter().find(|draft| Some(draft.job.id) == request.after)) {
@@ -145,7 +151,7 @@ impl Submissions<'_> {
             TaskRequest::Action { subject, action, .. } => (Some(*subject), Some(action.clone())),
             TaskRequest::Command(_) => (None, None),
         };
-        let resolved = self.resolve(pool, &request, parent.as_ref()).await?;
+        let resolved = self.resolve(pool, &request, parent.as_ref(), unsaved).await?;
         let now = Timestamp::now();
         let job = Job {
             id: JobId::random(),
@@ -174,7 +180,7 @@ impl Submissions<'_> {
         };
         let stop_grace =
             request.stop_grace.unwrap_or(Duration::from_secs(self.engine.config.jobs.stop_grace_seconds.into()));
-        let work = Work { task: resolved.task, env: resolved.env, stop_grace };
+        let work = Work { task: resolved.task, env: resolved.env, stop_grace, silence_limit: request.silence_limit };
         if let Some(search) = self.search_for((&job, &work), request.search, resolved.automl, parent.as_ref())? {
             let inputs = self.admit(pool, &job, &first_work(&search, &work), earlier).await?;
             return Ok((Draft { job: into_parent(job, search), work }, inputs));
@@ -207,7 +213,13 @@ impl Submissions<'_> {
         pool.executor.describe(&launch).map(|_| inputs).map_err(Error::Invalid)
     }
 
-    async fn resolve(&self, pool: &Pool, request: &JobRequest, parent: Option<&Job>) -> Result<Resolved> {
+    async fn resolve(
+        &self,
+        pool: &Pool,
+        request: &JobRequest,
+        parent: Option<&Job>,
+        unsaved: Option<&Model>,
+    ) -> Result<Resolved> {
         let (subject, action, spec, spec_text) = match &request.task {
             TaskRequest::Action { subject, action, spec, spec_text } => (*subject, action, spec, spec_text),
             TaskRequest::Command(command) => {
@@ -226,7 +238,10 @@ impl Submissions<'_> {
                 });
             }
         };
-        let loaded = self.access.specs().load_own(subject).await?;
+        let loaded = match unsaved {
+            Some(model) => Loaded::Model(Box::new(model.clone())),
+            None => self.access.specs().load_own(subject).await?,
+        };
         let automl = if let Loaded::Model(model) = &loaded { Some(model.automl.clone()) } else { None };
         let (owner, mut env, mut task) = task_for(loaded, action);
         env.extend(request.env.clone());
@@ -242,6 +257,10 @@ impl Submissions<'_> {
             (task.checkpoint, task.metric) = (model.checkpoint, model.metric);
         }
         let (gpus, nodes, status_files) = self.prepare(pool, &mut task, request.gpus, request.nodes, parent).await?;
+        if let Some(most) = request.most_epochs.filter(|_| is_training(&task.action)) {
+            let network = self.engine.network_of_task(&task).map_err(Error::Invalid)?;
+            network.keys.limit_epochs(&mut task.spec, most).map_err(Error::Invalid)?;
+        }
         Ok(Resolved { owner, task: Task::Action(Box::new(task)), env, gpus, nodes, status_files, automl })
     }
 

@@ -37,12 +37,21 @@ struct Observer<'a> {
     told_to_stop: HashSet<AttemptId>,
     judging: HashMap<AttemptId, AbortOnDropHandle<Result<Verdict>>>,
     next_log_check: Instant,
+    /// Of the running attempts, so that each job's work is read once.
+    silence_limits: HashMap<AttemptId, Option<Duration>>,
 }
 
 pub(super) async fn run(context: &Context) {
-    let (now, (told_to_stop, judging)) = (Instant::now(), Default::default());
-    let mut observer =
-        Observer { context, next_look: now, failed_looks: 0, told_to_stop, judging, next_log_check: now };
+    let (now, (told_to_stop, judging, silence_limits)) = (Instant::now(), Default::default());
+    let mut observer = Observer {
+        context,
+        next_look: now,
+        failed_looks: 0,
+        told_to_stop,
+        judging,
+        next_log_check: now,
+        silence_limits,
+    };
     let (mut changes, mut last_error) = (context.engine.store.changes().count(), None);
     loop {
         changes.mark_unchanged();
@@ -184,16 +193,26 @@ impl Observer<'_> {
     async fn halt_overruns(&mut self, open: &[OpenAttempt]) -> Result<()> {
         // Not before its start is stored, which a job that is stopping would not get.
         let running = open.iter().filter(|open| open.started_at.is_some() && open.job.status.desired == Desired::Run);
-        let running: Vec<_> = running.map(|open| open.attempt.clone()).collect();
+        let running: Vec<_> = running.collect();
         if running.is_empty() || Instant::now() < self.next_log_check {
             return Ok(());
         }
         self.next_log_check = Instant::now() + self.context.pool.executor.poll_interval() / 2;
+        let (known, mut watched) = (std::mem::take(&mut self.silence_limits), Vec::new());
+        for OpenAttempt { attempt, started_at, job } in running {
+            let limit = match known.get(&attempt.id) {
+                Some(limit) => *limit,
+                None => self.context.engine.store.read().work(job.id).await?.and_then(|work| work.silence_limit),
+            };
+            self.silence_limits.insert(attempt.id, limit);
+            watched.push((attempt.clone(), limit.zip(*started_at).map(|limit| (job.clone(), limit))));
+        }
         let overruns = self.context.engine.blocking(move |engine| {
-            Ok(running
-                .into_iter()
-                .filter_map(|attempt| Some((engine.log_overrun(&attempt)?, attempt)))
-                .collect::<Vec<_>>())
+            let overruns = watched.into_iter().filter_map(|(attempt, silence)| {
+                let silent = || silence.and_then(|(job, (limit, start))| engine.silence_overrun(&job, start, limit));
+                Some((engine.log_overrun(&attempt).or_else(silent)?, attempt))
+            });
+            Ok(overruns.collect::<Vec<_>>())
         });
         for (failure, attempt) in overruns.await? {
             let mut session = self.context.write().await?;

@@ -48,6 +48,16 @@ impl Storage {
         json!({"bucket": with(bucket, more)})
     }
 
+    /// A workspace in TAO's words.
+    pub fn tao_fields(&self) -> Value {
+        let details = json!({"cloud_bucket_name": "b", "endpoint_url": self.endpoint, "access_key": SECRET, "secret_key": SECRET});
+        json!({"cloud_type": "aws", "cloud_specific_details": details})
+    }
+
+    pub fn put(&self, keys: &[&str]) {
+        self.objects.lock().unwrap().extend(keys.iter().map(|key| (format!("/b/{key}"), Bytes::from("bytes"))));
+    }
+
     /// A request to train a model that has a workspace here, after whose creation writes fare so.
     pub async fn training(&self, server: &Server, writes: Writes) -> Value {
         let workspace = server.post("workspaces", self.fields(json!({}))).await.json();
@@ -67,7 +77,15 @@ async fn answer(State(storage): State<Storage>, method: Method, uri: Uri, body: 
         return vec![b' '; 40 << 20].into_response();
     }
     if method == Method::GET {
-        return "<ListBucketResult></ListBucketResult>".into_response();
+        let mut query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+        let prefix = query.find(|(name, _)| name == "prefix").unwrap_or_default().1;
+        let entry = |(path, bytes): (&String, &Bytes)| {
+            let (key, size) = (path.strip_prefix("/b/").filter(|key| key.starts_with(&*prefix))?, bytes.len());
+            let time = "<LastModified>2026-01-01T00:00:00Z</LastModified>";
+            Some(format!("<Contents><Key>{key}</Key><Size>{size}</Size>{time}</Contents>"))
+        };
+        let entries: String = storage.objects.lock().unwrap().iter().filter_map(entry).collect();
+        return format!("<ListBucketResult>{entries}</ListBucketResult>").into_response();
     }
     let writes = *storage.writes.subscribe().wait_for(|writes| *writes != Writes::Stall).await.unwrap();
     if writes == Writes::AreRefused {

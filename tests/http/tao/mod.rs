@@ -1,9 +1,13 @@
 //! TAO's dialects. NVIDIA's own clients and notebooks are driven by `tests/real/run clients`.
 
 mod automl;
+mod bulk;
+mod discovery;
 mod files;
+mod job_options;
 mod jobs;
 mod objects;
+mod published;
 mod requests;
 mod sources;
 
@@ -73,6 +77,13 @@ async fn trained(client: &Client) -> (String, String) {
     let model = client.classification_model(json!({})).await;
     let job = client.run(json!({"model": model["id"], "action": "train", "spec": epochs(2)})).await;
     (id(&model).to_owned(), id(&job).to_owned())
+}
+
+/// The id of a new dataset of release 5.2, which has the action `convert`.
+async fn kitti_dataset(client: &Client) -> String {
+    let kind = json!({"type": "object_detection", "format": "kitti", "release": "5.2"});
+    let files = tar_gz(&[("images/1.png", ""), ("labels/1.txt", "car 0 0 0 1 1 9 9 0 0 0 0 0 0 0")]);
+    id(&client.dataset(kind, files).await).to_owned()
 }
 
 fn field<'a>(list: &'a Value, name: &str) -> Vec<&'a str> {
