@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    catalog::{Catalog, Submission},
+    catalog::{Catalog, Classes, Submission},
     domain::{
         failure::Failure,
         ids::JobId,
@@ -61,7 +61,7 @@ fn every_networks_default_space_gives_specs_that_it_accepts() {
                         nodes: None,
                         pool_has_gpus: true,
                         trusted: false,
-                        classes: &[],
+                        classes: &Classes::default(),
                         parent_action: None,
                     };
                     action.prepare(&submission).map(drop)

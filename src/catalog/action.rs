@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use serde_json::Value;
 
 use super::{
-    Images, Parameter, Role,
+    Classes, Images, Parameter, Role,
     artefacts::TRAININGS,
     definition::{Definition, Family, Scale, SpecFormat},
     fill,
@@ -81,24 +81,13 @@ impl Action {
         parameter::default_spec(self.parameters(), classes)
     }
 
-    pub fn has_settings_for_each_class(&self) -> bool {
-        self.parameters().iter().any(|parameter| parameter.per_class.is_some())
-    }
-
-    /// Each setting that has its default for the classes `before` gets its default for `classes`.
-    pub fn refit(&self, spec: &mut Value, before: &[String], classes: &[String]) {
-        let (old, new) = (self.default_spec(before), self.default_spec(classes));
-        for Parameter { path, .. } in self.parameters().iter().filter(|parameter| parameter.per_class.is_some()) {
-            if spec_path::get(spec, path) == spec_path::get(&old, path)
-                && let Some(value) = spec_path::get(&new, path)
-            {
-                spec_path::set(spec, path, value.clone());
-            }
+    pub fn schema(&self, classes: &Classes) -> Value {
+        let defaults = self.fitted_spec(classes);
+        let mut parameters = self.parameters().to_vec();
+        for parameter in parameters.iter_mut().filter(|parameter| self.definition.fit.contains_key(&parameter.path)) {
+            parameter.default = spec_path::get(&defaults, &parameter.path).cloned();
         }
-    }
-
-    pub fn schema(&self, classes: &[String]) -> Value {
-        parameter::schema(self.parameters(), classes)
+        parameter::schema(&parameters, defaults)
     }
 
     /// The action has no schema, so a job must bring `spec_text`.
@@ -119,7 +108,10 @@ impl Action {
         let top = "status.json".to_owned();
         match self.definition.family {
             Family::Tf1 | Family::Plain | Family::Bundled => vec![top],
-            _ => vec![format!("{}/status.json", self.sub_command()), top],
+            _ => {
+                let folder = self.definition.status_folder.as_deref().unwrap_or(self.sub_command());
+                vec![format!("{folder}/status.json"), top]
+            }
         }
     }
 
@@ -128,6 +120,16 @@ impl Action {
         let is_read = |role: Role| self.mentions(role.source()) || (role != Role::Own && self.takes_only_text());
         let need = |role| Need { role, required: role == Role::Own || self.definition.needs.contains(&role) };
         Role::ALL.into_iter().filter(|role| is_read(*role)).map(need).collect()
+    }
+
+    /// The roles whose datasets must have been through a conversion of their own.
+    pub fn converted_roles(&self) -> Vec<Role> {
+        let roles: &[Role] = match self.name.as_str() {
+            "evaluate" => &[Role::Eval],
+            name if TRAININGS.contains(&name) => &[Role::Train, Role::Eval],
+            _ => &[],
+        };
+        roles.iter().copied().filter(|role| self.mentions(&format!("{}.derived", role.source()))).collect()
     }
 
     /// The actions whose output this one can take. After any other job it merely waits.

@@ -17,6 +17,8 @@ use crate::domain::{
 pub struct Context<'a> {
     /// As `prepare` returned it.
     pub spec: &'a Value,
+    /// The keys of `spec` that follow from the data, and that the user did not choose.
+    pub unchosen: &'a [String],
     pub spec_text: Option<&'a str>,
     pub resources: &'a Resources,
     pub gpu_view: GpuView,
@@ -64,10 +66,14 @@ pub struct Weights {
 #[derive(Clone, Debug)]
 pub struct DatasetInput {
     pub role: Role,
+    /// As messages name it.
+    pub label: String,
     pub format: String,
     pub dir: PathBuf,
     /// Where the dataset's own actions write.
     pub derived: PathBuf,
+    /// They have written there, or are about to.
+    pub is_converted: bool,
     /// From [`super::layout::entries`]. Empty while the data is still arriving.
     pub entries: Vec<String>,
     /// From [`super::layout::clean_class_list`].

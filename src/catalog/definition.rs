@@ -1,5 +1,7 @@
 //! The format of a network's file, and how a file and those it extends add up to one definition per action.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
 
@@ -11,9 +13,9 @@ use super::{
 pub(super) type Table = Map<String, Value>;
 
 /// Settings that are merged entry by entry. Any other replaces what an earlier section said.
-const MERGED: [&str; 5] = ["flags", "engine_flags", "fill", "variants", "parameters"];
+const MERGED: [&str; 6] = ["flags", "engine_flags", "fill", "fit", "variants", "parameters"];
 /// Action settings that may stand at the top of a file, for all its actions.
-const SHARED: [&str; 4] = ["family", "entrypoint", "program", "image"];
+const SHARED: [&str; 6] = ["family", "entrypoint", "program", "image", "engine_scripts", "conversion"];
 const LONGEST_CHAIN: usize = 16;
 
 /// How a program is told its GPUs and starts its ranks.
@@ -82,6 +84,8 @@ pub(super) struct Definition {
     pub program: Option<String>,
     pub command: Option<Vec<String>>,
     pub module: Option<String>,
+    pub scripts: Option<String>,
+    pub engine_scripts: Option<String>,
     pub image: Option<String>,
     pub unsupported: Option<String>,
     #[serde(default)]
@@ -90,6 +94,7 @@ pub(super) struct Definition {
     #[serde(default)]
     pub overwrites_devices: bool,
     pub announces_success: Option<bool>,
+    pub status_folder: Option<String>,
     #[serde(default)]
     pub spec: SpecFormat,
     pub spec_file: Option<String>,
@@ -97,6 +102,7 @@ pub(super) struct Definition {
     pub needs: Vec<Role>,
     #[serde(default)]
     pub formats: Vec<String>,
+    pub conversion: Option<String>,
     pub follows: Option<Vec<String>>,
     #[serde(default)]
     pub inherits: Vec<String>,
@@ -111,7 +117,38 @@ pub(super) struct Definition {
     #[serde(default)]
     pub remove: Vec<String>,
     #[serde(default)]
-    pub variants: std::collections::BTreeMap<String, Variant>,
+    pub fit: BTreeMap<String, Fit>,
+    #[serde(default)]
+    pub variants: BTreeMap<String, Variant>,
+}
+
+/// How a setting follows from the data.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Fit {
+    /// Its default.
+    pub to: Fact,
+    /// A training with less is refused.
+    pub least: Option<Fact>,
+    /// So is one with more.
+    #[serde(default)]
+    pub exactly: bool,
+    /// A condition `key=value` under which the data says nothing about it.
+    pub unless: Option<String>,
+}
+
+/// Something that a dataset says about its classes.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Fact {
+    Classes,
+    Folders,
+    Actions,
+    People,
+    Categories,
+    Ids,
+    LargestId,
+    LargestIdPlusOne,
 }
 
 /// What changes when a condition `key=value` holds.
@@ -121,6 +158,7 @@ pub(super) struct Variant {
     pub flags: Table,
     pub fill: Table,
     pub remove: Vec<String>,
+    pub scripts: Option<String>,
     pub unsupported: Option<String>,
 }
 

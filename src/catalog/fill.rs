@@ -93,9 +93,12 @@ impl<'a> Filler<'a> {
         let mut filler = Self { action, context, lineage, spec: context.spec.clone(), variants: Vec::new() };
         if context.spec_text.is_none() {
             filler.inherit();
+            filler.inherit_classes();
         }
-        let variants = action.definition.variants.iter().filter(|(condition, _)| filler.holds(condition));
-        filler.variants = variants.map(|(_, variant)| variant).collect();
+        let mut variants: Vec<_> = action.definition.variants.iter().filter(|(when, _)| filler.holds(when)).collect();
+        // What the spec says beats what the dataset's format suggests.
+        variants.sort_by_key(|(when, _)| !when.starts_with("format="));
+        filler.variants = variants.into_iter().map(|(_, variant)| variant).collect();
         filler.check_datasets()?;
         Ok(filler)
     }
@@ -126,7 +129,16 @@ impl<'a> Filler<'a> {
             spec_path::remove(&mut spec, key);
         }
         drop_missing(&mut spec);
+        if self.context.spec_text.is_none() && !self.is_on_engine() {
+            self.check_conversions(&spec)?;
+        }
         Ok(spec)
+    }
+
+    /// The package of the action's script, if its entrypoint cannot be kept on a GPU.
+    pub fn scripts(&self) -> Option<&'a str> {
+        let of_variant = self.variants.iter().find_map(|variant| variant.scripts.as_deref());
+        of_variant.or(self.action.definition.scripts.as_deref())
     }
 
     pub fn flags(&self) -> Result<Table, String> {
@@ -189,6 +201,16 @@ impl<'a> Filler<'a> {
         }
     }
 
+    /// The training's class count holds even if it is the catalogue's default, and whatever the data now says.
+    fn inherit_classes(&mut self) {
+        let Some(training) = self.nearest(&TRAININGS) else { return };
+        for key in self.context.unchosen {
+            if let Some(value) = spec_path::get(&training.spec, key) {
+                spec_path::set(&mut self.spec, key, value.clone());
+            }
+        }
+    }
+
     fn holds(&self, condition: &str) -> bool {
         let Some((key, wanted)) = condition.split_once('=') else { return false };
         let actual = match key {
@@ -204,6 +226,9 @@ impl<'a> Filler<'a> {
         if let Some(reason) = self.variants.iter().find_map(|variant| variant.unsupported.as_ref()) {
             return Err(format!("{action} cannot run like this: {reason}"));
         }
+        if action.mentions(Role::Own.source()) && self.datasets(Role::Own).next().is_none() {
+            return Err(format!("{action} works on a dataset; submit it for the dataset, not for a model"));
+        }
         if let Some(own) = self.datasets(Role::Own).find(|own| !action.reads(&own.format)) {
             let formats = action.definition.formats.join(" or ");
             return Err(format!("{action} needs a dataset of format {formats}, not {}", own.format));
@@ -216,6 +241,20 @@ impl<'a> Filler<'a> {
             ));
         }
         Ok(())
+    }
+
+    /// A trusted user may have named files of their own, so it is the filled spec that counts.
+    fn check_conversions(&self, spec: &Value) -> Result<(), String> {
+        let action = self.action;
+        let is_read = |set: &DatasetInput| spec_path::any_text(spec, &|text| Path::new(text).starts_with(&set.derived));
+        let mut datasets = action.converted_roles().into_iter().flat_map(|role| self.datasets(role));
+        let Some(dataset) = datasets.find(|dataset| !dataset.is_converted && is_read(dataset)) else { return Ok(()) };
+        let conversion = action.definition.conversion.as_deref().unwrap_or("dataset_convert");
+        Err(format!(
+            "{action} reads what a dataset's `{conversion}` action writes, and {} has none of that; run `{conversion}` \
+             on it, and let that job end first",
+            dataset.label
+        ))
     }
 
     fn with_variants(&self, base: &Table, part: fn(&Variant) -> &Table) -> Table {
@@ -422,7 +461,11 @@ fn dataset_detail(dataset: &DatasetInput, detail: &str) -> Option<String> {
         "format" => return Some(dataset.format.clone()),
         "derived" => dataset.derived.clone(),
         "image" if dataset.entries.is_empty() => dataset.dir.join("images_test/first.jpg"),
-        "image" => dataset.dir.join(dataset.entries.iter().find(|entry| entry.contains('/'))?),
+        "videos" if dataset.entries.is_empty() => dataset.dir.join("test/last"),
+        // The trainer would expand `${`.
+        "image" | "videos" => {
+            dataset.dir.join(dataset.entries.iter().find(|entry| entry.contains('/') && !entry.contains("${"))?)
+        }
         _ => dataset.dir.clone(),
     };
     Some(path.to_string_lossy().into_owned())

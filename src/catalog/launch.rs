@@ -13,6 +13,7 @@ use super::{
     definition::{Entrypoint, Family, SpecFormat},
     fill::Filler,
     render,
+    script::{self, Starter},
 };
 use crate::domain::{
     program::{GpuView, Program, Tasks},
@@ -35,10 +36,17 @@ impl Action {
         if on_engine && context.resources.total_gpus() > 1 {
             return Err(format!("{self} runs a TensorRT engine on one GPU; ask for 1"));
         }
+        let family = if on_engine { Family::Tensorrt } else { self.definition.family };
         let mut launch = Launch {
             action: self,
             context,
-            family: if on_engine { Family::Tensorrt } else { self.definition.family },
+            family,
+            scripts: if family == Family::Tensorrt {
+                self.definition.engine_scripts.as_deref()
+            } else {
+                filler.scripts()
+            },
+            script: None,
             gpus: context.resources.gpus.max(1),
             nodes: context.resources.nodes,
             program: Program {
@@ -103,6 +111,10 @@ struct Launch<'a> {
     action: &'a Action,
     context: &'a Context<'a>,
     family: Family,
+    /// The package of the action's script, if its entrypoint runs only on the host's first GPUs.
+    scripts: Option<&'a str>,
+    /// The module that runs in the entrypoint's place.
+    script: Option<(Starter, String)>,
     /// Ranks per node, so 1 for a job with no GPU.
     gpus: u32,
     nodes: u32,
@@ -148,9 +160,9 @@ impl Launch<'_> {
             && !definition.flags.values().chain(definition.engine_flags.values()).any(|template| template == "{spec}")
     }
 
-    /// On several nodes, release 6's entrypoint rewrites the spec file that it is given.
+    /// On several nodes, release 6's PyTorch entrypoint rewrites the spec file that it is given.
     fn has_spec_per_node(&self) -> bool {
-        self.nodes > 1 && self.action.definition.entrypoint == Entrypoint::V6
+        self.nodes > 1 && self.action.definition.entrypoint == Entrypoint::V6 && self.family != Family::Tf2
     }
 
     fn add_family(&mut self) -> Result<(), String> {
@@ -162,12 +174,20 @@ impl Launch<'_> {
         // Some images raise this until NCCL pins 2 GiB of host memory, which WSL2 and small hosts cannot give.
         self.set_env("NCCL_WORK_FIFO_DEPTH", "65536");
         self.use_ids(&(0..self.gpus).collect::<Vec<_>>());
+        if let Some(package) = self.scripts.filter(|_| self.nodes == 1 && !self.has_first_gpus()) {
+            self.run_script(&format!("{package}.{}", self.action.sub_command()));
+            return Ok(());
+        }
         let has_gpu_flags = self.action.definition.entrypoint == Entrypoint::V5_0;
+        let overwrites_devices = self.action.definition.overwrites_devices;
         match self.family {
             Family::Tf1 | Family::Tf2 if self.nodes > 1 => self.mpi_ranks(has_gpu_flags),
-            Family::Tf1 | Family::Tf2 if has_gpu_flags => self.tensorflow_on_one_node(),
-            Family::Tf2 if matches!(self.host_ids(), HostIds::Unnumbered) => self.push(&["multi_node=True"]),
+            Family::Tf1 | Family::Tf2 if has_gpu_flags => return self.tensorflow_on_one_node(),
+            Family::Tf2 if !overwrites_devices && matches!(self.host_ids(), HostIds::Unnumbered) => {
+                self.push(&["multi_node=True"]);
+            }
             Family::Tensorrt if has_gpu_flags => return self.pin_by_flag(),
+            Family::Data if has_gpu_flags && overwrites_devices => return self.pin_by_list(),
             Family::Data if has_gpu_flags => {}
             Family::Tf1 | Family::Tf2 | Family::Tensorrt | Family::Data => return self.pin_by_spec(),
             Family::Torchrun | Family::Lightning => return self.pytorch(has_gpu_flags),
@@ -191,6 +211,37 @@ impl Launch<'_> {
         }
     }
 
+    fn has_first_gpus(&self) -> bool {
+        match self.host_ids() {
+            HostIds::FromZero => true,
+            HostIds::Known(ids) => ids.into_iter().eq(0..self.gpus),
+            HostIds::AtRunTime | HostIds::Unnumbered => false,
+        }
+    }
+
+    /// The script keeps the devices that it is given, and numbers them from 0.
+    fn run_script(&mut self, module: &str) {
+        let definition = &self.action.definition;
+        let starter = match self.family {
+            Family::Tf1 | Family::Tf2 if definition.overwrites_devices && self.nodes == 1 => Starter::KeepingDevices,
+            Family::Torchrun => Starter::Torchrun(self.gpus),
+            Family::Data if self.gpus > 1 => Starter::Torchrun(self.gpus),
+            _ => Starter::Python,
+        };
+        self.script = Some((starter, module.to_owned()));
+        // What the entrypoint would have set.
+        match self.family {
+            Family::Tf1 => self.set_env("TF_KERAS", "1"),
+            Family::Tf2 if definition.entrypoint == Entrypoint::V6 => self.set_env("TF_USE_LEGACY_KERAS", "1"),
+            Family::Torchrun | Family::Data => {
+                self.set_env("TAO_VISIBLE_DEVICES", &listed(0..self.gpus));
+                self.copy_env("PET_MASTER_PORT", "MASTER_PORT");
+                self.hide_slurm();
+            }
+            _ => {}
+        }
+    }
+
     /// The executor starts a rank for each GPU, so the entrypoint is told of one GPU and starts no `mpirun`. Its
     /// multi-node switch does no more than stop it from pinning every rank to GPU 0.
     fn mpi_ranks(&mut self, has_gpu_flags: bool) {
@@ -202,6 +253,7 @@ impl Launch<'_> {
         self.settings.extend(self.action.count_settings(&[0], self.nodes));
         match &self.action.definition.module {
             // These entrypoints use up the rank, or cut down its devices, merely by importing their other actions.
+            Some(module) if self.family == Family::Tf2 => self.run_script(module),
             Some(module) => {
                 let python = ["python", "-m", module].map(str::to_owned);
                 self.program.argv.splice(..self.action.command.len(), python);
@@ -216,9 +268,12 @@ impl Launch<'_> {
         }
     }
 
-    fn tensorflow_on_one_node(&mut self) {
+    fn tensorflow_on_one_node(&mut self) -> Result<(), String> {
         if self.action.takes_several_gpus() {
             self.push(&["--gpus", &self.gpus.to_string()]);
+        }
+        if self.action.definition.overwrites_devices {
+            return self.pin_by_flag();
         }
         let site_arguments = if self.gpus > 1 { self.context.mpirun_args } else { &[] };
         // Left with the devices that it was given, this trainer keeps only the first for all its ranks.
@@ -227,12 +282,13 @@ impl Launch<'_> {
         let has_gpu = self.context.resources.gpus > 0;
         if (must_be_numbered || (has_gpu && can_be_numbered && site_arguments.is_empty())) && self.pin_by_flag().is_ok()
         {
-            return;
+            return Ok(());
         }
         // With this switch the entrypoint leaves the devices alone and adds our arguments to its `mpirun`, in place
         // of defaults that name InfiniBand cards which most hosts lack.
         let arguments: Vec<_> = ["-x", "PATH"].into_iter().chain(site_arguments.iter().map(String::as_str)).collect();
         self.push(&["--multi-node", &format!("--mpirun-arg={}", arguments.join(" "))]);
+        Ok(())
     }
 
     fn pytorch(&mut self, has_gpu_flags: bool) -> Result<(), String> {
@@ -258,7 +314,7 @@ impl Launch<'_> {
             self.set_env("NUM_GPU_PER_NODE", &self.gpus.to_string());
             self.late_arguments.push("-e \"$TAOD_RESULTS_DIR/node$TAOD_NODE_RANK.yaml\"".to_owned());
             if is_torchrun && matches!(self.host_ids(), HostIds::AtRunTime) {
-                let ids = (0..self.gpus).map(|id| id.to_string()).collect::<Vec<_>>().join(",");
+                let ids = listed(0..self.gpus);
                 self.guard = Some(format!(
                     "[ \"$CUDA_VISIBLE_DEVICES\" = {ids} ] || {{ echo \"On several nodes this trainer always takes GPUs \
                      {ids}, but the job has $CUDA_VISIBLE_DEVICES. Ask for whole nodes.\" >&2; exit 1; }}"
@@ -300,6 +356,23 @@ impl Launch<'_> {
             HostIds::AtRunTime => {
                 self.require_numbers();
                 self.late_arguments.push("--gpu_index $(echo \"$CUDA_VISIBLE_DEVICES\" | tr , ' ')".to_owned());
+            }
+            HostIds::Unnumbered => return Err(self.unnumbered()),
+        }
+        Ok(())
+    }
+
+    /// This entrypoint overrides the spec's GPU keys with its flags.
+    fn pin_by_list(&mut self) -> Result<(), String> {
+        match self.host_ids() {
+            HostIds::FromZero => self.push(&["--num_gpus", &self.gpus.to_string()]),
+            HostIds::Known(ids) => {
+                self.set_env("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+                self.push(&["--gpu_ids", &format!("[{}]", listed(ids))]);
+            }
+            HostIds::AtRunTime => {
+                self.require_numbers();
+                self.late_arguments.push("--gpu_ids \"[$CUDA_VISIBLE_DEVICES]\"".to_owned());
             }
             HostIds::Unnumbered => return Err(self.unnumbered()),
         }
@@ -385,6 +458,9 @@ impl Launch<'_> {
     /// Wraps the command in a shell only if part of it is known on the node alone. The command itself is passed as
     /// the shell's arguments, so nothing in it is interpreted.
     fn finish(mut self) -> Program {
+        if let Some((starter, module)) = &self.script {
+            self.program.argv = script::command(*starter, module, &self.program.argv[self.action.command.len()..]);
+        }
         if !self.late_arguments.is_empty() {
             let guard = self.guard.map(|guard| guard + "; ").unwrap_or_default();
             let script = format!("{guard}exec \"$@\" {}", self.late_arguments.join(" "));
@@ -404,4 +480,8 @@ impl Launch<'_> {
     fn copy_env(&mut self, name: &str, from: &str) {
         self.program.env_copies.insert(name.to_owned(), from.to_owned());
     }
+}
+
+fn listed(ids: impl IntoIterator<Item = u32>) -> String {
+    ids.into_iter().map(|id| id.to_string()).collect::<Vec<_>>().join(",")
 }

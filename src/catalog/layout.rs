@@ -3,12 +3,12 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
-    io::Read,
+    io::{self, Read},
     path::Path,
     sync::LazyLock,
 };
 
-use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
+use cap_std::fs::{Dir, File, OpenOptions, OpenOptionsExt};
 use serde::Deserialize;
 
 use super::{
@@ -105,14 +105,15 @@ pub fn holds(dir: &Path, wanted: &str) -> bool {
     wanted.split(" | ").any(|path| exists(dir, path))
 }
 
-/// The names at the top of a dataset, and after them one image, for the trainers that take a single file.
+/// The names at the top of a dataset, and after them one sample, for the trainers that take a single image or the
+/// videos of a single class.
 pub fn entries(dir: &Path) -> Vec<String> {
     let mut entries: Vec<_> = list(dir, usize::MAX).into_iter().map(|(name, _)| name).collect();
     let image = ["images_test", "images"].into_iter().find_map(|folder| {
         let (name, _) = list(&dir.join(folder), NAMES_SHOWN).into_iter().find(|(_, is_dir)| !is_dir)?;
         Some(format!("{folder}/{name}"))
     });
-    entries.extend(image);
+    entries.extend(image.or_else(|| Some(format!("test/{}", folders_in(&dir.join("test")).pop()?))));
     entries
 }
 
@@ -210,26 +211,29 @@ fn all_class_folders(dir: &Path) -> Vec<String> {
     SPLITS.iter().flat_map(|split| folders_in(&dir.join(split))).collect()
 }
 
-fn class_folders(dir: &Path) -> Vec<String> {
+pub(super) fn class_folders(dir: &Path) -> Vec<String> {
     folders_in(&dir.join(if dir.join("images_train").is_dir() { "images_train" } else { "images" }))
 }
 
 /// Sorted. The folder may hold millions of images as well.
-fn folders_in(dir: &Path) -> Vec<String> {
+pub(super) fn folders_in(dir: &Path) -> Vec<String> {
     let mut names: Vec<_> =
         names_in(dir).filter(|(name, is_dir)| *is_dir && !name.starts_with('.')).map(|(name, _)| name).collect();
     names.sort();
     names
 }
 
-/// Up to one byte more than `most`. A folder that is used in place can change at any time, so no link is followed
-/// out of it and no pipe waited on.
-fn read(dir: &Path, name: &str, most: usize) -> Result<Vec<u8>, String> {
-    let mut bytes = Vec::new();
+/// A folder that is used in place can change at any time, so no link is followed out of it and no pipe waited on.
+pub(super) fn open(dir: &Path, name: &str) -> io::Result<File> {
     let mut options = OpenOptions::new();
     options.read(true).custom_flags(rustix::fs::OFlags::NONBLOCK.bits().cast_signed());
-    Dir::open_ambient_dir(dir, cap_std::ambient_authority())
-        .and_then(|dir| dir.open_with(name, &options))
+    Dir::open_ambient_dir(dir, cap_std::ambient_authority())?.open_with(name, &options)
+}
+
+/// Up to one byte more than `most`.
+fn read(dir: &Path, name: &str, most: usize) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    open(dir, name)
         .and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes))
         .map_err(|error| error.to_string())?;
     Ok(bytes)
@@ -246,7 +250,7 @@ fn exists(dir: &Path, path: &str) -> bool {
 }
 
 /// Names, and whether each is a folder. A folder that cannot be read is empty.
-fn names_in(dir: &Path) -> impl Iterator<Item = (String, bool)> + use<> {
+pub(super) fn names_in(dir: &Path) -> impl Iterator<Item = (String, bool)> + use<> {
     let is_dir = |entry: &fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.map(move |entry| (entry.file_name().to_string_lossy().into_owned(), is_dir(&entry)))
@@ -332,6 +336,13 @@ mod tests {
         for list in ["classes:\nant\ncat", "background\ncat", "# Tiere\ncat\nzebra"] {
             assert_eq!(check(list), Ok(()), "{list}");
         }
+    }
+
+    #[test]
+    fn a_multitask_evaluation_set_needs_no_class_folders() {
+        let check = |files| check("image_classification", "default", Role::Eval, dataset(files).path());
+        assert_eq!(check(&[("images_val/1.png", ""), ("val.csv", "fname,season")]), Ok(()));
+        assert!(check(&[("images_val/1.png", "")]).unwrap_err().contains("expected `images_val/<class>/`"));
     }
 
     #[test]

@@ -7,9 +7,11 @@
 mod action;
 mod artefacts;
 mod class_list;
+mod classes;
 mod context;
 mod definition;
 mod fill;
+mod fit;
 mod gpus;
 mod images;
 mod launch;
@@ -20,6 +22,7 @@ mod parameter;
 mod prepare;
 mod pretrained;
 mod render;
+mod script;
 #[cfg(test)]
 mod tests;
 pub mod trainer;
@@ -39,6 +42,7 @@ use self::tree::Tree;
 pub use self::{
     action::{Action, Need},
     artefacts::{checkpoint_series, is_checkpoint, is_checkpoint_file, is_training},
+    classes::{Classes, Reading},
     context::{Ancestor, Context, DatasetInput, Files, Role, Weights},
     images::{Images, Release},
     launch::Invocation,

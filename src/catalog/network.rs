@@ -60,6 +60,9 @@ struct Header {
     automl: Option<bool>,
 }
 
+/// Formats that keep their labels in different files, so that a network which lists its own reads no other.
+const LABEL_FORMATS: [&str; 5] = ["kitti", "coco", "coco_panoptic", "odvg", "unet"];
+
 /// Actions that TAO 4.0 knew by another name.
 const OLD_NAMES: [(&str, &str); 2] =
     [("convert", "gen_trt_engine"), ("convert_efficientdet", "convert_efficientdet_tf1")];
@@ -103,6 +106,18 @@ impl Network {
         let mut dataset_type = self.clone();
         dataset_type.actions.retain(|action| action.name == "dataset_convert");
         dataset_type
+    }
+
+    /// Refuses a format whose labels the network cannot read.
+    pub fn check_labels(&self, format: &str) -> Result<(), String> {
+        let read: Vec<_> =
+            LABEL_FORMATS.into_iter().filter(|known| self.formats.iter().any(|own| own == known)).collect();
+        // A panoptic dataset has COCO's annotations too.
+        let is_read = read.contains(&format) || (format == "coco_panoptic" && read.contains(&"coco"));
+        if is_read || read.is_empty() || !LABEL_FORMATS.contains(&format) {
+            return Ok(());
+        }
+        Err(format!("has format {format}, but {} reads {}", self.name, read.join(" or ")))
     }
 
     /// Unsupported ones too.

@@ -60,7 +60,7 @@ pub struct Parameter {
     usual_max: Option<f64>,
     usual_options: Vec<Value>,
     pub(super) pattern: Option<String>,
-    required: bool,
+    pub(super) required: bool,
     /// A list that has one element for each of the dataset's classes, with `{class}` standing for the name.
     pub(super) per_class: Option<Value>,
     /// `true`: searched by default. `false`: marked as not worth searching. Otherwise searched when asked.
@@ -173,7 +173,7 @@ fn element_for(class: &str, template: &Value, mut element: Value) -> Value {
 }
 
 /// JSON Schema as TAO writes it, with the whole default spec and the names that AutoML searches.
-pub(super) fn schema(parameters: &[Parameter], classes: &[String]) -> Value {
+pub(super) fn schema(parameters: &[Parameter], defaults: Value) -> Value {
     let shown = || parameters.iter().filter(|parameter| parameter.kind != Kind::Hidden);
     let names = |test: fn(&Parameter) -> bool| -> Value {
         shown().filter(|parameter| test(parameter)).map(|parameter| parameter.path.as_str()).collect()
@@ -190,7 +190,7 @@ pub(super) fn schema(parameters: &[Parameter], classes: &[String]) -> Value {
         }
         *node = parameter.describe().into();
     }
-    schema["default"] = default_spec(parameters, classes);
+    schema["default"] = defaults;
     schema["automl_default_parameters"] = names(|parameter| parameter.search == Some(true));
     schema["automl_disabled_parameters"] = names(|parameter| parameter.search == Some(false));
     if shown().any(|parameter| parameter.required) {

@@ -6,7 +6,7 @@ use regex::Regex;
 use serde_json::{Value, json};
 
 use super::{
-    Action, Role,
+    Action, Classes, Role,
     definition::{Entrypoint, Family, SpecFormat},
     fill, validate,
 };
@@ -24,7 +24,7 @@ pub struct Submission<'a> {
     pub pool_has_gpus: bool,
     /// The user may choose which files the trainer reads and writes.
     pub trusted: bool,
-    pub classes: &'a [String],
+    pub classes: &'a Classes,
     pub parent_action: Option<&'a str>,
 }
 
@@ -50,10 +50,15 @@ impl Action {
             return Err(format!("{self} has no schema in this release; give its spec file as `spec_text`"));
         }
         let (spec_gpus, spec_nodes) = self.take_counts(&mut changes)?;
-        let mut spec = self.default_spec(submission.classes);
+        let mut spec = self.fitted_spec(submission.classes);
         validate::check(self, &mut changes, &spec, submission.trusted)?;
         self.check_parent(submission, &changes, &spec)?;
+        let chosen: Vec<_> = self.definition.fit.keys().filter(|key| spec_path::get(&changes, key).is_some()).collect();
         self.merge("", &mut spec, changes);
+        // Again, since what follows from the data may depend on another setting.
+        self.fit(&mut spec, submission.classes, &|key| !chosen.contains(&key));
+        self.check_fit(&spec, submission.classes)?;
+        self.check_required(&spec)?;
         let (gpus, nodes) = self.settle_counts(submission, spec_gpus, spec_nodes, &spec)?;
         let ids: Vec<u32> = (0..gpus.max(1)).collect();
         for (key, value) in self.count_settings(&ids, nodes) {
@@ -101,6 +106,13 @@ impl Action {
             return Err(format!("{self} reads its node count from a file that the server must write; use `spec`"));
         }
         Ok(Prepared { spec: json!({}), gpus, nodes })
+    }
+
+    fn check_required(&self, spec: &Value) -> Result<(), String> {
+        let required = self.parameters().iter().filter(|parameter| parameter.required);
+        let missing = required.filter(|parameter| fill::is_unset(spec_path::get(spec, &parameter.path), None));
+        let missing: Vec<_> = missing.map(|parameter| format!("`{}`", parameter.path)).collect();
+        if missing.is_empty() { Ok(()) } else { Err(format!("{self} needs {} in its spec", missing.join(" and "))) }
     }
 
     fn check_parent(&self, submission: &Submission, changes: &Value, defaults: &Value) -> Result<(), String> {

@@ -158,7 +158,7 @@ fn summary(network: &Network, with_schemas: bool) -> Value {
             "unsupported": action.unsupported(),
         });
         if with_schemas {
-            entry["schema"] = action.schema(&[]);
+            entry["schema"] = action.schema(&Default::default());
         }
         entry
     };

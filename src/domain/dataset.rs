@@ -36,6 +36,14 @@ pub struct Dataset {
 }
 
 impl Dataset {
+    /// As messages name it.
+    pub fn label(&self) -> String {
+        match self.about.name.as_str() {
+            "" => format!("dataset {}", self.id),
+            name => format!("dataset {} (`{name}`)", self.id),
+        }
+    }
+
     /// Its folder, if that is not the server's own.
     pub fn in_place(&self) -> Option<&Path> {
         if let Place::Folder(path) = &self.source.as_ref()?.place { Some(path) } else { None }

@@ -118,6 +118,9 @@ pub struct ActionTask {
     /// Set until the first launch, if the data that gives the spec its classes was still arriving.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub early_classes: Option<EarlyClasses>,
+    /// The keys of `spec` that follow from the data, and that the user did not choose.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unchosen: Vec<String>,
 }
 
 /// The classes that a spec's defaults were made for, and the datasets that have the true ones.

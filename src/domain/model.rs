@@ -113,6 +113,11 @@ pub struct ModelDatasets {
 }
 
 impl ModelDatasets {
+    /// The datasets that say which classes the model has.
+    pub fn with_classes(&self) -> Vec<DatasetId> {
+        if self.train.is_empty() { self.eval.into_iter().collect() } else { self.train.clone() }
+    }
+
     pub fn remove(&mut self, id: DatasetId) {
         self.train.retain(|used| *used != id);
         for single in [&mut self.eval, &mut self.inference, &mut self.calibration] {

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Error, Result, Specs, rules::require_owner};
 use crate::{
-    catalog::Network,
+    catalog::{Action, Network},
     domain::{dataset::Dataset, ids::DatasetId, job::Subject, limits, model::Model},
 };
 
@@ -50,9 +50,9 @@ impl Specs<'_> {
         self.network_of(&self.load_own(subject).await?)
     }
 
-    /// The classes of those datasets that the caller can see.
-    pub async fn visible_classes(&self, ids: &[DatasetId]) -> Result<Vec<String>> {
-        self.engine.classes(self.visible_datasets(ids).await?).await
+    /// An action's schema, fitted to those of the datasets that the caller can see.
+    pub async fn schema_for(&self, action: &Action, datasets: &[DatasetId]) -> Result<Value> {
+        Ok(action.schema(&self.engine.classes(action, self.visible_datasets(datasets).await?).await?))
     }
 
     pub(super) async fn visible_datasets(&self, ids: &[DatasetId]) -> Result<Vec<Dataset>> {
@@ -73,10 +73,10 @@ impl Specs<'_> {
         let network = self.network_of(&loaded)?;
         let action = network.action(action).map_err(Error::NotFound)?;
         let datasets = match loaded {
-            Loaded::Model(model) => model.datasets.train,
+            Loaded::Model(model) => model.datasets.with_classes(),
             Loaded::Dataset(dataset) => vec![dataset.id],
         };
-        Ok(action.schema(&self.visible_classes(&datasets).await?))
+        self.schema_for(action, &datasets).await
     }
 
     pub async fn saved(&self, subject: Subject, action: &str) -> Result<Option<Value>> {

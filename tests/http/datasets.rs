@@ -61,6 +61,23 @@ async fn a_job_waits_for_data_that_is_still_arriving() {
 }
 
 #[tokio::test]
+async fn a_job_that_waited_for_its_data_gets_its_class_count_or_is_refused_for_its_own() {
+    let server = Server::start().await;
+    let dataset = server.post("datasets", classification()).await.json();
+    let fields = json!({"network": "classification_pyt", "release": "6.26.3", "train_datasets": [dataset["id"]]});
+    let train = json!({"model": server.post("models", fields).await.json()["id"], "action": "train"});
+    let archive = classification_archive();
+    let mut connection = unfinished_upload(&server, &dataset, &archive).await;
+    let fitted = server.submit(train.clone()).await;
+    let too_few = server.submit(with(train, json!({"spec": {"dataset": {"num_classes": 1}}}))).await;
+    connection.write_all(&archive[archive.len() - 1..]).unwrap();
+    server.reaches(&fitted, "succeeded").await;
+    assert!(server.get(&format!("jobs/{}/files/spec.yaml", id(&fitted))).await.text().contains("  num_classes: 2\n"));
+    let failure = server.reaches(&too_few, "failed").await["failure"].to_string();
+    assert!(failure.contains("is 1, but must be at least 2"), "{failure}");
+}
+
+#[tokio::test]
 async fn an_upload_that_is_cut_off_or_outlives_its_server_leaves_nothing() {
     let mut server = Server::start().await;
     let dataset = server.post("datasets", classification()).await.json();

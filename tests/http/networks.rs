@@ -33,8 +33,7 @@ async fn model(server: &Server, release: &str, network: &str) -> Value {
 
 #[tokio::test]
 async fn two_gpus_are_reserved_and_the_trainer_is_told_those_two_in_each_family() {
-    let programs =
-        ["classification_tf1", "classification_tf2", "classification_pyt", "dino", "rtdetr", "speech_to_text"];
+    let programs = ["classification_tf1", "classification_tf2", "classification_pyt", "dino", "speech_to_text"];
     let server = server_with(&programs, "[pools.local]\nruntime = 'process'\ngpus = ['0', '1', '2']").await;
     // With GPU 0 taken, a trainer that counts from 0 would land on it.
     let holder = server.reaches(&server.submit(server.gated("done", 1)).await, "running").await;
@@ -46,7 +45,6 @@ async fn two_gpus_are_reserved_and_the_trainer_is_told_those_two_in_each_family(
         ("5.5", "classification_tf2", "", json!({"/num_gpus": 2, "/gpu_ids": [1, 2]})),
         ("5.2", "classification_pyt", "--gpus 2", json!({"/train/num_gpus": 2})),
         ("5.5", "classification_pyt", "", train([1, 2])),
-        ("6.26.3", "rtdetr", "", train([1, 2])),
         ("5.2", "dino", "", json!({"/train/num_gpus": 2})),
         ("5.5", "dino", "", train([0, 1])),
         ("6.26.3", "classification_pyt", "", train([0, 1])),
@@ -112,4 +110,101 @@ fn the_catalog_command_says_which_image_runs_which_network() {
     assert!(catalog(&["--release", "5.5", "unet"]).unwrap().contains("unsupported: "));
     assert!(catalog(&["--release", "9"]).unwrap_err().contains("use one of 3.22.02"));
     assert!(catalog(&["yolo_v9"]).unwrap_err().contains("no network `yolo_v9`"));
+}
+
+const COCO: &str = r#"{"images": [], "categories": [{"id": 1, "name": "a"}, {"id": 120, "name": "b"}]}"#;
+
+async fn coco_dataset(server: &Server, release: &str) -> Value {
+    let archive = tar_gz(&[("images/1.png", "1"), ("annotations.json", COCO)]);
+    server
+        .dataset(json!({"type": "object_detection", "format": "coco", "release": release, "name": "cars"}), archive)
+        .await
+}
+
+async fn spec_of(server: &Server, job: &Value) -> Value {
+    serde_saphyr::from_str(&server.get(&format!("jobs/{}/files/spec.yaml", id(job))).await.text()).unwrap()
+}
+
+#[tokio::test]
+async fn no_action_strays_onto_a_gpu_that_another_job_holds() {
+    let server = Server::with_config("[pools.local]\nruntime = 'process'\ngpus = ['0', '1']").await;
+    let holder = server.reaches(&server.submit(server.gated("done", 1)).await, "running").await;
+    assert_eq!(holder["devices"], json!(["0"]));
+    for (release, network) in [
+        ("5.2", "classification_tf1"),
+        ("5.2", "efficientdet_tf2"),
+        ("5.5", "classification_pyt"),
+        ("5.5", "classification_tf2"),
+        ("5.5", "dino"),
+        ("6.26.3", "efficientdet_tf2"),
+        ("6.26.3", "rtdetr"),
+    ] {
+        let run = async |request: Value| {
+            let job = server.run(with(request, json!({"env": {"STAND_IN_RELEASE": release}}))).await;
+            let log = server.log(&job).await;
+            assert!(log.contains("on GPUs [1]\n"), "{release} {network}: {log}");
+            job["id"].clone()
+        };
+        let mut fields = json!({"release": release, "network": network});
+        let model = if network.starts_with("classification") {
+            server.classification_model(fields).await
+        } else {
+            let data = coco_dataset(&server, release).await;
+            if network == "efficientdet_tf2" {
+                run(json!({"dataset": id(&data), "action": "convert_efficientdet_tf2"})).await;
+            }
+            fields = with(fields, json!({"train_datasets": [id(&data)], "eval_dataset": id(&data)}));
+            server.post("models", fields).await.json()
+        };
+        let mut parent = Value::Null;
+        for action in ["train", "export", "gen_trt_engine", "evaluate"] {
+            parent = run(json!({"model": id(&model), "action": action, "after": parent})).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn class_counts_come_from_the_data_and_stay_with_the_checkpoint() {
+    let server = Server::start().await;
+    let data = coco_dataset(&server, "6.26.3").await;
+    let fields = json!({"network": "dino", "train_datasets": [id(&data)], "eval_dataset": id(&data)});
+    let model = server.post("models", fields).await.json();
+    let defaults = async |action: &str| {
+        server.get(&format!("models/{}/schemas/{action}", id(&model))).await.json()["default"].take()
+    };
+    let posted = defaults("train").await;
+    assert_eq!(
+        (&posted["dataset"]["num_classes"], &posted["dataset"]["eval_class_ids"]),
+        (&json!(121), &json!([1, 120]))
+    );
+
+    let train = |spec: Value| json!({"model": id(&model), "action": "train", "spec": spec});
+    assert_eq!(spec_of(&server, &server.run(train(json!({}))).await).await["dataset"]["num_classes"], 121);
+    let too_few = train(json!({"dataset": {"num_classes": 91}}));
+    server.post("jobs", too_few).await.refused(400, &["`dataset.num_classes` is 91, but must be at least 121"]);
+
+    let roomy = server.run(train(json!({"dataset": {"num_classes": 200}}))).await;
+    let evaluate =
+        json!({"model": id(&model), "action": "evaluate", "after": id(&roomy), "spec": defaults("evaluate").await});
+    assert_eq!(spec_of(&server, &server.run(evaluate).await).await["dataset"]["num_classes"], 200);
+}
+
+#[tokio::test]
+async fn a_dataset_that_the_network_cannot_read_is_refused_by_name() {
+    let server = server_with(&["yolo_v4"], "").await;
+    let archive = tar_gz(&[("images/1.png", "1"), ("labels/1.txt", "car 0 0 0 1 1 9 9 0 0 0 0 0 0 0")]);
+    let fields = json!({"type": "object_detection", "format": "kitti", "release": "5.2", "name": "streets"});
+    let data = server.dataset(fields, archive).await;
+    let model_of =
+        async |network| server.post("models", json!({"network": network, "train_datasets": [id(&data)]})).await;
+    model_of("rtdetr").await.refused(400, &["(`streets`) has format kitti, but rtdetr reads coco"]);
+
+    let train = json!({"model": id(&model_of("yolo_v4").await.json()), "action": "train"});
+    server.post("jobs", train.clone()).await.refused(400, &["(`streets`)", "run `convert`"]);
+    // A conversion that is only queued is enough.
+    let holder = server.submit(server.gated("converted", 0)).await;
+    let convert = server.submit(json!({"dataset": id(&data), "action": "convert", "after": id(&holder)})).await;
+    let train = server.submit(with(train, json!({"after": id(&convert)}))).await;
+    server.open("converted");
+    server.reaches(&train, "succeeded").await;
 }

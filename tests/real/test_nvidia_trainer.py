@@ -12,7 +12,6 @@ SPEC = {
     "wandb": OFF,
     "model": {"backbone": {"type": "resnet_18"}},
     "dataset": {
-        "num_classes": 10,
         "img_size": 32,
         "batch_size": 64,
         "workers": 0,
@@ -47,6 +46,7 @@ def test_it_trains_reports_and_is_evaluated_from_its_best_checkpoint(start_serve
     seen = api.wait_until(train, lambda job: (job["progress"] or {}).get("epoch") is not None, "an epoch", SLOW)
     assert seen["state"] == "running"
     api.wait_succeeded(train, SLOW)
+    assert b"  num_classes: 10\n" in api.file(train, "spec.yaml")
     accuracy = curve(api, train, "val_acc_1")
     print("validation accuracy by epoch:", accuracy)
     assert len(accuracy) == 3

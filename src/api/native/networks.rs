@@ -78,5 +78,5 @@ pub async fn schema(
     Query(Release { release }): Query<Release>,
 ) -> Result<Json<Value>> {
     let network = access.networks().get(&name, release).map_err(Error::NotFound)?;
-    Ok(Json(network.action(&action).map_err(Error::NotFound)?.schema(&[])))
+    Ok(Json(network.action(&action).map_err(Error::NotFound)?.schema(&Default::default())))
 }

@@ -49,7 +49,7 @@ async fn network_schema(call: &Call, name: &str, action: &str) -> Result<Respons
     let action = network.action(action).map_err(Error::NotFound)?;
     let datasets: Vec<_> =
         call.values("train_datasets").map(|id| parse_id("train_datasets", id)).collect::<Result<_>>()?;
-    ok(action.schema(&call.specs().visible_classes(&datasets).await?))
+    ok(call.specs().schema_for(action, &datasets).await?)
 }
 
 /// Version 2.

@@ -1,7 +1,7 @@
 use super::*;
 use crate::domain::search::Keys;
 
-fn networks_and_dataset_types(release: &str) -> Vec<Arc<Network>> {
+pub(super) fn networks_and_dataset_types(release: &str) -> Vec<Arc<Network>> {
     let types =
         CATALOG.dataset_type_names(release).into_iter().map(|name| CATALOG.dataset_type(release, &name).unwrap());
     CATALOG.networks(release).unwrap().into_iter().chain(types).collect()
@@ -10,13 +10,16 @@ fn networks_and_dataset_types(release: &str) -> Vec<Arc<Network>> {
 /// The job as a client sends it: with the whole default spec, after the jobs that it needs.
 pub(super) fn usual_job(network: &Arc<Network>, action: &Action) -> Job {
     let mut job = job_of(network.clone(), &action.name);
-    job.classes = vec!["car".to_owned(), "person".to_owned()];
+    job.classes.names = vec!["car".to_owned(), "person".to_owned()];
     job.pretrained = vec![Weights { files: files("/weights", "embed.pth inception.pth"), is_backbone: true }];
     if action.takes_only_text() {
         job.spec_text = Some("data: {{train}}");
     } else {
         job.spec = action.schema(&job.classes)["default"].take();
         job.trusted = false;
+        for required in action.parameters().iter().filter(|parameter| parameter.required) {
+            job.spec[&required.path] = 960.into();
+        }
     }
     let job = match action.name.as_str() {
         "gen_trt_engine" | "trtexec" => job.after("export", "model.onnx"),

@@ -158,7 +158,7 @@ fn a_slice_is_never_swapped_for_gpu_0() {
     assert!(on_slice("5.2 yolo_v4 train").command().ends_with("--gpus 1 --multi-node --mpirun-arg=-x PATH"));
     assert!(on_slice("5.5 classification_tf2 train").command().ends_with("multi_node=True"));
     assert_eq!(on_slice("6.26.3 dino train").yaml()["train"]["gpu_ids"], json!([0]));
-    on_slice("6.26.3 rtdetr train").is_refused("names its GPU by index");
+    on_slice("5.5 segformer train").is_refused("names its GPU by index");
 }
 
 #[test]
@@ -181,11 +181,11 @@ fn on_node(job: &Job, devices: &str) -> (bool, String) {
 fn devices_that_only_the_node_knows_reach_the_trainer() {
     let under_slurm = |what, nodes, devices| on_node(&placed(what, GpuView::Inherited, 2, nodes), devices);
     assert!(under_slurm("5.2 mask_rcnn train", 1, "4,5").1.ends_with("--gpus 2 --gpu_index 4 5"));
-    assert_eq!(under_slurm("6.26.3 rtdetr train", 1, "4,5").1, "rtdetr train -e /job/spec.yaml train.gpu_ids=[4,5]");
+    assert_eq!(under_slurm("5.5 segformer train", 1, "4,5").1, "segformer train -e /job/spec.yaml train.gpu_ids=[4,5]");
     assert_eq!(under_slurm("6.26.3 rtdetr train", 2, "0,1"), (true, "rtdetr train -e /job/node1.yaml".to_owned()));
     let (ran, output) = under_slurm("6.26.3 rtdetr train", 2, "4,5");
     assert!(!ran && output.contains("the job has 4,5"), "{output}");
-    for what in ["5.2 mask_rcnn train", "6.26.3 rtdetr train"] {
+    for what in ["5.2 mask_rcnn train", "5.5 segformer train", "5.2 augmentation generate"] {
         let (ran, output) = under_slurm(what, 1, "MIG-5c89852c-d268-c3f3-1b07-005d5ae1dc3f");
         assert!(!ran && output.contains("Ask for a whole GPU"), "{output}");
     }

@@ -102,7 +102,7 @@ fn training_reads_what_the_datasets_own_action_wrote() {
 
 #[test]
 fn detectnet_v2_gets_settings_for_each_class() {
-    let job = job("5.2 detectnet_v2 train").with(|job| job.classes = vec!["car".to_owned(), "bus".to_owned()]);
+    let job = job("5.2 detectnet_v2 train").with(|job| job.classes.names = vec!["car".to_owned(), "bus".to_owned()]);
     insta::assert_snapshot!(job.text());
 }
 

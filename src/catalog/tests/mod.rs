@@ -2,9 +2,12 @@
 
 mod every_action;
 mod families;
+mod fitting;
 mod generated;
+mod gpus;
 mod inputs;
 mod outcomes;
+mod parsers;
 mod requests;
 mod site;
 
@@ -31,7 +34,7 @@ struct Job {
     nodes: Option<u32>,
     pool_has_gpus: bool,
     trusted: bool,
-    classes: Vec<String>,
+    classes: Classes,
     view: GpuView,
     devices: Vec<Device>,
     key: &'static str,
@@ -62,7 +65,7 @@ fn job_of(network: Arc<Network>, action: &str) -> Job {
         nodes: None,
         pool_has_gpus: true,
         trusted: true,
-        classes: Vec::new(),
+        classes: Classes::default(),
         view: GpuView::Isolated,
         devices: Vec::new(),
         key: "secret",
@@ -74,13 +77,20 @@ fn job_of(network: Arc<Network>, action: &str) -> Job {
     }
 }
 
+/// As a client sends it: with the whole default spec, after the jobs that it needs.
+fn usual(what: &str) -> Job {
+    let Job { network, action, .. } = job(what);
+    every_action::usual_job(&network, network.action(&action).unwrap())
+}
+
 fn files(dir: &str, names: &str) -> Files {
     Files { dir: dir.into(), names: names.split_whitespace().map(str::to_owned).collect() }
 }
 
 fn dataset(role: Role, name: &str, format: &str) -> DatasetInput {
     let (dir, derived) = (format!("/data/{name}").into(), format!("/derived/{name}").into());
-    DatasetInput { role, format: format.to_owned(), dir, derived, entries: Vec::new(), clean_classes: None }
+    let (label, format) = (format!("dataset `{name}`"), format.to_owned());
+    DatasetInput { role, label, format, dir, derived, is_converted: true, entries: Vec::new(), clean_classes: None }
 }
 
 impl Job {
@@ -95,15 +105,24 @@ impl Job {
 
     /// Adds the next older ancestor, with the default spec of its action.
     fn after(mut self, action: &str, names: &str) -> Self {
-        let spec = self.network.action(action).map(|action| action.default_spec(&self.classes)).unwrap_or_default();
+        let spec = self.network.action(action).map(|action| action.fitted_spec(&self.classes)).unwrap_or_default();
         let files = files(&format!("/{action}"), names);
         self.ancestors.push(Ancestor { action: action.to_owned(), files, spec, epoch: None });
         self
     }
 
+    /// Follows a training, its export, and the engine that was built from that.
+    fn on_engine(mut self) -> Self {
+        self.ancestors.clear();
+        let job = self.after("gen_trt_engine", "model.engine").after("export", "model.onnx");
+        job.after("train", "train/epoch_1.pth spec.txt classmap.json")
+    }
+
     fn prepare(&self) -> Result<Prepared, String> {
-        self.network.action(&self.action)?.prepare(&Submission {
-            spec: &self.spec,
+        let (action, mut spec) = (self.network.action(&self.action)?, self.spec.clone());
+        action.take_unchosen(&mut spec, &self.classes);
+        action.prepare(&Submission {
+            spec: &spec,
             spec_text: self.spec_text,
             gpus: self.gpus,
             nodes: self.nodes,
@@ -116,8 +135,10 @@ impl Job {
 
     fn launch(&self) -> Result<Invocation, String> {
         let Prepared { spec, gpus, nodes } = self.prepare()?;
-        self.network.action(&self.action)?.launch(&Context {
+        let action = self.network.action(&self.action)?;
+        action.launch(&Context {
             spec: &spec,
+            unchosen: &action.take_unchosen(&mut self.spec.clone(), &self.classes),
             spec_text: self.spec_text,
             resources: &Resources { gpus, nodes, cpus: None, memory_mb: None, gpu_type: None, time_limit: None },
             gpu_view: self.view,

@@ -31,3 +31,12 @@ fn a_mark_is_found_anywhere_in_an_endless_line() {
         assert!(judge("5.5", 0, log.as_bytes(), SUCCESS).is_err());
     }
 }
+
+#[test]
+fn pointpillars_reports_in_folders_of_its_own_naming() {
+    for release in ["5.2", "5.5", "6.26.3"] {
+        let network = CATALOG.network(release, "pointpillars").unwrap();
+        assert_eq!(network.action("evaluate").unwrap().status_files()[0], "eval/status.json");
+        assert_eq!(network.action("inference").unwrap().status_files()[0], "infer/status.json");
+    }
+}

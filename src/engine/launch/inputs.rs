@@ -1,6 +1,11 @@
 //! Everything that a launch depends on, read once from the store and the data folder.
 
-use std::{collections::BTreeMap, io, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    path::PathBuf,
+    sync::Arc,
+};
 
 use super::{Draft, Refusable, rejected};
 use crate::{
@@ -16,7 +21,7 @@ use crate::{
         source::dataset_unavailable,
     },
     engine::{Engine, Error, Pool, Result, checkpoints, search},
-    sys::files::is_gone,
+    sys::files::{holds_files, is_gone},
 };
 
 /// The part that is in the store.
@@ -25,6 +30,8 @@ pub(super) struct Stored {
     pub job: Job,
     pub attempt: Attempt,
     pub datasets: BTreeMap<DatasetId, Dataset>,
+    /// Those that the job reads in converted form, and that a job of their own is yet to convert.
+    converting: BTreeSet<DatasetId>,
     /// Parent first.
     pub ancestors: Vec<(Job, Work)>,
 }
@@ -61,6 +68,13 @@ impl Engine {
         for id in work.task.datasets() {
             datasets.insert(id, session.dataset(id).await?.ok_or_else(|| Error::missing("dataset", id))?);
         }
+        let mut converting = BTreeSet::new();
+        for id in self.read_converted(work) {
+            let unended = session.unended_jobs_on_dataset(id).await?;
+            if unended.iter().chain(earlier.iter().map(|draft| &draft.job)).any(|job| job.dataset() == Some(id)) {
+                converting.insert(id);
+            }
+        }
         let mut ancestors: Vec<(Job, Work)> = Vec::new();
         while let Some(id) = ancestors.last().map_or(job.parent, |(job, _)| job.parent) {
             let ancestor = match earlier.iter().find(|draft| draft.job.id == id) {
@@ -75,7 +89,15 @@ impl Engine {
                 _ => break,
             }
         }
-        Ok(Stored { pool: pool.clone(), job: job.clone(), attempt, datasets, ancestors })
+        Ok(Stored { pool: pool.clone(), job: job.clone(), attempt, datasets, converting, ancestors })
+    }
+
+    /// The datasets that the job reads in converted form.
+    fn read_converted(&self, work: &Work) -> Vec<DatasetId> {
+        let Task::Action(task) = &work.task else { return Vec::new() };
+        let roles = self.network_of_task(task).and_then(|network| Ok(network.action(&task.action)?.converted_roles()));
+        let roles = roles.unwrap_or_default();
+        by_role(task).filter(|(role, _)| roles.contains(role)).map(|(_, id)| id).collect()
     }
 
     /// Blocks.
@@ -96,12 +118,15 @@ impl Engine {
     fn gather_for_action(&self, stored: &Stored, task: &ActionTask, is_dry_run: bool) -> Refusable<ActionInputs> {
         let network = self.network_of_task(task).map_err(rejected)?;
         let pretrained = task.pretrained.iter().map(|id| self.weights(*id, &task.release, is_dry_run));
+        let dataset = |(role, set): (Role, &Dataset)| {
+            self.dataset_input(role, set, is_dry_run && stored.converting.contains(&set.id))
+        };
         Ok(ActionInputs {
             results: checkpoints::own(self.layout.results(&stored.job), task).map_err(rejected)?,
             ancestors: self.ancestors(stored, task, &network).map_err(rejected)?,
             is_dry_run,
             pretrained: pretrained.collect::<Refusable<_>>()?,
-            datasets: stored.datasets_by_role(task).map(|(role, set)| self.dataset_input(role, set)).collect(),
+            datasets: stored.datasets_by_role(task).map(dataset).collect(),
             trainer_dir: catalog::trainer::install(&self.layout.cache()).map_err(rejected)?,
             network,
         })
@@ -112,7 +137,7 @@ impl Engine {
         for dataset in stored.datasets.values() {
             self.check_source(dataset).map_err(|why| dataset_unavailable(dataset.id, &why))?;
             if dataset.filled && !dataset.arriving && is_gone(&self.layout.dataset(dataset)) {
-                let evidence = format!("dataset {}: its folder has been deleted; upload or pull it again", dataset.id);
+                let evidence = format!("{}: its folder has been deleted; upload or pull it again", dataset.label());
                 return Err(Finding::new(cause::DATASET_NOT_FOUND, evidence));
             }
         }
@@ -122,7 +147,7 @@ impl Engine {
         };
         for (role, dataset) in stored.datasets_by_role(task).filter(|(_, dataset)| !dataset.arriving) {
             catalog::layout::check(&dataset.kind, &dataset.format, role, &self.layout.dataset(dataset))
-                .map_err(|why| Finding::new(cause::DATASET_NOT_FOUND, format!("dataset {}: {why}", dataset.id)))?;
+                .map_err(|why| Finding::new(cause::DATASET_NOT_FOUND, format!("{}: {why}", dataset.label())))?;
         }
         Ok(())
     }
@@ -170,24 +195,34 @@ impl Engine {
         }
     }
 
-    fn dataset_input(&self, role: Role, dataset: &Dataset) -> DatasetInput {
-        let dir = self.layout.dataset(dataset);
-        let (format, entries) = (dataset.format.clone(), catalog::layout::entries(&dir));
-        let clean_classes = catalog::layout::clean_class_list(&dir);
-        DatasetInput { role, format, dir, derived: self.layout.derived(dataset), entries, clean_classes }
+    fn dataset_input(&self, role: Role, dataset: &Dataset, will_be_converted: bool) -> DatasetInput {
+        let (dir, derived) = (self.layout.dataset(dataset), self.layout.derived(dataset));
+        DatasetInput {
+            role,
+            label: dataset.label(),
+            format: dataset.format.clone(),
+            is_converted: will_be_converted || holds_files(&derived),
+            entries: catalog::layout::entries(&dir),
+            clean_classes: catalog::layout::clean_class_list(&dir),
+            dir,
+            derived,
+        }
     }
 }
 
 impl Stored {
     fn datasets_by_role<'a>(&'a self, task: &'a ActionTask) -> impl Iterator<Item = (Role, &'a Dataset)> {
-        let sets = &task.datasets;
-        let single = [
-            (Role::Eval, sets.eval),
-            (Role::Inference, sets.inference),
-            (Role::Calibration, sets.calibration),
-            (Role::Own, task.target),
-        ];
-        let all = sets.train.iter().map(|id| (Role::Train, Some(*id))).chain(single);
-        all.filter_map(|(role, id)| Some((role, self.datasets.get(&id?)?)))
+        by_role(task).filter_map(|(role, id)| Some((role, self.datasets.get(&id)?)))
     }
+}
+
+fn by_role(task: &ActionTask) -> impl Iterator<Item = (Role, DatasetId)> {
+    let sets = &task.datasets;
+    let single = [
+        (Role::Eval, sets.eval),
+        (Role::Inference, sets.inference),
+        (Role::Calibration, sets.calibration),
+        (Role::Own, task.target),
+    ];
+    sets.train.iter().map(|id| (Role::Train, *id)).chain(single.into_iter().filter_map(|(role, id)| Some((role, id?))))
 }

@@ -98,6 +98,7 @@ impl Engine {
         let action = inputs.network.action(&task.action).map_err(rejected)?;
         let context = Context {
             spec: &task.spec,
+            unchosen: &task.unchosen,
             spec_text: task.spec_text.as_deref(),
             resources: &stored.job.resources,
             gpu_view: stored.pool.executor.surroundings(action.image.as_deref()).gpu_view,

@@ -128,9 +128,7 @@ impl Jobs<'_> {
             limits::SPEC.check("a spec", limits::json_bytes(&spec))?;
             self.engine.choose_checkpoint(&job, task, &mut spec).await?;
             spec_path::merge(&mut task.spec, &spec);
-            // A checkpoint belongs to the shape that wrote it.
-            let (gpus, nodes) = (Some(job.resources.gpus), Some(job.resources.nodes));
-            self.access.submissions().prepare(pool, task, gpus, nodes, parent.as_ref()).await?;
+            self.access.submissions().prepare_again(pool, task, &spec, &job.resources, parent.as_ref()).await?;
         }
         // What was public at submission may not be now.
         for dataset in work.task.datasets() {

@@ -120,17 +120,17 @@ impl Models<'_> {
         for (field, id) in used {
             let dataset = datasets::visible(self.caller, id, session.lock_dataset(id).await?);
             let dataset = dataset.map_err(|error| error.in_field(field))?;
-            if dataset.kind != network.dataset_type {
-                return Err(Error::Invalid(format!(
-                    "`{field}`: dataset {id} has type {}, but {} needs {}",
-                    dataset.kind, model.network, network.dataset_type
-                )));
+            let refused = |why: String| Error::Invalid(format!("`{field}`: {} {why}", dataset.label()));
+            let (kind, format) = (&dataset.kind, &dataset.format);
+            if *kind != network.dataset_type {
+                return Err(refused(format!("has type {kind}, but {} needs {}", model.network, network.dataset_type)));
             }
-            if matches!(field, "train_datasets" | "eval_dataset") && matches!(&*dataset.format, "raw" | "coco_raw") {
-                return Err(Error::Invalid(format!(
-                    "`{field}`: dataset {id} has format {}, which has no labels; use it as `inference_dataset`",
-                    dataset.format
-                )));
+            if matches!(field, "train_datasets" | "eval_dataset") {
+                if matches!(&**format, "raw" | "coco_raw") {
+                    let why = format!("has format {format}, which has no labels; use it as `inference_dataset`");
+                    return Err(refused(why));
+                }
+                network.check_labels(format).map_err(refused)?;
             }
         }
         Ok(())

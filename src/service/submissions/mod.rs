@@ -12,7 +12,7 @@ use self::checks::{check_command, check_request};
 use super::{Error, Plan, Result, Submissions, specs::Loaded};
 use crate::{
     automl::SearchRequest,
-    catalog::{Action, Need, Role, Submission, is_training},
+    catalog::{Action, Classes, Need, Role, Submission, is_training},
     domain::{
         about::Environment,
         ids::{DatasetId, JobId, UserId},
@@ -21,6 +21,7 @@ use crate::{
         model::{CheckpointChoice, CheckpointMethod, DEFAULT_ENCRYPTION_KEY, Model, ModelDatasets},
         resources::{Capacity, Resources},
         search::Automl,
+        spec_path,
         time::Timestamp,
     },
     engine::{
@@ -256,43 +257,64 @@ impl Submissions<'_> {
             let model = self.access.models().get(theirs).await?;
             (task.checkpoint, task.metric) = (model.checkpoint, model.metric);
         }
-        let (gpus, nodes, status_files) = self.prepare(pool, &mut task, request.gpus, request.nodes, parent).await?;
+        let network = self.engine.network_of_task(&task).map_err(Error::Invalid)?;
+        let action = network.action(&task.action).map_err(Error::Invalid)?;
+        let classes = self.classes_for(action, &mut task).await?;
+        task.unchosen = action.take_unchosen(&mut task.spec, &classes);
+        let shape = (request.gpus, request.nodes);
+        let (gpus, nodes, status_files) = self.prepare(pool, &mut task, classes, shape, parent).await?;
         if let Some(most) = request.most_epochs.filter(|_| is_training(&task.action)) {
-            let network = self.engine.network_of_task(&task).map_err(Error::Invalid)?;
             network.keys.limit_epochs(&mut task.spec, most).map_err(Error::Invalid)?;
         }
         Ok(Resolved { owner, task: Task::Action(Box::new(task)), env, gpus, nodes, status_files, automl })
     }
 
     /// The classes that the spec's defaults are made for. Notes in the task if they may not be the last word.
-    async fn classes_for(&self, action: &Action, task: &mut ActionTask) -> Result<Vec<String>> {
-        if task.spec_text.is_some() || !action.has_settings_for_each_class() {
-            return Ok(Vec::new());
+    async fn classes_for(&self, action: &Action, task: &mut ActionTask) -> Result<Classes> {
+        if task.spec_text.is_some() || action.readings().is_empty() {
+            return Ok(Classes::default());
         }
-        let sources: Vec<_> = task.datasets.train.iter().copied().chain(task.target).collect();
+        let sources: Vec<_> = task.datasets.with_classes().into_iter().chain(task.target).collect();
         let sources = self.access.specs().visible_datasets(&sources).await?;
-        let is_early = sources.iter().any(|dataset| dataset.arriving);
-        let datasets = sources.iter().map(|dataset| dataset.id).collect();
-        let classes = self.engine.classes(sources).await?;
-        if is_early {
-            task.early_classes.get_or_insert_with(|| EarlyClasses { classes: classes.clone(), datasets });
+        if sources.iter().any(|dataset| dataset.arriving) {
+            let datasets = sources.iter().map(|dataset| dataset.id).collect();
+            // A client may have posted back the settings for the classes that have come so far.
+            let classes = self.engine.classes(action, sources).await?;
+            task.early_classes.get_or_insert_with(|| EarlyClasses { classes: classes.names.clone(), datasets });
+            return Ok(classes);
         }
-        Ok(classes)
+        Ok(self.engine.classes(action, sources).await?)
+    }
+
+    /// Checks a stored task whose spec has been changed.
+    pub(in crate::service) async fn prepare_again(
+        &self,
+        pool: &Pool,
+        task: &mut ActionTask,
+        changes: &Value,
+        resources: &Resources,
+        parent: Option<&Job>,
+    ) -> Result<()> {
+        let network = self.engine.network_of_task(task).map_err(Error::Invalid)?;
+        let classes = self.classes_for(network.action(&task.action).map_err(Error::Invalid)?, task).await?;
+        task.unchosen.retain(|key| spec_path::get(changes, key).is_none());
+        // A checkpoint belongs to the shape that wrote it.
+        self.prepare(pool, task, classes, (Some(resources.gpus), Some(resources.nodes)), parent).await.map(drop)
     }
 
     /// Completes the task's spec and keeps only the datasets that its action reads. Gives its GPUs, its nodes and
     /// where it reports.
-    pub(in crate::service) async fn prepare(
+    async fn prepare(
         &self,
         pool: &Pool,
         task: &mut ActionTask,
-        gpus: Option<u32>,
-        nodes: Option<u32>,
+        classes: Classes,
+        (gpus, nodes): (Option<u32>, Option<u32>),
         parent: Option<&Job>,
     ) -> Result<(u32, u32, Vec<String>)> {
         let network = self.engine.network_of_task(task).map_err(Error::Invalid)?;
         let action = network.action(&task.action).map_err(Error::Invalid)?;
-        let classes = self.classes_for(action, task).await?;
+        let classes = if task.early_classes.is_some() { classes.so_far() } else { classes };
         let pool_has_gpus = match pool.capacity.latest().capacity {
             Some(Capacity::Host { devices, .. }) => !devices.is_empty(),
             Some(Capacity::Cluster { gpus, .. }) => gpus.is_empty() || gpus.values().any(|count| *count > 0),
@@ -366,6 +388,7 @@ fn task_for(subject: Loaded, action: &str) -> (UserId, Environment, ActionTask) 
         checkpoint: CheckpointChoice::default(),
         resume_after: None,
         early_classes: None,
+        unchosen: Vec::new(),
     };
     match subject {
         Loaded::Model(model) => {

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::{
     automl::{PARAMS_FILE, SearchRequest, Spec},
-    catalog::Submission,
+    catalog::{Classes, Submission},
     domain::{
         job::{ActionTask, Job, Task, Work},
         lifecycle::{Desired, State},
@@ -112,7 +112,7 @@ fn check_values(
                 nodes: Some(search.resources.nodes),
                 pool_has_gpus: true,
                 trusted: caller.user.is_trusted(),
-                classes: &[],
+                classes: &Classes::default(),
                 parent_action: parent.and_then(|parent| parent.action.as_deref()),
             });
             let prepared = prepared.map_err(|why| format!("cannot try {value} for `{name}`: {why}"))?;

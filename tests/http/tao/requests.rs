@@ -37,12 +37,13 @@ async fn the_release_follows_the_dialect_the_login_and_the_network() {
         (Tao::users(&server).await, "experiments", "classification_pyt", "5.5"),
         (Tao::orgs(&server), "experiments", "classification_pyt", "5.5"),
         (Tao::orgs(&sixth), "experiments", "classification_pyt", "6.26.3"),
-        (Tao::orgs(&sixth), "experiments", "classification_tf2", "5.5"),
+        (Tao::orgs(&sixth), "experiments", "classification_tf2", "6.26.3"),
+        (Tao::orgs(&sixth), "experiments", "image", "5.5"),
     ] {
         assert_eq!(tao.post(path, json!({"network_arch": network})).await.json()["release"], release);
     }
-    let dropped = json!({"type": "image_classification", "format": "classification_tf2"});
-    assert_eq!(Tao::orgs(&sixth).post("datasets", dropped).await.json()["format"], "classification_tf2");
+    let dropped = json!({"type": "semantic_segmentation", "format": "unet"});
+    assert_eq!(Tao::orgs(&sixth).post("datasets", dropped).await.json()["format"], "unet");
     assert!(Site::new("[tao.releases]\nv2 = '9'").await.refusal().contains("[tao.releases]"));
 }
 
