@@ -107,7 +107,7 @@ impl Action {
     pub fn status_files(&self) -> Vec<String> {
         let top = "status.json".to_owned();
         match self.definition.family {
-            Family::Tf1 | Family::Plain | Family::Bundled => vec![top],
+            Family::Tf1 | Family::CosmosRl | Family::Plain | Family::Bundled => vec![top],
             _ => {
                 let folder = self.definition.status_folder.as_deref().unwrap_or(self.sub_command());
                 vec![format!("{folder}/status.json"), top]
@@ -173,7 +173,7 @@ impl Action {
     }
 
     pub(super) fn sub_command(&self) -> &str {
-        self.command.get(1).unwrap_or(&self.name)
+        self.command[1..].last().unwrap_or(&self.name)
     }
 
     /// This action's own parameter, or else another action's.

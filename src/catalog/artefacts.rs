@@ -76,17 +76,37 @@ fn checkpoint(files: &Files, epoch: Option<u32>) -> Option<&str> {
         ["model.hdf5", "model.tlt"].contains(&file) || file.ends_with("-model.tlt")
     };
     let chosen = chosen.map(|(_, name)| name).or_else(|| weights(files).find(is_final));
-    chosen.or_else(|| latest(files).map(|(_, name)| name)).or_else(|| weights(files).min())
+    chosen.or_else(|| last(numbered(files)).map(|(_, name)| name)).or_else(|| weights(files).min())
 }
 
 /// The checkpoint to resume from, and its number.
 pub(super) fn latest(files: &Files) -> Option<(u32, &str)> {
-    numbered(files).max_by_key(|(number, name)| (*number, rank(name)))
+    // Self-supervised trainers also save each of their two networks alone, without the training's state.
+    last(
+        numbered(files)
+            .filter(|(_, name)| !["teacher_", "student_"].iter().any(|part| file_name(name).starts_with(part))),
+    )
 }
 
-/// Within an epoch, a later step wins, and plain weights beat their moving average.
-fn rank(name: &str) -> (Option<u32>, bool) {
-    (number_after(file_name(name), "step"), !name.to_lowercase().contains("ema."))
+fn last<'a>(numbered: impl Iterator<Item = (u32, &'a str)>) -> Option<(u32, &'a str)> {
+    numbered.max_by_key(|(number, name)| (*number, rank(name)))
+}
+
+/// Within an epoch, a later step wins, and plain weights beat their moving average. Of several forms, later actions
+/// read DINO's teacher and Cosmos-Embed's `iter_` file.
+fn rank(name: &str) -> (Option<u32>, bool, bool) {
+    let file = file_name(name);
+    let is_for_later_actions = file.starts_with("teacher_") || file.starts_with("iter_");
+    (number_after(file, "step"), !name.to_lowercase().contains("ema."), is_for_later_actions)
+}
+
+/// A model in Hugging Face's form: the folder of this epoch's weights, or else of the last.
+pub(super) fn weights_folder(files: &Files, epoch: Option<u32>) -> Option<&str> {
+    let folders = offered(files).filter(|name| name.ends_with(".safetensors")).filter_map(|name| name.rsplit_once('/'));
+    let numbered = folders.map(|(folder, _)| (number(folder), folder));
+    numbered
+        .max_by_key(|(number, folder)| (*number == epoch && epoch.is_some(), *number, *folder))
+        .map(|(_, folder)| folder)
 }
 
 fn numbered(files: &Files) -> impl Iterator<Item = (u32, &str)> {

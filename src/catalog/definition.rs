@@ -31,6 +31,8 @@ pub(super) enum Family {
     Tensorrt,
     /// Data services.
     Data,
+    /// Starts its own ranks, on the devices that it is left with.
+    CosmosRl,
     /// Told nothing but its flags.
     Plain,
     Bundled,
@@ -54,6 +56,7 @@ pub(super) enum SpecFormat {
     #[default]
     Yaml,
     Protobuf,
+    Toml,
     /// No file: each key becomes a flag.
     Flags,
     /// No file: only the keys that `flags` names are used.

@@ -344,6 +344,7 @@ impl<'a> Filler<'a> {
             "user" => return Ok(own(target.key)),
             "spec" if !detail.is_empty() => return Ok(own(detail)),
             "nodes" => return Ok((context.resources.nodes > 1).then(|| context.resources.nodes.into())),
+            "resume" if detail == "any" => return Ok(self.resume().map(|_| true.into())),
             "last_epoch" => return Ok(self.resumed_epoch().map(Value::from)),
             "next_epoch" => return Ok(self.resumed_epoch().map(|epoch| epoch.saturating_add(1).into())),
             "spec" => Some(context.results.path(self.action.spec_file())),
@@ -353,6 +354,13 @@ impl<'a> Filler<'a> {
             "initial" if self.resumed_epoch().is_some() => None,
             "pretrained" | "initial" => self.pretrained(detail)?,
             "parent" => self.lineage.first().map(|parent| parent.files.dir.to_string_lossy().into_owned()),
+            "checkpoint" if detail == "folder" => match self.nearest(&TRAININGS) {
+                Some(training) => {
+                    let found = artefacts::weights_folder(&training.files, training.epoch);
+                    Some(self.found_or_likely(training, found, "train/safetensors", "folder of weights")?)
+                }
+                None => None,
+            },
             // Quantizing takes either form of a model, under one key.
             "checkpoint"
                 if self.action.name == "quantize"

@@ -5,10 +5,11 @@
 
 use serde_json::Value;
 
-use super::{Action, Kind};
+use super::{Action, Kind, definition::Family};
 use crate::domain::spec_path;
 
 const COUNTS: [&str; 3] = ["gpus", "num_gpus", "num_gpu"];
+const COSMOS_COUNT: &str = "policy.parallelism.dp_shard_size";
 const ID_LISTS: [&str; 2] = ["gpu_ids", "gpu_id"];
 const NODES: &str = "num_nodes";
 
@@ -16,7 +17,8 @@ impl Action {
     /// Each name at the top of the spec, and in the action's own section.
     fn keys_named(&self, names: &[&str]) -> Vec<String> {
         let section = self.definition.section.as_deref().unwrap_or(self.sub_command());
-        names.iter().flat_map(|name| [(*name).to_owned(), format!("{section}.{name}")]).collect()
+        let own = (names == COUNTS && self.definition.family == Family::CosmosRl).then(|| COSMOS_COUNT.to_owned());
+        names.iter().flat_map(|name| [(*name).to_owned(), format!("{section}.{name}")]).chain(own).collect()
     }
 
     fn own_keys_named(&self, names: &[&str], kind: Kind) -> Vec<String> {

@@ -72,6 +72,7 @@ impl Action {
                 launch.write_settings(&mut spec)?;
                 Some(match (format, launch.family) {
                     (SpecFormat::Protobuf, _) => render::protobuf(spec)?,
+                    (SpecFormat::Toml, _) => render::toml(spec)?,
                     // JSON is YAML too, and is all that the bundled trainer reads.
                     (_, Family::Bundled) => format!("{spec:#}\n"),
                     _ => render::yaml(&spec)?,
@@ -91,6 +92,7 @@ impl Action {
         let definition = &self.definition;
         definition.spec_file.as_deref().unwrap_or(match (definition.spec, definition.family) {
             (SpecFormat::Protobuf, _) | (SpecFormat::Text, Family::Tf1) => "spec.txt",
+            (SpecFormat::Toml, _) => "spec.toml",
             _ => "spec.yaml",
         })
     }
@@ -197,9 +199,19 @@ impl Launch<'_> {
                     self.push(&["-g", &self.gpus.to_string()]);
                 }
             }
+            Family::CosmosRl => self.cosmos_rl(),
             Family::Plain | Family::Bundled => {}
         }
         Ok(())
+    }
+
+    /// It writes its status file to the folder that these two variables make up.
+    fn cosmos_rl(&mut self) {
+        let results = self.context.results.dir.to_string_lossy();
+        let (parent, name) = results.rsplit_once('/').unwrap_or_default();
+        self.set_env("TAO_API_RESULTS_DIR", &format!("{parent}/"));
+        self.set_env("TAO_API_JOB_ID", name);
+        self.program.argv.extend(self.action.definition.module.clone());
     }
 
     fn bundled(&mut self) {

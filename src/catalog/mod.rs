@@ -55,6 +55,10 @@ pub use self::{
 /// The folder of networks that belong to every release.
 const BUNDLED: &str = "bundled";
 
+/// These are a default only for what no other release has, so that a program that names no release keeps the specs and
+/// images that it was written for.
+const LAST_RESORTS: [&str; 1] = ["7.1.0"];
+
 /// TAO 4.0 had one network of each of these kinds, and so no suffix.
 pub const ALIASES: [(&str, &str); 2] = [("classification", "classification_tf1"), ("efficientdet", "efficientdet_tf1")];
 
@@ -103,8 +107,15 @@ impl Catalog {
         names
     }
 
-    pub fn newest_release_with(&self, name: &str) -> Option<String> {
-        self.releases().into_iter().rev().find(|release| self.network_file(release, name).is_some())
+    /// The order in which they are tried for what names no release.
+    pub fn releases_by_preference(&self) -> Vec<String> {
+        let mut releases: Vec<_> = self.releases.iter().rev().cloned().collect();
+        releases.sort_by_key(|release| LAST_RESORTS.contains(&release.as_str()));
+        releases
+    }
+
+    pub fn default_release_with(&self, name: &str) -> Option<String> {
+        self.releases_by_preference().into_iter().find(|release| self.network_file(release, name).is_some())
     }
 
     pub fn network(&self, release: &str, name: &str) -> Result<Arc<Network>, String> {
@@ -112,7 +123,7 @@ impl Catalog {
         if let Some(file) = self.network_file(&release, name) {
             return self.cached(&release, &file);
         }
-        let hint = match self.newest_release_with(name) {
+        let hint = match self.default_release_with(name) {
             Some(other) => format!("release {other} has it"),
             None => format!("it has {}", self.network_names(&release).join(", ")),
         };
@@ -134,7 +145,7 @@ impl Catalog {
     /// A dataset type's formats and actions. Data outlives a release, so another release's type is accepted too.
     pub fn dataset_type(&self, release: &str, name: &str) -> Result<Arc<Network>, String> {
         let asked = self.release(release)?;
-        for release in std::iter::once(asked.clone()).chain(self.releases().into_iter().rev()) {
+        for release in std::iter::once(asked.clone()).chain(self.releases_by_preference()) {
             let file = format!("{release}/datasets/{name}");
             if self.tree.has(&file) {
                 return self.cached(&release, &file);

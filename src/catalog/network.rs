@@ -18,6 +18,8 @@ pub struct Network {
     /// Never an alias.
     pub name: String,
     pub release: String,
+    /// What it is for, in a few words.
+    pub task: String,
     pub dataset_type: String,
     /// A dataset type's formats. For a network, those it is known to read; it may be empty.
     pub formats: Vec<String>,
@@ -49,6 +51,7 @@ pub(super) struct Whole {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Header {
+    task: Option<String>,
     dataset_type: String,
     #[serde(default)]
     formats: Vec<String>,
@@ -92,6 +95,7 @@ impl Network {
         Ok(Self {
             name,
             release: release.to_owned(),
+            task: header.task.unwrap_or_else(|| header.dataset_type.replace('_', " ")),
             dataset_type: header.dataset_type,
             formats: header.formats,
             automl: header.automl.unwrap_or(true) && header.metric.is_some(),

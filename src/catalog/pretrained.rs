@@ -25,6 +25,9 @@ pub struct Pretrained {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct List {
+    /// A release whose models this one has too, as far as it has their networks.
+    extends: Option<String>,
+    #[serde(default)]
     model: Vec<Entry>,
 }
 
@@ -42,9 +45,19 @@ struct Entry {
 
 /// A site's entry takes the place of a built-in one with the same id.
 pub(super) fn list(tree: &Tree, release: &str) -> Result<Vec<Pretrained>, String> {
+    let read = |release: &str| -> Result<Vec<List>, String> {
+        tree.layers(&format!("{FOLDER}/{release}")).into_iter().map(tree::parse).collect()
+    };
+    let own = read(release)?;
+    let mut lists =
+        own.iter().rev().find_map(|list| list.extends.as_deref()).map(read).transpose()?.unwrap_or_default();
+    for entry in lists.iter_mut().flat_map(|list| &mut list.model) {
+        entry.networks.retain(|network| tree.has(&format!("{release}/{network}")));
+    }
+    lists.extend(own);
     let mut models: Vec<Pretrained> = Vec::new();
-    for text in tree.layers(&format!("{FOLDER}/{release}")) {
-        for entry in tree::parse::<List>(text)?.model {
+    for list in lists {
+        for entry in list.model {
             entry.check()?;
             for model in entry.models() {
                 match models.iter_mut().find(|listed| listed.id == model.id) {

@@ -1,4 +1,4 @@
-//! A spec as its program reads it: YAML, protobuf text, or flags.
+//! A spec as its program reads it: YAML, TOML, protobuf text, or flags.
 
 use serde_json::{Value, json};
 
@@ -10,6 +10,18 @@ pub(super) fn yaml(spec: &Value) -> Result<String, String> {
     let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
     serde_saphyr::to_string_with_options(spec, options)
         .map_err(|error| format!("the spec cannot be written as YAML: {error}"))
+}
+
+pub(super) fn toml(mut spec: Value) -> Result<String, String> {
+    /// TOML has no null; a key that is left out takes the program's own default.
+    fn drop_nulls(value: &mut Value) {
+        if let Value::Object(members) = value {
+            members.retain(|_, member| !member.is_null());
+            members.values_mut().for_each(drop_nulls);
+        }
+    }
+    drop_nulls(&mut spec);
+    toml::to_string(&spec).map_err(|error| format!("the spec cannot be written as TOML: {error}"))
 }
 
 pub(super) fn protobuf(mut spec: Value) -> Result<String, String> {

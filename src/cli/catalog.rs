@@ -1,10 +1,11 @@
-//! `taod catalog`: which image runs which network. Needs no server.
+//! `taod catalog`: the networks by task, and which image runs each. Needs no server.
 
 use std::{
     collections::BTreeMap,
     fmt::Write as _,
     io::{self, Write as _},
     path::PathBuf,
+    sync::Arc,
 };
 
 use anyhow::{Error, anyhow};
@@ -15,11 +16,13 @@ use crate::{
     config::Config,
 };
 
+const ENGINES: &str = " (TensorRT engines)";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Show this network or dataset type in full
     network: Option<String>,
-    /// A TAO release, such as 5.2. By default all, or the newest that has the network
+    /// A TAO release, such as 5.2. By default all, or the one that a new model of the network gets
     #[arg(long)]
     release: Option<String>,
     /// Print JSON; for one network it includes each action's schema
@@ -49,28 +52,34 @@ fn is_asked_for(release: &str, args: &Args) -> bool {
 
 fn releases(catalog: &Catalog, args: &Args) -> anyhow::Result<String> {
     let (mut text, mut entries) = (String::new(), Vec::new());
+    if let (None, Some(newest)) = (&args.release, catalog.releases().pop()) {
+        write_tasks(&mut text, catalog, &newest)?;
+    }
     let no_images = Release::default();
     let mut releases = catalog.images().releases();
     let with_networks = catalog.releases();
     let site_only: Vec<_> =
         with_networks.iter().filter(|name| releases.iter().all(|(known, _)| known != name)).collect();
     releases.extend(site_only.into_iter().map(|name| (name.as_str(), &no_images)));
+    let mut sections = Vec::new();
     for &(name, images) in releases.iter().filter(|(name, _)| is_asked_for(name, args)) {
         let is_served = with_networks.iter().any(|release| release == name);
         let networks = if is_served { catalog.networks(name).map_err(Error::msg)? } else { Vec::new() };
-        writeln!(text, "TAO {name}{}", if is_served { "" } else { " (images only; run them as command jobs)" })?;
-        let mut tasks = images.tasks.clone();
-        let is_listed = |network: &Network| images.tasks.values().flatten().any(|task| *task == network.name);
-        for network in networks.iter().filter(|network| !is_listed(network)) {
-            tasks.entry(image_of(network).unwrap_or("no image").to_owned()).or_default().push(network.name.clone());
+        let mut section =
+            format!("TAO {name}{}\n", if is_served { "" } else { " (images only; run them as command jobs)" });
+        if is_served {
+            write_networks(&mut section, &networks)?;
+        } else {
+            write_images(&mut section, &images.tasks, "")?;
+            write_images(&mut section, &images.deploy, ENGINES)?;
         }
-        write_images(&mut text, &tasks, "")?;
-        write_images(&mut text, &images.deploy, " (TensorRT engines)")?;
+        sections.push(section);
         let networks: Vec<_> = networks.iter().map(|network| summary(network, false)).collect();
         entries.push(
             json!({ "release": name, "images": images.tasks, "deploy_images": images.deploy, "networks": networks }),
         );
     }
+    text.extend(sections.into_iter().rev());
     if entries.is_empty() {
         let known = releases.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");
         return Err(anyhow!(
@@ -79,6 +88,41 @@ fn releases(catalog: &Catalog, args: &Args) -> anyhow::Result<String> {
         ));
     }
     Ok(if args.json { format!("{:#}\n", json!({ "releases": entries })) } else { text })
+}
+
+fn can_run(network: &Network) -> bool {
+    network.actions().any(|action| action.unsupported().is_none())
+}
+
+fn write_tasks(text: &mut String, catalog: &Catalog, release: &str) -> anyhow::Result<()> {
+    let mut tasks = BTreeMap::<_, Vec<_>>::new();
+    for network in catalog.networks(release).map_err(Error::msg)?.iter().filter(|network| can_run(network)) {
+        tasks.entry(network.task.clone()).or_default().push(network.name.clone());
+    }
+    writeln!(text, "Networks by task, in TAO {release}")?;
+    let width = tasks.keys().map(String::len).max().unwrap_or(0);
+    for (task, networks) in tasks {
+        writeln!(text, "  {task:<width$}  {}", networks.join("  "))?;
+    }
+    writeln!(
+        text,
+        "\n`taod catalog NETWORK` shows one network's actions, in the release that a new model of it gets.\n"
+    )?;
+    Ok(())
+}
+
+/// Only what a model can be created with: a release's images may hold other programs too.
+fn write_networks(text: &mut String, networks: &[Arc<Network>]) -> std::fmt::Result {
+    let (mut trainers, mut engines) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+    for network in networks {
+        let image = if can_run(network) { image_of(network).unwrap_or("no image") } else { "unsupported" };
+        trainers.entry(image.to_owned()).or_default().push(network.name.clone());
+        if let Some(image) = network.action("gen_trt_engine").ok().and_then(|action| action.image.clone()) {
+            engines.entry(image).or_default().push(network.name.clone());
+        }
+    }
+    write_images(text, &trainers, "")?;
+    write_images(text, &engines, ENGINES)
 }
 
 fn write_images(text: &mut String, images: &BTreeMap<String, Vec<String>>, note: &str) -> std::fmt::Result {
@@ -90,8 +134,8 @@ fn write_images(text: &mut String, images: &BTreeMap<String, Vec<String>>, note:
 }
 
 fn network(catalog: &Catalog, name: &str, args: &Args) -> anyhow::Result<String> {
-    let newest = || catalog.newest_release_with(name).or_else(|| catalog.releases().pop());
-    let release = args.release.clone().or_else(newest).unwrap_or_default();
+    let usual = || catalog.default_release_with(name).or_else(|| catalog.releases_by_preference().into_iter().next());
+    let release = args.release.clone().or_else(usual).unwrap_or_default();
     let network =
         match catalog.network(&release, name).or_else(|error| catalog.dataset_type(&release, name).or(Err(error))) {
             Ok(network) if is_asked_for(&network.release, args) => network,
@@ -144,7 +188,7 @@ fn reach(action: &Action) -> &'static str {
 }
 
 fn image_of(network: &Network) -> Option<&str> {
-    network.actions().next()?.image.as_deref()
+    network.action("train").ok().or(network.actions().next())?.image.as_deref()
 }
 
 fn summary(network: &Network, with_schemas: bool) -> Value {
@@ -165,6 +209,7 @@ fn summary(network: &Network, with_schemas: bool) -> Value {
     json!({
         "name": network.name,
         "release": network.release,
+        "task": network.task,
         "image": image_of(network),
         "dataset_type": network.dataset_type,
         "formats": network.formats,

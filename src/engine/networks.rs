@@ -13,14 +13,9 @@ use crate::{
 };
 
 impl Engine {
-    pub fn releases_newest_first(&self) -> Vec<String> {
-        self.catalog.releases().iter().rev().map(ToString::to_string).collect()
-    }
-
-    /// By default as in the newest release that has it.
     pub fn network(&self, name: &str, release: Option<String>) -> std::result::Result<Arc<Network>, String> {
-        let release = release.or_else(|| self.catalog.newest_release_with(name));
-        let release = release.or_else(|| self.releases_newest_first().into_iter().next());
+        let release = release.or_else(|| self.catalog.default_release_with(name));
+        let release = release.or_else(|| self.catalog.releases_by_preference().into_iter().next());
         self.catalog.network(&release.unwrap_or_default(), name)
     }
 

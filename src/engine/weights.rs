@@ -51,7 +51,7 @@ impl Engine {
         if id.0.get_version() != Some(uuid::Version::Sha1) {
             return None;
         }
-        let mut releases = preferred.map(str::to_owned).into_iter().chain(self.releases_newest_first());
+        let mut releases = preferred.map(str::to_owned).into_iter().chain(self.catalog.releases_by_preference());
         releases.find_map(|release| {
             let listed = self.catalog.pretrained(&release).into_iter().find(|listed| listed.id == id.0)?;
             Some(as_model(&release, listed))

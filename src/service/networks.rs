@@ -9,17 +9,18 @@ use crate::{
 };
 
 impl<'a> Networks<'a> {
-    /// By name: those of one release, or the newest of each.
+    /// By name: those of one release, or each as in its default release.
     pub async fn list(&self, release: Option<String>) -> Result<Vec<Arc<Network>>> {
         self.engine
             .blocking(move |engine| {
-                let mut newest = BTreeMap::new();
-                for release in release.map_or_else(|| engine.releases_newest_first(), |release| vec![release]) {
+                let mut by_name = BTreeMap::new();
+                for release in release.map_or_else(|| engine.catalog.releases_by_preference(), |release| vec![release])
+                {
                     for network in engine.catalog.networks(&release).map_err(Error::Invalid)? {
-                        newest.entry(network.name.clone()).or_insert(network);
+                        by_name.entry(network.name.clone()).or_insert(network);
                     }
                 }
-                Ok(newest.into_values().collect())
+                Ok(by_name.into_values().collect())
             })
             .await
     }
@@ -28,11 +29,11 @@ impl<'a> Networks<'a> {
         &self.engine.catalog
     }
 
+    /// Newest first.
     pub fn releases(&self) -> Vec<String> {
-        self.engine.releases_newest_first()
+        self.engine.catalog.releases().into_iter().rev().collect()
     }
 
-    /// By default as in the newest release that has it.
     pub fn get(&self, name: &str, release: Option<String>) -> std::result::Result<Arc<Network>, String> {
         self.engine.network(name, release)
     }

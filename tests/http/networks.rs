@@ -1,5 +1,6 @@
 //! NVIDIA's networks as launched: what is reserved is what the trainer is told.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 
 use crate::support::*;
@@ -207,4 +208,47 @@ async fn a_dataset_that_the_network_cannot_read_is_refused_by_name() {
     let train = server.submit(with(train, json!({"after": id(&convert)}))).await;
     server.open("converted");
     server.reaches(&train, "succeeded").await;
+}
+
+#[test]
+fn the_catalog_command_begins_with_the_newest_networks_by_task_and_lists_only_what_can_be_created() {
+    let all = catalog(&[]).unwrap();
+    assert!(all.starts_with("Networks by task, in TAO 7.1.0\n"), "{all}");
+    let detectors = all.lines().find(|line| line.starts_with("  object detection")).unwrap();
+    assert!(detectors.contains("rtdetr") && !detectors.contains("segformer"), "{detectors}");
+
+    for release in ["5.5", "6.26.3", "7.1.0"] {
+        let listing = catalog(&["--release", release]).unwrap();
+        let described: Value = serde_json::from_str(&catalog(&["--release", release, "--json"]).unwrap()).unwrap();
+        let networks = described["releases"][0]["networks"].as_array().unwrap().iter();
+        let listed = listing.lines().filter(|line| line.starts_with("      ")).flat_map(str::split_whitespace);
+        assert_eq!(
+            listed.collect::<BTreeSet<_>>(),
+            networks.map(|network| network["name"].as_str().unwrap()).collect(),
+            "{release}"
+        );
+        assert!(!listing.contains("yolo_v4"), "{listing}");
+    }
+}
+
+#[tokio::test]
+async fn release_7_is_the_default_only_for_what_it_alone_has() {
+    let server = Server::start().await;
+    for (fields, release) in [
+        (json!({"network": "dino"}), "6.26.3"),
+        (json!({"network": "classification_timm"}), "6.26.3"),
+        (json!({"network": "yolo_v4"}), "5.2"),
+        (json!({"network": "dinov3"}), "7.1.0"),
+        (json!({"network": "dino", "release": "7.1.0"}), "7.1.0"),
+    ] {
+        assert_eq!(server.post("models", fields).await.json()["release"], release);
+    }
+    for (kind, release) in [("object_detection", "6.26.3"), ("video_text", "7.1.0")] {
+        assert_eq!(server.post("datasets", json!({"type": kind})).await.json()["release"], release);
+    }
+    let model = server.classification_model(json!({"release": "7.1.0"})).await;
+    let training =
+        server.run(json!({"model": model["id"], "action": "train", "spec": {"train": {"num_epochs": 1}}})).await;
+    let plan = server.get(&format!("jobs/{}/plan", id(&training))).await.text();
+    assert!(plan.contains("tao-toolkit:7.1.0-pyt"), "{plan}");
 }

@@ -40,7 +40,7 @@ impl From<&Network> for NetworkView {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Release {
-    /// By default, each network is shown as in the newest release that has it.
+    /// By default, each network is shown as in the release that a new model would get.
     release: Option<String>,
 }
 

@@ -157,10 +157,10 @@ impl Call {
         }
     }
 
-    /// A dialect spans several releases, so a network that its own lacks comes from the newest that has it.
+    /// A dialect spans several releases, so a network that its own lacks comes from another.
     pub fn release_with(&self, network: &str) -> String {
         let catalog = self.networks().catalog();
-        let other = catalog.network(self.release(), network).err().and_then(|_| catalog.newest_release_with(network));
+        let other = catalog.network(self.release(), network).err().and_then(|_| catalog.default_release_with(network));
         other.unwrap_or_else(|| self.release().to_owned())
     }
 }

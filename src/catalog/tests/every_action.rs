@@ -27,7 +27,7 @@ pub(super) fn usual_job(network: &Arc<Network>, action: &Action) -> Job {
         _ if action.follows().contains(&"train") => job,
         _ => return job,
     };
-    job.after("train", "train/epoch_1.pth spec.txt classmap.json")
+    job.after("train", "train/epoch_1.pth train/epoch_1/adapter.safetensors spec.txt classmap.json")
 }
 
 #[test]
@@ -115,8 +115,8 @@ fn names_of_release_4_0_are_aliases() {
     let network = CATALOG.network("5.2", "classification").unwrap();
     assert_eq!(network.name, "classification_tf1");
     assert_eq!(network.action("convert").unwrap().name, "gen_trt_engine");
-    assert_eq!(CATALOG.newest_release_with("efficientdet").as_deref(), Some("5.2"));
-    assert_eq!(CATALOG.newest_release_with("classification_timm").as_deref(), Some("6.26.3"));
+    assert_eq!(CATALOG.default_release_with("efficientdet").as_deref(), Some("5.2"));
+    assert_eq!(CATALOG.default_release_with("classification_timm").as_deref(), Some("6.26.3"));
     assert!(CATALOG.network("6.26.3", "yolo_v4").unwrap_err().contains("release 5.2 has it"));
 }
 

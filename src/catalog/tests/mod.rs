@@ -8,6 +8,7 @@ mod gpus;
 mod inputs;
 mod outcomes;
 mod parsers;
+mod release_7;
 mod requests;
 mod site;
 

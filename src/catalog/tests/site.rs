@@ -44,7 +44,7 @@ fn a_site_adds_a_network() {
     let manual = include_str!("../../../docs/networks.md");
     let example = manual.split("```toml\n").find(|block| block.starts_with("# 6.26.3/my_detector.toml")).unwrap();
     let catalog = site(&[("6.26.3/my_detector.toml", example.split("```").next().unwrap())], None).unwrap();
-    assert_eq!(catalog.newest_release_with("my_detector").as_deref(), Some("6.26.3"));
+    assert_eq!(catalog.default_release_with("my_detector").as_deref(), Some("6.26.3"));
     let job = job_of(catalog.network("6.26.3", "my_detector").unwrap(), "train").with(|job| job.gpus = Some(2));
     assert_eq!(job.command(), "my_detector train -e /job/spec.yaml");
     assert_eq!(job.yaml()["train"], json!({ "gpu_ids": [0, 1], "num_epochs": 10, "num_gpus": 2 }));

@@ -82,7 +82,8 @@ impl Datasets<'_> {
         if new.kind == PLAIN_FILES {
             return Ok((String::new(), "raw".to_owned()));
         }
-        let releases = new.release.clone().map_or_else(|| self.engine.releases_newest_first(), |release| vec![release]);
+        let releases =
+            new.release.clone().map_or_else(|| self.engine.catalog.releases_by_preference(), |release| vec![release]);
         let (mut unknown_type, mut wrong_format) = (None, None);
         for release in releases {
             let (release, formats) = match self.engine.catalog.dataset_type(&release, &new.kind) {

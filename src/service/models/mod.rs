@@ -24,7 +24,7 @@ use crate::{
 #[derive(Debug)]
 pub struct NewModel {
     pub network: String,
-    /// The newest release with this network if unset.
+    /// The network's default release if unset.
     pub release: Option<String>,
 }
 
