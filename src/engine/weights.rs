@@ -88,7 +88,7 @@ impl Engine {
         fs::create_dir_all(&dir).map(|()| dir)
     }
 
-    /// [`Self::add_weights`], for what the server itself has fetched or copied. Blocks.
+    /// [`Self::add_weights`], for what the server itself has copied. Blocks.
     pub fn place_weights(&self, received: &Path, name: &str, dir: &Path) -> Result<()> {
         self.stage_weights(received, name, &UploadOptions::replacing())?.move_to(dir)?;
         Ok(())

@@ -9,7 +9,7 @@ use tokio::{
     io::{AsyncSeekExt, AsyncWriteExt},
 };
 
-use super::{FIRST_PAUSE, Fault, FaultKind, LONGEST_PAUSE, Meter, Result};
+use super::{Fault, FaultKind, Meter, Result, pause_before_retry};
 use crate::sys::files::if_present;
 
 const CHUNKS_PER_WRITE: usize = 16;
@@ -42,10 +42,7 @@ impl<'a> Download<'a> {
             if counted > furthest {
                 (furthest, retried) = (counted, 0);
             }
-            if retried == self.retries {
-                return Err(Fault::new(format!("{fault} (retried {retried} times)")));
-            }
-            tokio::time::sleep((FIRST_PAUSE * (1 << retried.min(16))).min(LONGEST_PAUSE)).await;
+            pause_before_retry(fault, retried, self.retries).await?;
             retried += 1;
         }
         self.meter.update(|progress| progress.files += 1);

@@ -5,6 +5,7 @@
 mod address;
 mod bucket;
 mod download;
+mod ngc;
 pub mod vault;
 mod web;
 
@@ -18,6 +19,7 @@ use crate::domain::source::TransferProgress;
 pub use address::AllowHosts;
 pub use bucket::{BucketClient, BucketSettings, Object};
 pub use download::Download;
+pub use ngc::Ngc;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -80,6 +82,15 @@ impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Self {
         Self::new(format!("the server's data folder: {error}"))
     }
+}
+
+/// Gives up with the fault once the retries are used up.
+async fn pause_before_retry(fault: Fault, retried: u32, retries: u32) -> Result<()> {
+    if retried == retries {
+        return Err(Fault::new(format!("{fault} (retried {retried} times)")));
+    }
+    tokio::time::sleep((FIRST_PAUSE * (1 << retried.min(16))).min(LONGEST_PAUSE)).await;
+    Ok(())
 }
 
 /// A transfer that panics on what a server sent must fail, or it would be started again for ever.

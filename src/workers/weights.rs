@@ -13,20 +13,16 @@ use std::{
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use reqwest::{Client, RequestBuilder, Response, StatusCode};
-use serde::Deserialize;
 
 use super::runner::{Intent, Intents};
 use crate::{
     domain::ids::ModelId,
     engine::{Engine, Error, Result},
-    remote::{self, Download, Fault, Meter},
+    remote::Ngc,
+    storage::archive::Staged,
     sys::files::{FileLock, holds_files, remove_tree},
 };
 
-const NGC_URL: &str = "https://api.ngc.nvidia.com";
-const NGC_TOKEN_URL: &str = "https://authn.nvidia.com/token?service=ngc";
-const TIMEOUT: Duration = Duration::from_secs(60);
 const LOCK_RETRY: Duration = Duration::from_millis(500);
 /// An upload or a download that has not grown for this long will not be taken up again.
 const ABANDONED: Duration = Duration::from_secs(24 * 3600);
@@ -53,8 +49,9 @@ impl Intents for Weights {
     async fn tidy(&self, _wanted: HashSet<String>) {
         let tidied = self.engine.blocking(|engine| {
             for entry in fs::read_dir(engine.weights_scratch()?)?.flatten() {
-                let written = fs::metadata(entry.path().join("received")).and_then(|file| file.modified());
-                if written.is_ok_and(|written| written.elapsed().is_ok_and(|age| age > ABANDONED)) {
+                let inside = fs::read_dir(entry.path()).into_iter().flatten().flatten();
+                let written = inside.filter_map(|file| file.metadata().ok()?.modified().ok()).max();
+                if written.is_some_and(|written| written.elapsed().is_ok_and(|age| age > ABANDONED)) {
                     remove_tree(&entry.path())?;
                 }
             }
@@ -95,46 +92,21 @@ impl Weights {
             }
         };
         tracing::info!(ngc_path, "fetching pretrained weights");
-        let (file, config) = (scratch.join("received"), &self.engine.config);
-        let download = Download {
-            file: &file,
+        let config = &self.engine.config;
+        let ngc = Ngc {
+            url: config.ngc_url.as_deref(),
+            key: config.ngc_key.as_ref(),
             max_bytes: config.limits.max_upload_bytes,
             retries: config.transfer_retries,
-            meter: &Meter::default(),
         };
-        download
-            .fetch(&|headers| async move { send(self.request_for(ngc_path).await?.headers(headers)).await }.boxed())
-            .await?;
-        let placed = self.engine.blocking(move |engine| {
-            let placed = remove_tree(&scratch.join("staging"))
-                .map_err(Error::from)
-                .and_then(|()| engine.place_weights(&file, "download.zip", &dir));
+        ngc.fetch(ngc_path, &scratch.join(Staged::FILES), &scratch).await?;
+        let placed = self.engine.blocking(move |_| {
+            let placed = Staged::laid_out(&scratch).and_then(|staged| staged.move_to(&dir)).map_err(Error::from);
             remove_tree(&scratch)?;
             drop(lock);
-            placed
+            placed.map(drop)
         });
         Ok(placed.await?)
-    }
-
-    async fn request_for(&self, ngc_path: &str) -> remote::Result<RequestBuilder> {
-        let client = Client::builder().connect_timeout(TIMEOUT).read_timeout(TIMEOUT).build()?;
-        let own_url = self.engine.config.ngc_url.as_deref().map(|url| url.trim_end_matches('/'));
-        let base = own_url.unwrap_or(NGC_URL);
-        let (path, version) = ngc_path.split_once(':').ok_or_else(|| Fault::new("the path has no version"))?;
-        let Some(key) = &self.engine.config.ngc_key else {
-            return Ok(client.get(format!("{base}/v2/models/{path}/versions/{version}/zip")));
-        };
-        // A personal key is its own token. A mirror's key is never sent to NVIDIA.
-        let token_url = own_url.map_or(NGC_TOKEN_URL.to_owned(), |url| format!("{url}/token?service=ngc"));
-        let token = match key.expose() {
-            key if key.starts_with("nvapi-") => key.to_owned(),
-            key => {
-                trade(client.get(token_url), key).await.map_err(|fault| fault.context("`ngc_key` was not accepted"))?
-            }
-        };
-        let (owner, model) = path.rsplit_once('/').ok_or_else(|| Fault::new("the path has no organisation"))?;
-        let owner = owner.replace('/', "/team/");
-        Ok(client.get(format!("{base}/v2/org/{owner}/models/{model}/versions/{version}/zip")).bearer_auth(token))
     }
 }
 
@@ -156,29 +128,4 @@ fn claim(engine: &Engine, dir: &Path) -> io::Result<Claim> {
         Some(_) if holds_files(dir) => Claim::AlreadyFetched,
         Some(lock) => fs::create_dir_all(&scratch).map(|()| Claim::Ours(lock, scratch))?,
     })
-}
-
-async fn trade(request: RequestBuilder, key: &str) -> remote::Result<String> {
-    #[derive(Deserialize)]
-    struct Reply {
-        token: String,
-    }
-    let reply = send(request.header("Authorization", format!("ApiKey {key}"))).await?.bytes().await?;
-    let reply: Reply = serde_json::from_slice(&reply).map_err(|_| Fault::new("the answer holds no token"))?;
-    Ok(reply.token)
-}
-
-/// Errors name the host alone: a redirect leads to a signed URL, and users read them.
-async fn send(request: RequestBuilder) -> remote::Result<Response> {
-    let response = request.send().await.map_err(|error| {
-        let host = error.url().and_then(|url| url.host_str()).unwrap_or("`ngc_url`").to_owned();
-        Fault::from(error).context(format!("cannot reach {host}"))
-    })?;
-    let status = response.status();
-    // The download starts afresh when its range is refused.
-    if status.is_success() || status == StatusCode::RANGE_NOT_SATISFIABLE {
-        return Ok(response);
-    }
-    let message = format!("{} answered {status}", response.url().host_str().unwrap_or_default());
-    Err(Fault { message, ..Fault::answered(status, "") })
 }

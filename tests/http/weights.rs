@@ -1,16 +1,15 @@
-//! Pretrained models, against a stand-in for NGC on the loopback interface.
+//! Pretrained models, against a stand-in for NGC that is written from `ngcsdk` 4.37.
 
-use std::{
-    io::{Cursor, Write},
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use axum::{
-    Router,
-    extract::{Request, State},
-    http::StatusCode,
+    Json, Router,
+    body::Body,
+    extract::State,
+    http::{HeaderMap, StatusCode, Uri},
     response::{IntoResponse, Response},
 };
+use futures_util::{StreamExt, stream};
 use reqwest::Method;
 use tokio::sync::watch;
 
@@ -22,7 +21,11 @@ const PATH: &str = "nvidia/tao/pretrained_fan_classification_imagenet:fan_hybrid
 enum Mood {
     Silent,
     Refuses,
+    WantsTerms,
     Babbles,
+    Escapes,
+    /// Fails the first listing, cuts the first download short, and lets its signature run out meanwhile.
+    Stumbles,
     Serves,
 }
 
@@ -30,7 +33,7 @@ enum Mood {
 struct Ngc {
     url: String,
     mood: watch::Sender<Mood>,
-    /// Each request's path and authorization.
+    /// Each request's path, authorization and range.
     seen: Arc<Mutex<Vec<String>>>,
 }
 
@@ -52,20 +55,43 @@ impl Ngc {
     }
 }
 
-async fn answer(State(ngc): State<Ngc>, request: Request) -> Response {
-    let authorization = request.headers().get("authorization").map_or("", |value| value.to_str().unwrap()).to_owned();
-    ngc.seen.lock().unwrap().push(format!("{} {authorization}", request.uri()).trim().to_owned());
+async fn answer(State(ngc): State<Ngc>, uri: Uri, headers: HeaderMap) -> Response {
+    let header = |name| headers.get(name).map(|value| value.to_str().unwrap());
+    let (uri, range) = (uri.to_string(), header("range"));
+    let line = [Some(&*uri), header("authorization"), range].into_iter().flatten().collect::<Vec<_>>().join(" ");
+    let is_new = !ngc.seen().contains(&line);
+    ngc.seen.lock().unwrap().push(line);
     let mood = *ngc.mood.subscribe().wait_for(|mood| *mood != Mood::Silent).await.unwrap();
-    match mood {
-        Mood::Refuses => StatusCode::FORBIDDEN.into_response(),
-        Mood::Babbles => "<html>Please sign in</html>".into_response(),
-        _ if request.uri().path() == "/token" => r#"{"token": "traded"}"#.into_response(),
-        _ => {
-            let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
-            zip.start_file("fan_hybrid_tiny.pth", zip::write::SimpleFileOptions::default()).unwrap();
-            zip.write_all(b"from NGC").unwrap();
-            zip.finish().unwrap().into_inner().into_response()
+    let page = |name: &str| {
+        let pages = json!({"index": 0, "size": 1, "totalPages": 2, "totalResults": 2});
+        let urls = [format!("{}/signed/{name}", ngc.url)];
+        Json(json!({"filepath": [name], "urls": urls, "paginationInfo": pages})).into_response()
+    };
+    match (mood, range) {
+        (Mood::Refuses, _) => StatusCode::FORBIDDEN.into_response(),
+        (Mood::WantsTerms, _) => StatusCode::PRECONDITION_FAILED.into_response(),
+        (Mood::Babbles, _) => "<html>Please sign in</html>".into_response(),
+        (Mood::Escapes, _) => page("../outside.pth"),
+        _ if uri.starts_with("/token") => r#"{"token": "traded"}"#.into_response(),
+        (Mood::Stumbles, _) if is_new && uri.ends_with("/files") => StatusCode::BAD_GATEWAY.into_response(),
+        _ if uri.ends_with("/files") => page("docs/README.md"),
+        _ if uri.ends_with("/files?page-number=1") => page("fan_hybrid_tiny.pth"),
+        _ if uri == "/signed/docs/README.md" => "read me".into_response(),
+        (Mood::Stumbles, None) => {
+            // The server flushes what it has while a body is pending.
+            let end = async {
+                tokio::task::yield_now().await;
+                Err(std::io::Error::other("cut short"))
+            };
+            let body = Body::from_stream(stream::iter([Ok("from ")]).chain(stream::once(end)));
+            ([("etag", "\"1\""), ("content-length", "8")], body).into_response()
         }
+        (Mood::Stumbles, Some(_)) if is_new => StatusCode::FORBIDDEN.into_response(),
+        (Mood::Stumbles, Some(_)) => {
+            (StatusCode::PARTIAL_CONTENT, [("etag", "\"1\""), ("content-range", "bytes 5-7/8")], "NGC").into_response()
+        }
+        _ if uri == "/signed/fan_hybrid_tiny.pth" => "from NGC".into_response(),
+        _ => StatusCode::NOT_FOUND.into_response(),
     }
 }
 
@@ -106,10 +132,18 @@ async fn jobs_wait_for_one_download_and_hold_no_gpu_meanwhile() {
         assert_eq!(weights_of(&user, &user.reaches(job, "succeeded").await).await, "from NGC");
     }
     user.run(request).await;
-    assert_eq!(
-        ngc.seen(),
-        ["/v2/models/nvidia/tao/pretrained_fan_classification_imagenet/versions/fan_hybrid_tiny/zip"]
-    );
+    let list = "/v2/models/org/nvidia/team/tao/pretrained_fan_classification_imagenet/fan_hybrid_tiny/files";
+    assert_eq!(ngc.seen()[..2], [list.to_owned(), format!("{list}?page-number=1")]);
+    assert_eq!(ngc.seen()[2..], ["/signed/docs/README.md", "/signed/fan_hybrid_tiny.pth"]);
+}
+
+#[tokio::test]
+async fn passing_errors_are_retried_and_a_broken_download_goes_on_from_where_it_was() {
+    let ngc = Ngc::start(Mood::Stumbles).await;
+    let server = ngc.server("").await;
+    let job = server.run(training(&server, &built_in(&server, "classification_pyt", PATH).await).await).await;
+    assert_eq!(weights_of(&server, &job).await, "from NGC");
+    assert_eq!(ngc.seen().last().unwrap(), "/signed/fan_hybrid_tiny.pth bytes=5-");
 }
 
 #[tokio::test]
@@ -122,8 +156,9 @@ async fn a_download_that_a_crash_cut_off_is_made_again_with_the_sites_key() {
     ngc.mood.send_replace(Mood::Serves);
     server.restart().await;
     server.reaches(&job, "succeeded").await;
-    let download = "/v2/org/nvidia/team/tao/models/pretrained_fan_classification_imagenet/versions/fan_hybrid_tiny/zip";
-    assert_eq!(ngc.seen()[1..], ["/token?service=ngc ApiKey the-key".to_owned(), format!("{download} Bearer traded")]);
+    let list = "/v2/org/nvidia/team/tao/models/pretrained_fan_classification_imagenet/fan_hybrid_tiny/files";
+    assert_eq!(ngc.seen()[1..3], ["/token?service=ngc ApiKey the-key".to_owned(), format!("{list} Bearer traded")]);
+    assert_eq!(ngc.seen().last().unwrap(), "/signed/fan_hybrid_tiny.pth");
     assert!(!server.site.output().contains("the-key"));
 }
 
@@ -132,7 +167,8 @@ async fn a_failed_fetch_fails_the_job_and_a_resume_tries_again() {
     let ngc = Ngc::start(Mood::Refuses).await;
     let server = ngc.server("").await;
     let job = server.submit(training(&server, &built_in(&server, "classification_pyt", PATH).await).await).await;
-    for (next, evidence) in [(Mood::Babbles, "403"), (Mood::Serves, "zip")] {
+    let moods = [Mood::WantsTerms, Mood::Babbles, Mood::Escapes, Mood::Serves];
+    for (next, evidence) in moods.into_iter().zip(["403", "terms", "not a list of files", "`..`"]) {
         let failure = server.reaches(&job, "failed").await["failure"].clone();
         assert_eq!(failure["cause"], "weights-fetch");
         assert!([PATH, evidence].iter().all(|word| failure["evidence"].as_str().unwrap().contains(word)), "{failure}");

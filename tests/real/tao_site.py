@@ -91,11 +91,13 @@ class Ngc(BaseHTTPRequestHandler):
     """Gives the same few bytes for any pretrained model."""
 
     def do_GET(self):
-        weights = tar({"weights.pth": "pretrained", "weights.hdf5": "pretrained"})
+        files = ["weights.pth", "weights.hdf5"]
+        listing = {"filepath": files, "urls": [f"/signed/{name}" for name in files]}
+        body = json.dumps(listing).encode() if self.path.endswith("/files") else b"pretrained"
         self.send_response(200)
-        self.send_header("Content-Length", str(len(weights)))
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(weights)
+        self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -75,7 +75,7 @@ pub struct Staged {
 }
 
 impl Staged {
-    pub(super) const FILES: &str = "files";
+    pub const FILES: &str = "files";
 
     /// Unpacks into `dir`, which is new. The caller removes it.
     pub fn archive(archive: File, dir: &Path, mut rules: Rules, options: &UploadOptions) -> Result<Self, UnpackError> {
@@ -117,6 +117,17 @@ impl Staged {
         fs::rename(file, place.join(name))?;
         for folder in place.ancestors().take_while(|folder| *folder != dir) {
             File::open(folder)?.sync_all()?;
+        }
+        Ok(staged)
+    }
+
+    /// Of flushed files that the caller has put in [`Self::FILES`] of `dir`.
+    pub fn laid_out(dir: &Path) -> Result<Self, UnpackError> {
+        let (staged, place) = Self::new(dir, &UploadOptions::replacing())?;
+        let mut folders = vec![place];
+        while let Some(folder) = folders.pop() {
+            File::open(&folder)?.sync_all()?;
+            folders.extend(fs::read_dir(folder)?.flatten().map(|entry| entry.path()).filter(|path| path.is_dir()));
         }
         Ok(staged)
     }
