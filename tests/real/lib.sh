@@ -53,6 +53,13 @@ use_trainer() {
   export TRAINER_PYTHON
 }
 
+# Builds the stand-in for the NVIDIA driver, and exports its folder as STAND_IN_DRIVER.
+use_stand_in_driver() {
+  export STAND_IN_DRIVER=$WORK/driver
+  cp -r "$REPO/tests/stand-ins/cuda" "$STAND_IN_DRIVER"
+  cc -Wall -Wextra -Werror -shared -fPIC -o "$STAND_IN_DRIVER/libcuda.so.1" "$STAND_IN_DRIVER/libcuda.c"
+}
+
 # run_pytest NAME [ARG...]: runs test_NAME.py. A suite may first add to two arrays: pytest_packages, and
 # pytest_prefix, a command that pytest runs under, such as nsenter.
 pytest_packages=()

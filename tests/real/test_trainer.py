@@ -32,9 +32,11 @@ def epochs(api, job):
     return {line["epoch"]: line["kpi"] for line in status_lines(api, job) if "epoch" in line}
 
 
-def test_the_example_trains_evaluates_exports_and_infers(start_server, tmp_path):
-    # No TAOD_PYTHON: the job finds the environment in the user's cache, as it would on any later use.
-    server = start_server(NO_GPUS)
+@pytest.mark.parametrize("pytorch", ["newest", "oldest"])
+def test_the_example_trains_evaluates_exports_and_infers(start_server, tmp_path, pytorch):
+    # With no TAOD_PYTHON the job finds the newest environment in the user's cache, as it would on any later use.
+    named = {"TAOD_PYTHON": os.environ["OLDEST_TRAINER_PYTHON"]} if pytorch == "oldest" else {}
+    server = start_server(NO_GPUS, env=named)
     environment = os.environ | {"TAOD_URL": server.url, "TAOD_KEY": server.key}
     output = tmp_path / "output"
     with output.open("w") as file:

@@ -54,9 +54,10 @@ python_env() { install_once "$1" install_with_uv "${@:2}"; }
 # conda_env NAME PACKAGE...: prints the folder of an environment with these conda-forge packages.
 conda_env() { install_once "$1" install_with_micromamba "${@:2}"; }
 
-# Prints an interpreter with the bundled trainer's packages: the one that the trainer makes for itself.
+# trainer_python [BUILD]: prints an interpreter with the bundled trainer's packages, as the trainer makes it for itself.
+# shellcheck disable=SC2120
 trainer_python() {
   local uv
   uv=$(uv_folder) &&
-    PATH=$PATH:$uv python3 "$(dirname "${BASH_SOURCE[0]}")/../../python/trainer/bootstrap.py" setup
+    PATH=$PATH:$uv python3 "$(dirname "${BASH_SOURCE[0]}")/../../python/trainer/bootstrap.py" setup "${1:-cu130}"
 }
