@@ -7,7 +7,8 @@
 services:
   taod:
     image: ${TAO_IMAGE:-nvcr.io/nvidia/tao/tao-toolkit:5.0.0-tf1.15.5}
-    entrypoint: [/usr/local/bin/taod, serve]
+    # Through bash, which runs the image's start-up: that turns on CUDA's forward compatibility for an older driver.
+    entrypoint: [/bin/bash, -c, exec /usr/local/bin/taod serve]
     init: true
     restart: unless-stopped
     runtime: nvidia

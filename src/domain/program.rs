@@ -10,6 +10,8 @@ pub struct Program {
     pub argv: Vec<String>,
     /// `None` is a plain process.
     pub image: Option<String>,
+    /// No user chose the image, so a host that has the program itself and no runtime can do without it.
+    pub image_is_default: bool,
     /// Reaches the program alone, never `docker`, `apptainer` or `sbatch`. Values may be secret.
     pub env: BTreeMap<String, String>,
     /// Variable to set, and the executor's own variable that it copies on each node, such as

@@ -51,6 +51,11 @@ pub fn private_folders(scratch: &Path) -> [PathBuf; 2] {
     [home(scratch), scratch.join("work")]
 }
 
+/// By the last words of a conversion that failed. Apptainer quotes how `mksquashfs` ended.
+pub fn ran_out_of_memory(said: &str) -> bool {
+    ["signal: killed", "exit status 137", "Out of memory"].iter().any(|words| said.contains(words))
+}
+
 impl Engine {
     pub fn image_file(&self, image: &str) -> ImageFile {
         if image.starts_with('/') {

@@ -15,6 +15,11 @@ pub struct Engine {
     pub rootless: bool,
     pub uid: u32,
     pub gid: u32,
+    /// The server's supplementary groups, by which it may read a site's datasets.
+    pub groups: Vec<u32>,
+    /// A container there gets every GPU or none.
+    pub is_under_wsl: bool,
+    pub uses_selinux: bool,
     /// Asking for unlimited locked memory fails the start where the host does not allow it.
     pub may_lock_memory: bool,
     /// The engine refuses a limit above this.
@@ -53,6 +58,16 @@ impl Engine {
                 }
             }
         }
+        match (self.rootless, self.is_podman) {
+            (false, _) => self.groups.iter().for_each(|group| flag("--group-add", &group.to_string())),
+            (true, true) if !self.groups.is_empty() => flag("--group-add", "keep-groups"),
+            // Rootless Docker cannot pass them on.
+            (true, _) => {}
+        }
+        if self.uses_selinux {
+            // The other way to the GPUs and the folders is to relabel them, which would change users' own data.
+            flag("--security-opt", "label=disable");
+        }
         flag("--shm-size", &format!("{}m", self.shm_size_mb));
         if self.may_lock_memory {
             flag("--ulimit", "memlock=-1");
@@ -72,6 +87,9 @@ impl Engine {
         if devices.is_empty() {
             // NVIDIA's images ask for every GPU, and get them where `nvidia` is the engine's default runtime.
             flag("--env", "NVIDIA_VISIBLE_DEVICES=void");
+        } else if self.is_under_wsl {
+            // CUDA_VISIBLE_DEVICES then names the job's own.
+            if self.is_podman { flag("--device", "nvidia.com/gpu=all") } else { flag("--gpus", "all") }
         } else if self.is_podman {
             devices.iter().for_each(|id| flag("--device", &format!("nvidia.com/gpu={id}")));
         } else {

@@ -26,7 +26,7 @@ stop() {
 # Runs the caller's `launch ARG...`, which ends in `become`. Sets `code`, and `signalled` if TERM came while the
 # program ran. `taod_helpers` are the caller's own processes. A plain name set before the launch could be the image's.
 hold() {
-  taod_term='' taod_env=$(command -v env)
+  taod_term='' taod_env=$(command -v env) taod_bash=$(command -v bash)
   trap 'taod_term=yes' TERM
   launch "$@" &
   program=$! was_asked='' signalled=''
@@ -44,8 +44,16 @@ hold() {
   let_filters_finish
 }
 
-# A shell makes its background commands ignore INT and QUIT, which only a recent GNU env can undo.
+# Runs the program as `docker run` would. NVIDIA's images turn on CUDA's forward compatibility, and extend PATH and
+# LD_LIBRARY_PATH, in the file that BASH_ENV names. Only bash reads that, and the program is looked for after it.
 become() {
+  # shellcheck disable=SC2016
+  set -- -c 'cd "$0" || exit 125
+    command -v -- "$1" >/dev/null || { printf "taod: program not found: %s\n" "$1"; exit 127; }
+    exec "$@"' "$PWD" "$@"
+  # With a socket for its input, bash would otherwise read .bashrc instead.
+  if [ "${BASH_ENV-}" ] && [ "$taod_bash" ]; then set -- "$taod_bash" --norc "$@"; else set -- /bin/sh "$@"; fi
+  # A shell makes its background commands ignore INT and QUIT, which only a recent GNU env can undo.
   "$taod_env" --default-signal=INT /bin/sh -c : 2>/dev/null || exec "$@"
-  exec "$taod_env" --default-signal=INT,QUIT /bin/sh -c 'exec "$@"' sh "$@"
+  exec "$taod_env" --default-signal=INT,QUIT "$@"
 }

@@ -58,7 +58,10 @@ impl Runtime {
     pub fn surroundings(&self) -> Surroundings {
         match self {
             Self::Process => Surroundings { confined: false, gpu_view: GpuView::Assigned },
-            Self::Docker(_) => Surroundings { confined: true, gpu_view: GpuView::Isolated },
+            Self::Docker(engine) => Surroundings {
+                confined: true,
+                gpu_view: if engine.is_under_wsl { GpuView::Assigned } else { GpuView::Isolated },
+            },
             Self::Apptainer(engine) => Surroundings {
                 confined: matches!(engine.isolation, apptainer::Isolation::Contained { .. }),
                 gpu_view: GpuView::Assigned,
@@ -111,10 +114,15 @@ pub fn finished_path(script: &Path) -> PathBuf {
 /// A POSIX script that sets `env`, then `copies` (variable, and the variable it copies), then becomes its
 /// arguments. It holds secrets, so write it with mode 0600.
 pub fn start_script(env: &Variables, copies: &BTreeMap<String, String>) -> Result<String, String> {
-    Ok(format!("{}exec \"$@\"\n", preparation(env, copies)?))
+    Ok(format!(
+        "{}command -v -- \"$1\" >/dev/null || {{ printf '{NOT_FOUND_PREFIX}%s\\n' \"$1\" >&2; exit 127; }}\n\
+         exec \"$@\"\n",
+        exports(env, copies)?
+    ))
 }
 
-/// As [`start_script`], but it stays as the container's first process and passes a TERM on.
+/// As [`start_script`], but it runs the image's own start-up, stays as the container's first process and passes a
+/// TERM on.
 pub fn container_script(env: &Variables, copies: &BTreeMap<String, String>) -> Result<String, String> {
     // An engine would copy two streams in any order. The shell's own remarks, such as "Killed", are dropped.
     Ok(format!(
@@ -122,11 +130,11 @@ pub fn container_script(env: &Variables, copies: &BTreeMap<String, String>) -> R
          hold \"$@\" 2>/dev/null\n\
          [ \"$signalled\" ] || echo 2>/dev/null >{FINISHED_IN_CONTAINER}\n\
          exit \"$code\"\n",
-        preparation(env, copies)?
+        exports(env, copies)?
     ))
 }
 
-fn preparation(env: &Variables, copies: &BTreeMap<String, String>) -> Result<String, String> {
+fn exports(env: &Variables, copies: &BTreeMap<String, String>) -> Result<String, String> {
     let mut script = String::new();
     for (name, value) in env {
         script += &format!("export {}={}\n", shell_name(name)?, shell_quote(value));
@@ -134,8 +142,6 @@ fn preparation(env: &Variables, copies: &BTreeMap<String, String>) -> Result<Str
     for (name, source) in copies {
         script += &format!("export {}=\"${{{}-}}\"\n", shell_name(name)?, shell_name(source)?);
     }
-    script +=
-        &format!("command -v -- \"$1\" >/dev/null || {{ printf '{NOT_FOUND_PREFIX}%s\\n' \"$1\" >&2; exit 127; }}\n");
     Ok(script)
 }
 

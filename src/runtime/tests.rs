@@ -35,18 +35,25 @@ pub fn launch(devices: &[&str]) -> Launch {
 }
 
 pub fn docker(is_podman: bool, rootless: bool) -> Runtime {
-    Runtime::Docker(docker::Engine {
+    Runtime::Docker(docker_engine(is_podman, rootless))
+}
+
+fn docker_engine(is_podman: bool, rootless: bool) -> docker::Engine {
+    docker::Engine {
         program: if is_podman { "podman" } else { "docker" }.to_owned(),
         is_podman,
         rootless,
         uid: 1000,
         gid: 100,
+        groups: Vec::new(),
+        is_under_wsl: false,
+        uses_selinux: false,
         may_lock_memory: !rootless,
         cores: 8,
         shm_size_mb: 4096,
         network: None,
         extra_args: Vec::new(),
-    })
+    }
 }
 
 pub fn apptainer(isolation: Isolation) -> apptainer::Engine {
@@ -111,4 +118,45 @@ fn the_start_script_passes_any_text_through_unchanged() {
     assert_eq!(String::from_utf8(shown.stdout).unwrap(), text.repeat(3));
     assert_eq!(String::from_utf8(run(&["no-such"]).stderr).unwrap(), format!("{NOT_FOUND_PREFIX}no-such\n"));
     assert!(start_script(&[("A;id".to_owned(), String::new())].into(), &Variables::new()).is_err());
+}
+
+#[test]
+fn the_servers_groups_are_kept_where_the_engine_can() {
+    let flags = |is_podman, rootless| {
+        let runtime = Runtime::Docker(docker::Engine { groups: vec![44, 2001], ..docker_engine(is_podman, rootless) });
+        let argv = runtime.describe(&launch(&[]), &Variables::new(), 1).unwrap().argv;
+        argv.windows(2).filter(|pair| pair[0] == "--group-add").map(|pair| &*pair[1]).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!([flags(false, false), flags(true, true), flags(false, true)], ["44 2001", "keep-groups", ""]);
+}
+
+#[test]
+fn under_wsl_a_container_gets_every_gpu_and_is_told_its_own() {
+    for (is_podman, flag) in [(false, "--gpus all"), (true, "--device nvidia.com/gpu=all")] {
+        let runtime = Runtime::Docker(docker::Engine { is_under_wsl: true, ..docker_engine(is_podman, false) });
+        let Description { argv, env, .. } = runtime.describe(&launch(&["GPU-b"]), &Variables::new(), 1).unwrap();
+        assert!(argv.join(" ").contains(flag), "{argv:?}");
+        assert_eq!(env["CUDA_VISIBLE_DEVICES"], "GPU-b");
+        assert_eq!(runtime.surroundings().gpu_view, GpuView::Assigned);
+    }
+}
+
+#[test]
+fn an_images_start_up_runs_after_the_jobs_variables_and_before_its_program_is_looked_for() {
+    let image = tempfile::tempdir().unwrap();
+    let (start_up, folder) = (image.path().join("bashrc"), image.path().display());
+    let steps = format!("export LD_LIBRARY_PATH=/compat:$LD_LIBRARY_PATH PATH={folder}:$PATH; [[ -d / ]] && cd /");
+    std::fs::write(&start_up, steps).unwrap();
+    std::os::unix::fs::symlink("/bin/sh", image.path().join("trainer")).unwrap();
+    let env = [("LD_LIBRARY_PATH".to_owned(), "/mine".to_owned())].into();
+    // The rest of a container's script would take every process of this machine for the job's.
+    let script =
+        format!("{HOLD}taod_env=env taod_bash=bash\n{}become \"$@\"", exports(&env, &Variables::new()).unwrap());
+    let run = |start_up: &Path| {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &script, "sh", "trainer", "-c", r#"echo "$LD_LIBRARY_PATH $PWD $0""#, "$(id) *"]);
+        String::from_utf8(shell.env("BASH_ENV", start_up).current_dir(&image).output().unwrap().stdout).unwrap()
+    };
+    assert_eq!(run(&start_up), format!("/compat:/mine {folder} $(id) *\n"));
+    assert_eq!(run(Path::new("")), format!("{NOT_FOUND_PREFIX}trainer\n"));
 }

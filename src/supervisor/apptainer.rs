@@ -16,7 +16,7 @@ use crate::{
     domain::{cause, failure::Finding, launch::Description},
     runtime::{
         self,
-        apptainer::{Engine, private_folders},
+        apptainer::{Engine, private_folders, ran_out_of_memory},
     },
     sys::tools::Variables,
 };
@@ -83,10 +83,13 @@ impl Supervisor<'_> {
             let synced = File::open(&partial).and_then(|file| file.sync_all());
             synced.and_then(|()| fs::rename(&partial, &image.path)).map_err(cache_error)
         });
-        if converted.is_err() {
+        converted.map_err(|mut failed| {
             let _ = fs::remove_file(&partial);
-        }
-        converted
+            if let Some(finding) = failed.finding.as_mut().filter(|finding| ran_out_of_memory(&finding.evidence)) {
+                cause::IMAGE_CONVERSION_OOM.clone_into(&mut finding.cause);
+            }
+            failed
+        })
     }
 }
 

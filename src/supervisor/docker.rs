@@ -67,7 +67,7 @@ impl Supervisor<'_> {
     pub(super) fn run_in_docker(&mut self, container: &Container, description: &Description) -> Step<Outcome> {
         let env = &self.plan.tool_env;
         self.fetch_image(&container.program)?;
-        tools::ask(tools::command(&description.argv, env), CREATE_PATIENCE).map_err(rejected)?;
+        tools::ask(tools::command(&description.argv, env), CREATE_PATIENCE).map_err(|why| not_started(&why))?;
         self.check_not_stopped()?;
         self.attach(container, &["start", "--attach"])?;
         self.await_start(container);
@@ -79,7 +79,7 @@ impl Supervisor<'_> {
         if state.never_started() {
             self.started_at = None;
             let reason = if state.error.is_empty() { self.log.last_line() } else { state.error };
-            return Err(rejected(format!("the container could not start: {reason}")));
+            return Err(not_started(&reason));
         }
         // A short job may have ended before it was seen to run.
         self.started_at = self.started_at.min(Some(state.started_at));
@@ -149,6 +149,13 @@ impl Supervisor<'_> {
             stopping = stopping.or_else(|| self.family.interruption(self.deadline).map(Stopping::new));
         }
     }
+}
+
+fn not_started(reason: &str) -> Outcome {
+    let mentions = |words: &[&str]| words.iter().any(|word| reason.contains(word));
+    let is_kept_out = mentions(&["permission denied"]) && mentions(&["mount", "statfs"]);
+    let cause = if is_kept_out { cause::MOUNT_DENIED } else { cause::LAUNCH_REJECTED };
+    Finding::new(cause, format!("the container could not start: {reason}")).into()
 }
 
 /// A stop in progress. Each signal is repeated until the engine has taken it.

@@ -243,12 +243,16 @@ impl Supervisor<'_> {
         let attempt = &self.plan.launch.attempt;
         let script = runtime::container_script(&description.env, &Variables::new()).map_err(rejected)?;
         let path = runtime::script_path(attempt);
+        let mut private = fs::OpenOptions::new();
+        private.write(true).create_new(true).mode(0o600);
+        // On NFS the engine's root is a stranger, and must reach the files that it mounts.
+        let mode = if matches!(self.plan.runtime, Runtime::Docker(_)) { 0o711 } else { 0o700 };
         fs::DirBuilder::new()
-            .mode(0o700)
+            .mode(mode)
             .create(runtime::scratch(attempt))
-            .and_then(|()| fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path))
+            .and_then(|()| private.open(&path))
             .and_then(|mut file| file.write_all(script.as_bytes()))
-            .and_then(|()| fs::write(runtime::finished_path(&path), ""))
+            .and_then(|()| private.open(runtime::finished_path(&path)).map(drop))
             .map_err(|error| rejected(format!("cannot write {}: {error}", path.display())))
     }
 

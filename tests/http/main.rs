@@ -12,6 +12,7 @@ mod curves;
 mod dashboard;
 mod datasets;
 mod doctor;
+mod images;
 mod jobs;
 mod limits;
 mod lists;

@@ -20,14 +20,14 @@ def digest(content):
 class Registry:
     """`image` is new to every engine. Its layer is served only while `gate` is set."""
 
-    def __init__(self, rootfs):
+    def __init__(self, rootfs, env=()):
         archive = io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w") as tar:
             tar.add(rootfs, ".")
             tar.addfile(tarfile.TarInfo(secrets.token_hex(8)))
         self.layer = gzip.compress(archive.getvalue(), 1)
         layers = {"type": "layers", "diff_ids": [digest(archive.getvalue())]}
-        config = json.dumps({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": layers}).encode()
+        config = json.dumps({"architecture": "amd64", "os": "linux", "config": {"Env": env}, "rootfs": layers}).encode()
         manifest = {
             "schemaVersion": 2,
             "mediaType": MANIFEST,

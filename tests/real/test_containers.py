@@ -16,9 +16,12 @@ from contract import WAIT_FOR_GO, Contract, Jobs, LimitsMemory, RunsImages, caus
 from harness import wait_for, write_archive
 from registry import Registry
 
+# A supplementary group of the server's user.
+LAB = 4242
 # The server starts in its own folder, which this hands over.
-AS_NOBODY = ["sh", "-c", 'chmod o+x .. && chown nobody . && HOME=$PWD exec setpriv "$@"', "sh"]
-AS_NOBODY += ["--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+AS_NOBODY = ["sh", "-c", 'chmod a+x . .. && chown nobody . && HOME=$PWD exec setpriv "$@"', "sh"]
+AS_NOBODY += ["--reuid=nobody", "--regid=nogroup", f"--groups={LAB}"]
+RIG = f"{os.environ['REAL']}/rigs/containers.sh"
 PYTORCH = "{0}:{0}:ro".format(os.environ["RIG_PYTORCH"])
 
 
@@ -46,6 +49,10 @@ def supervisor_of(job):
 
 def run(*command):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def engine(action):
+    run(RIG, action, os.environ["CONTAINERS_RIG"])
 
 
 @pytest.fixture
@@ -160,6 +167,25 @@ class Pulls(RunsImages):
         assert "ran\n" not in api.log(job) and not list(server.data_dir.rglob("*.partial"))
 
 
+class Starts:
+    def test_the_images_own_start_up_runs(self, jobs, tmp_path):
+        """As in NVIDIA's images, which name a file of bash in BASH_ENV."""
+        rootfs = shutil.copytree(os.environ["RIG_ROOTFS"], tmp_path / "rootfs", symlinks=True)
+        shutil.copy("/bin/bash-static", rootfs / "bin/bash")
+        (rootfs / "opt").mkdir()
+        (rootfs / "opt/trainer").write_text('#!/bin/sh\necho "$LD_LIBRARY_PATH"; [ "$PWD" = "$TAOD_RESULTS_DIR" ]')
+        (rootfs / "opt/trainer").chmod(0o755)
+        start_up = "[[ -d /opt ]] && cd /opt && export PATH=/opt:$PATH LD_LIBRARY_PATH=/compat:$LD_LIBRARY_PATH"
+        (rootfs / "etc/bash.bashrc").write_text(start_up)
+        registry = Registry(rootfs, env=["BASH_ENV=/etc/bash.bashrc", "PATH=/bin"])
+        registry.gate.set()
+        try:
+            job = jobs.api.submit(command=["trainer"], image=registry.image, gpus=0, env={"LD_LIBRARY_PATH": "/mine"})
+            assert "\n/compat:/mine\n" in jobs.api.log(jobs.api.wait_succeeded(job))
+        finally:
+            registry.close()
+
+
 class OfEngine(Confined, LimitsMemory):
     program = None
 
@@ -219,7 +245,7 @@ class TestProcess(Supervised):
         assert jobs.output("echo ran") == "ran\n"
 
 
-class TestDocker(OfEngine, Pulls):
+class TestDocker(OfEngine, Pulls, Starts):
     program = "docker"
     progress = "Pull complete"
 
@@ -232,10 +258,38 @@ class TestDocker(OfEngine, Pulls):
     def fields(self):
         return {"image": "rig/busybox:1"}
 
-    def test_a_job_outlasts_an_engine_that_is_down(self, api, jobs):
-        def engine(action):
-            run(f"{os.environ['REAL']}/rigs/containers.sh", action, os.environ["CONTAINERS_RIG"])
+    def test_a_job_keeps_the_servers_groups(self, jobs):
+        assert str(LAB) in jobs.output("id -G").split()
 
+    def test_an_engine_that_comes_up_after_the_server_is_found(self, start_server, fields, tmp_path):
+        for program in ("docker", "sh", "chmod", "chown", "setpriv"):
+            (tmp_path / program).symlink_to(shutil.which(program))
+        engine("stop")
+        try:
+            api = start_server(config("auto"), env={"PATH": str(tmp_path)}).api
+            refusal = api.request("POST", "/jobs", json={"command": ["true"], "gpus": 0, **fields})
+            assert refusal.status_code == 400 and "start docker" in refusal.text
+        finally:
+            engine("start")
+        wait_for(lambda: api.request("POST", "/jobs?dry_run=true", json={"command": ["true"], **fields}).ok, "Docker")
+        assert Jobs(api, fields).output("cat /etc/passwd") == "root:x:0:0::/:/bin/sh\n"
+
+    def test_an_engine_whose_root_is_a_stranger_is_told_of_and_can_be_let_in(self, start_server, fields):
+        folder = f"{os.environ['WORK']}/squashed"
+        pool, env = (
+            config("docker"),
+            {"DOCKER_HOST": f"unix://{folder}/docker.sock"},
+        )
+        try:
+            run("env", "SQUASHED=yes", RIG, "up", folder)
+            failure = Jobs(start_server(pool, env=env, prefix=AS_NOBODY).api, fields).run("true")["failure"]
+            assert failure["cause"] == "mount-denied" and "0o711" in failure["remedy"], failure
+            api = start_server(f"data_mode = 0o711\n{pool}", env=env, prefix=AS_NOBODY).api
+            assert Jobs(api, fields).output("echo ran") == "ran\n"
+        finally:
+            run(RIG, "down", folder)
+
+    def test_a_job_outlasts_an_engine_that_is_down(self, api, jobs):
         job, results = jobs.start(f"ready; {WAIT_FOR_GO}; exit 5")
         engine("stop")
         try:
@@ -283,7 +337,7 @@ class InApptainer:
         assert job["exit_code"] is None and str(sif) in job["failure"]["evidence"]
 
 
-class TestApptainerWithoutRoot(InApptainer, Confined, Pulls):
+class TestApptainerWithoutRoot(InApptainer, Confined, Pulls, Starts):
     progress = "Creating SIF file"
 
     @pytest.fixture(scope="class")
@@ -293,6 +347,19 @@ class TestApptainerWithoutRoot(InApptainer, Confined, Pulls):
         return local_server(
             start_module_server, "apptainer", f'runtime_args = ["--unsquash", "--bind", "{PYTORCH}"]', AS_NOBODY
         )
+
+    def test_a_conversion_that_runs_out_of_memory_is_not_the_programs_fault(self, jobs, registry):
+        """The kernel's part is played by a `mksquashfs` that kills itself."""
+        tool = Path(shutil.which("mksquashfs"))
+        real = tool.rename(tool.with_suffix(".real"))
+        try:
+            tool.write_text(f'#!/bin/sh\ncase $1 in *rootfs*) kill -KILL $$ ;; esac\nexec {real} "$@"')
+            tool.chmod(0o755)
+            registry.gate.set()
+            failure = jobs.run("true", image=registry.image)["failure"]
+        finally:
+            real.rename(tool)
+        assert failure["cause"] == "image-conversion-oom", failure
 
 
 class TestApptainerUncontained(InApptainer, InContainer, RunsImages):

@@ -82,6 +82,7 @@ def test_the_compose_file_is_valid():
     compose = ["env", f"TAOD_ADMIN_KEY={KEY}", os.environ["COMPOSE"], "-f", DEPLOY / "compose-mig/compose.yaml"]
     service = json.loads(run(*compose, "config", "--format", "json"))["services"]["taod"]
     assert service["environment"]["NVIDIA_VISIBLE_DEVICES"] == "2:0,3:1,5:1"
+    assert service["entrypoint"][:2] == ["/bin/bash", "-c"], "only bash reads the image's BASH_ENV"
 
 
 def test_the_compose_files_configuration_starts_a_server(start_server):

@@ -113,7 +113,8 @@ impl Engine {
             python: self.config.python.as_deref(),
             mpirun_args: &stored.pool.config.mpirun_args,
         };
-        let invocation = action.launch(&context).map_err(rejected)?;
+        let mut invocation = action.launch(&context).map_err(rejected)?;
+        invocation.program.image_is_default = true;
         let is_bundled = invocation.program.argv.iter().any(|word| Path::new(word).starts_with(&inputs.trainer_dir));
         let folders =
             inputs.pretrained.iter().map(|weights| &weights.files.dir).chain(is_bundled.then_some(&inputs.trainer_dir));

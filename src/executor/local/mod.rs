@@ -2,6 +2,8 @@
 
 mod admit;
 mod attempts;
+mod images;
+mod runtimes;
 mod settings;
 
 use std::{
@@ -18,6 +20,7 @@ use async_trait::async_trait;
 use tokio::{io::AsyncReadExt, net::unix::pipe, task::JoinHandle};
 use tokio_util::task::AbortOnDropHandle;
 
+use self::images::Images;
 use super::{
     Executor, Observation, Site, StartError, Traits, Trouble, Unreachable,
     gpus::{Inventory, Snapshot},
@@ -32,16 +35,12 @@ use crate::{
         program::{Program, Tasks},
         resources::{Capacity, Resources},
     },
-    runtime::{self, Runtime, environment},
+    runtime::{Runtime, environment},
     supervisor::{
         self, Plan,
         records::{Claim, Records},
     },
-    sys::{
-        files::blocking,
-        tasks,
-        tools::{self, Variables},
-    },
+    sys::{files::blocking, tasks, tools::Variables},
 };
 
 pub use self::settings::Settings;
@@ -55,7 +54,7 @@ const EXAMPLE_PORT: u16 = 20000;
 
 pub struct Local {
     site: Site,
-    runtime: Runtime,
+    images: Arc<Images>,
     max_cpu_jobs: u32,
     pass_env: Vec<String>,
     server_env: Variables,
@@ -86,13 +85,12 @@ impl Local {
     pub fn new(settings: Settings, site: Site) -> anyhow::Result<Self> {
         let server_env = environment::of_server();
         let tool_env = environment::for_container_tool(&server_env);
-        let runtime = settings.find_runtime(&site.data_dir, &tool_env)?;
-        tracing::info!(pool = site.pool, runtime = runtime.name(), "chose the runtime for jobs with an image");
+        let images = Arc::new(Images::new(settings.clone(), site.clone(), tool_env.clone())?);
         let gpus = Inventory::new(settings.gpus, !settings.share_busy_gpus, server_env.clone())?;
         Ok(Self {
             site,
-            runtime,
-            max_cpu_jobs: settings.max_cpu_jobs.unwrap_or_else(settings::cores),
+            images,
+            max_cpu_jobs: settings.max_cpu_jobs.unwrap_or_else(runtimes::cores),
             pass_env: settings.pass_env,
             server_env,
             tool_env,
@@ -105,12 +103,8 @@ impl Local {
         })
     }
 
-    fn runtime_for(&self, image: Option<&str>) -> &Runtime {
-        if image.is_some() { &self.runtime } else { &Runtime::Process }
-    }
-
     fn plan(&self, launch: &Launch) -> Plan {
-        let runtime = self.runtime_for(launch.program.image.as_deref()).clone();
+        let runtime = self.images.runtime_for(launch.program.image.as_deref());
         let (inherited, tool_env) = if runtime == Runtime::Process {
             let downloads = launch.program.uses_host_downloads;
             (environment::for_process(&self.server_env, downloads, &self.pass_env), Variables::new())
@@ -192,31 +186,12 @@ impl Local {
         }
         Ok(observation)
     }
-
-    async fn check_runtime(&self, image: &str) -> Result<(), String> {
-        let program = match &self.runtime {
-            Runtime::Process => return Ok(()),
-            Runtime::Docker(_) if image.starts_with('/') => {
-                return Err(format!("pool `{}` uses Docker, which cannot run the file {image}", self.site.pool));
-            }
-            Runtime::Docker(engine) => &engine.program,
-            Runtime::Apptainer(engine) => &engine.program,
-        };
-        let (name, env) = (program.clone(), self.tool_env.clone());
-        if !blocking(move || Ok(tools::is_installed(&name, &env))).await.unwrap_or(true) {
-            return Err(format!(
-                "pool `{}` runs images with `{program}`, which the server cannot find; install it, or change the \
-                 pool's `runtime`",
-                self.site.pool
-            ));
-        }
-        runtime::check_image(image).map(drop)
-    }
 }
 
 #[async_trait]
 impl Executor for Local {
     async fn capacity(&self) -> Result<Capacity, Unreachable> {
+        self.images.look_again();
         // Ours are told apart by device, not by pid: in a container, nvidia-smi's pids are not the server's.
         let (mut ours, inventory) = (self.held_devices(), self.inventory.clone());
         let found = blocking(move || Ok(locked(&inventory).refresh())).await;
@@ -232,20 +207,24 @@ impl Executor for Local {
     async fn start(&self, launch: &Launch) -> Result<(), StartError> {
         let devices = launch.devices.iter().map(|device| device.id.clone()).collect();
         locked(&self.live).entry(launch.attempt.id).or_default().devices = devices;
-        let reason = match self.spawn_supervisor(launch).await {
-            Ok(complaint) if complaint.is_empty() => return Ok(()),
-            Err(error) if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock) => {
-                return Err(Unreachable(format!("cannot start a supervisor: {error}")).into());
-            }
-            Ok(complaint) => complaint,
-            Err(error) => error.to_string(),
+        // The job may have been admitted by a server that had a runtime.
+        let reason = match self.images.check_not_ignored(&launch.program).await {
+            Err(refusal) => refusal,
+            Ok(()) => match self.spawn_supervisor(launch).await {
+                Ok(complaint) if complaint.is_empty() => return Ok(()),
+                Err(error) if matches!(error.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock) => {
+                    return Err(Unreachable(format!("cannot start a supervisor: {error}")).into());
+                }
+                Ok(complaint) => format!("cannot start a supervisor: {complaint}"),
+                Err(error) => format!("cannot start a supervisor: {error}"),
+            },
         };
         // An earlier start may be running the attempt, and then this failure must not release its GPUs.
         if on_disk(&launch.attempt, |attempt| Records::of(&attempt.dir).supervisor_lives()).await.unwrap_or(false) {
             return Ok(());
         }
         locked(&self.live).remove(&launch.attempt.id);
-        Err(StartError::Rejected(Finding::new(cause::LAUNCH_REJECTED, format!("cannot start a supervisor: {reason}"))))
+        Err(StartError::Rejected(Finding::new(cause::LAUNCH_REJECTED, reason)))
     }
 
     async fn observe(&self, attempts: &[AttemptRef]) -> Result<Vec<Observation>, Unreachable> {
@@ -267,7 +246,7 @@ impl Executor for Local {
 
     async fn cleanup(&self, attempt: &AttemptRef) -> Result<(), Trouble> {
         locked(&self.live).remove(&attempt.id);
-        let (env, runtime) = (self.tool_env.clone(), self.runtime.clone());
+        let (env, runtime) = (self.tool_env.clone(), self.images.runtime());
         on_disk(attempt, move |attempt| attempts::cleanup(attempt, &runtime, &env)).await
     }
 
@@ -276,8 +255,7 @@ impl Executor for Local {
         if program.tasks == Tasks::OnePerGpu && resources.gpus > 1 {
             return Err(format!("pool `{}` cannot start one task for each GPU; use a Slurm pool", self.site.pool));
         }
-        let Some(image) = &program.image else { return Ok(()) };
-        self.check_runtime(image).await
+        self.images.admit(program).await
     }
 
     fn describe(&self, launch: &Launch) -> Result<Description, String> {
@@ -290,7 +268,7 @@ impl Executor for Local {
     }
 
     fn surroundings(&self, image: Option<&str>) -> Surroundings {
-        self.runtime_for(image).surroundings()
+        self.images.runtime_for(image).surroundings()
     }
 
     fn poll_interval(&self) -> Duration {

@@ -1,23 +1,8 @@
-//! A local pool's table in the configuration, and the runtime that it comes to on this machine.
+//! A local pool's table in the configuration.
 
-use std::{fs, path::Path, time::Duration};
-
-use rustix::process::{Resource, getegid, geteuid, getrlimit};
 use serde::Deserialize;
 
-use crate::{
-    executor::gpus::Listed,
-    runtime::{
-        Runtime,
-        apptainer::{self, Isolation},
-        docker,
-    },
-    sys::tools::{self, Variables},
-};
-
-const PROBE_PATIENCE: Duration = Duration::from_secs(20);
-const DOCKER_PROGRAMS: [&str; 2] = ["docker", "podman"];
-const APPTAINER_PROGRAMS: [&str; 2] = ["apptainer", "singularity"];
+use crate::executor::gpus::Listed;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -29,7 +14,7 @@ pub struct Settings {
     pub runtime_args: Vec<String>,
     /// `None` discovers them.
     pub gpus: Option<Vec<Listed>>,
-    /// Hand out a GPU even when an outside process is using it, as a desktop may always be.
+    /// Hand out a GPU however much an outside process is using it.
     pub share_busy_gpus: bool,
     pub max_cpu_jobs: Option<u32>,
     /// More of the server's variables to give to every job.
@@ -50,88 +35,4 @@ pub enum Choice {
     #[serde(alias = "singularity")]
     Apptainer,
     Process,
-}
-
-impl Settings {
-    /// What jobs with an image run in. A runtime that was asked for by name is kept even if it is missing or down,
-    /// since falling back would run containers' programs unconfined.
-    pub(super) fn find_runtime(&self, data_dir: &Path, env: &Variables) -> anyhow::Result<Runtime> {
-        let installed = |names: [&'static str; 2]| names.into_iter().filter(|name| tools::is_installed(name, env));
-        let named = |names: [&'static str; 2]| {
-            self.runtime_program.as_deref().or_else(|| installed(names).next()).unwrap_or(names[0])
-        };
-        match self.runtime {
-            Choice::Process => Ok(Runtime::Process),
-            Choice::Apptainer => self.apptainer(named(APPTAINER_PROGRAMS), data_dir),
-            Choice::Docker => {
-                let program = named(DOCKER_PROGRAMS);
-                let info =
-                    engine_info(program, env).inspect_err(|error| tracing::warn!(%error, "Docker does not answer"));
-                Ok(self.docker(program, &info.unwrap_or_default()))
-            }
-            Choice::Auto => {
-                anyhow::ensure!(self.runtime_program.is_none(), "`runtime_program` needs `runtime` to be set too");
-                for program in installed(DOCKER_PROGRAMS) {
-                    match engine_info(program, env) {
-                        Ok(info) => return Ok(self.docker(program, &info)),
-                        Err(error) => {
-                            tracing::warn!(%error, "not using {program}: it is installed but does not answer")
-                        }
-                    }
-                }
-                installed(APPTAINER_PROGRAMS).next().map_or(Ok(Runtime::Process), |name| self.apptainer(name, data_dir))
-            }
-        }
-    }
-
-    fn docker(&self, program: &str, info: &str) -> Runtime {
-        // A `docker` command may be Podman's stand-in for it.
-        let is_podman = program.ends_with("podman") || info.contains("buildahVersion");
-        let rootless = if is_podman { !geteuid().is_root() } else { info.contains("name=rootless") };
-        let memory = rustix::system::sysinfo();
-        let memory_mb = (u128::from(memory.totalram) * u128::from(memory.mem_unit)) >> 20;
-        Runtime::Docker(docker::Engine {
-            program: program.to_owned(),
-            is_podman,
-            rootless,
-            uid: geteuid().as_raw(),
-            gid: getegid().as_raw(),
-            may_lock_memory: getrlimit(Resource::Memlock).maximum.is_none() || (!rootless && root_may_raise_limits()),
-            cores: cores(),
-            // As much as the host's own /dev/shm. Only what a job writes there takes memory.
-            shm_size_mb: self.shm_size_mb.unwrap_or((memory_mb / 2).try_into().unwrap_or(u64::MAX)),
-            network: self.network.clone(),
-            extra_args: self.runtime_args.clone(),
-        })
-    }
-
-    fn apptainer(&self, program: &str, data_dir: &Path) -> anyhow::Result<Runtime> {
-        let isolation = match (self.contain.unwrap_or(true), self.network.as_deref()) {
-            (true, None | Some("none")) => Isolation::Contained { host_network: false },
-            (true, Some("host")) => Isolation::Contained { host_network: true },
-            (false, None | Some("host")) => Isolation::Open { keep_environment: false },
-            _ => anyhow::bail!("with Apptainer, `network` is \"host\", or \"none\" while `contain` is on"),
-        };
-        let (program, cache) = (program.to_owned(), apptainer::cache_dir(data_dir));
-        Ok(Runtime::Apptainer(apptainer::Engine { program, cache, isolation, extra_args: self.runtime_args.clone() }))
-    }
-}
-
-/// Docker's client exits 0 from a formatted `info` even with no engine, so `version` is asked first.
-fn engine_info(program: &str, env: &Variables) -> Result<String, String> {
-    tools::ask(tools::command(&[program, "version"], env), PROBE_PATIENCE)?;
-    tools::ask(tools::command(&[program, "info", "--format", "{{json .}}"], env), PROBE_PATIENCE)
-}
-
-/// False inside most containers and in a user namespace, where even root lacks `CAP_SYS_RESOURCE`.
-fn root_may_raise_limits() -> bool {
-    const CAP_SYS_RESOURCE: u64 = 1 << 24;
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let bounds = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapBnd:")?.trim(), 16).ok());
-    let users = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
-    bounds.is_some_and(|bounds| bounds & CAP_SYS_RESOURCE != 0) && users.split_whitespace().eq(["0", "0", "4294967295"])
-}
-
-pub(super) fn cores() -> u32 {
-    std::thread::available_parallelism().map_or(1, |cores| cores.get().try_into().unwrap_or(u32::MAX))
 }

@@ -6,6 +6,7 @@
 #   containers.sh down DIR
 #   containers.sh stop|start DIR                 # the engine alone; its containers run on
 #
+# With SQUASHED=yes the engine lacks root's right to enter every folder, as on NFS with root_squash.
 # It makes no bridge and no firewall rule, so a container has only its own loopback. Keep DIR short: it holds sockets.
 usage="usage: $0 up|down|stop|start DIR"
 # shellcheck source=tests/real/rig.sh
@@ -16,7 +17,13 @@ unset DOCKER_CONTEXT DOCKER_TLS_VERIFY
 answers() { docker version >/dev/null 2>&1; }
 
 start_engine() {
-  spawn dockerd dockerd --config-file "$dir/daemon.json" --host "$DOCKER_HOST" --group nogroup \
+  local limit=()
+  if [[ ${SQUASHED:-} ]]; then
+    limit=(setpriv '--bounding-set=-dac_override,-dac_read_search')
+    # Docker would make this with mode 0600, and then be unable to enter it.
+    mkdir -p "$dir/run/libnetwork"
+  fi
+  spawn dockerd "${limit[@]}" dockerd --config-file "$dir/daemon.json" --host "$DOCKER_HOST" --group nogroup \
     --containerd "$dir/containerd.sock" --data-root "$dir/data" --exec-root "$dir/run" --pidfile "$dir/engine.lock" \
     --live-restore --bridge none --iptables=false --ip-forward=false --ip-masq=false
   await answers
