@@ -39,6 +39,11 @@ impl Device {
         self.id.starts_with("MIG-")
     }
 
+    /// On one host. A pool may name by its index a GPU that another names by its UUID.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.id == other.id || (self.index.is_some() && self.index == other.index)
+    }
+
     /// A slice matches its exact profile. A GPU matches whole words of its model: `a100`, but not `a10`,
     /// picks an "NVIDIA A100-SXM4-80GB".
     pub fn is_of_type(&self, wanted: &str) -> bool {
@@ -58,6 +63,9 @@ pub enum Capacity {
         devices: Vec<Device>,
         /// Ids of devices that a process outside this service is using.
         used_outside: Vec<String>,
+        /// What is using each of those, in words for an admin.
+        #[serde(default)]
+        outside_processes: BTreeMap<String, String>,
         max_cpu_jobs: u32,
     },
     /// The backend places the work; the scheduler decides the order in which it is handed over.

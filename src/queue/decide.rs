@@ -12,7 +12,7 @@ use crate::{
         failure::Finding,
         ids::{JobId, UserId},
         lifecycle::State,
-        resources::{Capacity, Device},
+        resources::Device,
         source::{Pull, dataset_unavailable},
         time::Timestamp,
     },
@@ -110,21 +110,19 @@ async fn place(
     unreachable: Option<String>,
     queued: &[Queued],
 ) -> store::Result<Vec<(JobId, NextStep)>> {
-    let Some(mut capacity) = report.capacity else {
+    let shared = session.shared_use(pool, &report).await?;
+    let Some(capacity) = report.capacity else {
         let reason = unreachable.unwrap_or_else(|| format!("pool `{pool}` has not reported its capacity yet"));
         return Ok(queued.iter().map(|job| (job.job, wait("pool", reason.as_str()))).collect());
     };
-    if let Capacity::Host { used_outside, .. } = &mut capacity {
-        used_outside.extend(session.devices_claimed_elsewhere(&report.host, pool).await?);
-    }
     let (mut drained, mut unavailable) = (Vec::new(), unreachable);
-    for drain in session.drains(pool).await? {
+    for drain in session.drains(pool).await?.into_iter().chain(shared.drains) {
         match drain.device {
             Some(device) => drained.push(device),
             None => unavailable = Some(format!("pool `{pool}` is drained: {}", drain.reason)),
         }
     }
-    let live: Vec<_> = (session.open_attempts(pool).await?.into_iter())
+    let live: Vec<_> = (session.open_attempts(pool).await?.into_iter().chain(shared.attempts))
         .map(|open| Live {
             user: open.job.owner,
             pending: open.job.status.state == State::Queued,

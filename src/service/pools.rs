@@ -56,6 +56,8 @@ pub struct DeviceStatus {
     /// The job that holds it and its owner, shown to that owner and to admins.
     pub job: Option<JobId>,
     pub user: Option<String>,
+    /// The outside processes that are using it, for admins.
+    pub processes: Option<String>,
     /// Why it is out of service; in full only for admins.
     pub drained: Option<String>,
 }
@@ -85,28 +87,31 @@ impl<'a> Pools<'a> {
 
     pub async fn get(&self, name: &str) -> Result<PoolStatus> {
         let pool = self.engine.pools.get(name).ok_or_else(|| Error::missing("pool", format_args!("{name:?}")))?;
-        let PoolReport { capacity, problem, .. } = self.pool_report(pool).await?;
+        let report = self.pool_report(pool).await?;
         let mut session = self.engine.store.read();
-        let (open, drains) = (session.open_attempts(name).await?, session.drains(name).await?);
+        let (open, shared) = (session.open_attempts(name).await?, session.shared_use(name, &report).await?);
+        let drains = [session.drains(name).await?, shared.drains].concat();
+        let PoolReport { capacity, problem, .. } = report;
         let (users, counts) = (session.users().await?, session.count_unended().await?);
         let drained = |id: Option<&String>| drains.iter().find(|drain| drain.device.as_ref() == id);
         let count = |states: &[State]| {
             counts.iter().filter(|(pool, state, _)| pool == name && states.contains(state)).map(|(.., jobs)| jobs).sum()
         };
 
-        let (devices, used_outside, mut gpu_types) = match capacity {
-            Some(Capacity::Host { devices, used_outside, .. }) => (devices, used_outside, BTreeMap::new()),
-            Some(Capacity::Cluster { gpus, .. }) => (Vec::new(), Vec::new(), gpus),
+        let (devices, outside, mut gpu_types) = match capacity {
+            Some(Capacity::Host { devices, outside_processes, .. }) => (devices, outside_processes, BTreeMap::new()),
+            Some(Capacity::Cluster { gpus, .. }) => (Vec::new(), BTreeMap::new(), gpus),
             None => Default::default(),
         };
         let devices = devices.into_iter().map(|device| {
             *gpu_types.entry(device.kind.clone().unwrap_or_else(|| "gpu".to_owned())).or_default() += 1;
-            let holder = open.iter().map(|open| &open.job).find(|job| job.status.devices.contains(&device.id));
+            let mut jobs = open.iter().chain(&shared.attempts).map(|open| &open.job);
+            let holder = jobs.find(|job| job.status.devices.contains(&device.id));
             let drain = drained(Some(&device.id));
             let state = match (holder, drain) {
                 (Some(_), _) => "held",
                 (None, Some(_)) => "drained",
-                (None, None) if used_outside.contains(&device.id) => "outside",
+                (None, None) if outside.contains_key(&device.id) => "outside",
                 (None, None) => "free",
             };
             let holder = holder.filter(|job| self.caller.user.acts_for(job.owner));
@@ -117,6 +122,7 @@ impl<'a> Pools<'a> {
                 user: holder
                     .and_then(|job| users.iter().find(|user| user.id == job.owner))
                     .map(|user| user.name.clone()),
+                processes: outside.get(&device.id).filter(|_| state != "held" && self.caller.user.admin).cloned(),
                 // The reason may quote another user's log.
                 drained: drain
                     .map(|drain| if self.caller.user.admin { &drain.reason } else { "out of service" }.to_owned()),
@@ -145,7 +151,11 @@ impl<'a> Pools<'a> {
         if stored.host != self.engine.identity.host && stored != PoolReport::default() {
             return Ok(stored);
         }
-        Ok(PoolReport { capacity: own.capacity.or(stored.capacity), problem: stored.problem.or(own.problem), ..stored })
+        Ok(PoolReport {
+            host: self.engine.identity.host.clone(),
+            capacity: own.capacity.or(stored.capacity),
+            problem: stored.problem.or(own.problem),
+        })
     }
 
     /// With a reason, nothing new starts on the pool or device, and what runs there goes on. Without, it is back
@@ -158,10 +168,18 @@ impl<'a> Pools<'a> {
             let known = if devices.is_empty() { "none".to_owned() } else { devices.join(", ") };
             return Err(Error::Invalid(format!("`device`: pool `{pool}` has no device {device:?}; it has {known}")));
         }
+        let report = self.pool_report(self.engine.pool_for(Some(pool))?).await?;
         let mut session = self.engine.store.write().await?;
         match reason {
             Some(reason) => session.drain(pool, &Drain { device, reason }).await?,
-            None => session.undrain(pool, device.as_deref()).await?,
+            None => {
+                for neighbour in session.neighbours(pool, &report).await? {
+                    for (there, _) in neighbour.shared.iter().filter(|(_, here)| Some(here) == device.as_ref()) {
+                        session.undrain(&neighbour.pool, Some(there)).await?;
+                    }
+                }
+                session.undrain(pool, device.as_deref()).await?;
+            }
         }
         session.commit().await?;
         self.get(pool).await

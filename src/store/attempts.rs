@@ -71,13 +71,6 @@ impl Session {
         self.all(&sql, args![pool], attempt).await
     }
 
-    /// Devices of this host that other pools have given out.
-    pub async fn devices_claimed_elsewhere(&mut self, host: &str, pool: &str) -> Result<Vec<String>> {
-        let sql =
-            "SELECT device FROM gpu_claims JOIN attempts ON attempts.id = attempt_id WHERE host = $1 AND pool <> $2";
-        self.recall_all(sql, args![host, pool], |row| row.get("device")).await
-    }
-
     /// Over all pools.
     pub async fn gpus_in_use(&mut self) -> Result<HashMap<UserId, u32>> {
         let sql = "SELECT owner_id, CAST(SUM(total_gpus) AS BIGINT) AS gpus FROM attempts
@@ -124,7 +117,11 @@ impl Fenced {
         )
         .await?;
         for device in devices {
-            self.run("INSERT INTO gpu_claims VALUES ($1, $2, $3)", args![host, device.id, id]).await?;
+            // Under both its names, since another pool may know it by the other.
+            let index = device.index.map(|index| index.to_string()).filter(|index| *index != device.id);
+            for name in index.iter().chain([&device.id]) {
+                self.run("INSERT INTO gpu_claims VALUES ($1, $2, $3)", args![host, name, id]).await?;
+            }
         }
         Ok(())
     }

@@ -2,8 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fenced, Result, Session, args, sql::Json};
-use crate::domain::resources::Capacity;
+use super::{
+    Fenced, Result, Session, args,
+    attempts::OpenAttempt,
+    sql::{Json, Row},
+};
+use crate::domain::resources::{Capacity, Device};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PoolReport {
@@ -22,7 +26,66 @@ pub struct Drain {
     pub reason: String,
 }
 
+/// Another pool of the same host that has some of this one's GPUs.
+pub struct Neighbour {
+    pub pool: String,
+    /// For each such GPU, its id there and its id here.
+    pub shared: Vec<(String, String)>,
+}
+
+impl Neighbour {
+    fn id_here(&self, there: &str) -> Option<String> {
+        self.shared.iter().find(|(id, _)| id == there).map(|(_, here)| here.clone())
+    }
+}
+
+/// What the neighbours have done with the GPUs that they share with a pool, under that pool's ids.
+#[derive(Default)]
+pub struct SharedUse {
+    pub attempts: Vec<OpenAttempt>,
+    pub drains: Vec<Drain>,
+}
+
+impl PoolReport {
+    fn devices(&self) -> &[Device] {
+        if let Some(Capacity::Host { devices, .. }) = &self.capacity { devices } else { &[] }
+    }
+}
+
 impl Session {
+    pub async fn neighbours(&mut self, pool: &str, own: &PoolReport) -> Result<Vec<Neighbour>> {
+        if own.devices().is_empty() {
+            return Ok(Vec::new());
+        }
+        let read = |row: &Row| Ok((row.get::<String>("name")?, row.json::<PoolReport>("report")?));
+        let others = self.recall_all("SELECT * FROM pools WHERE name <> $1", args![pool], read).await?;
+        let pair = |there: &Device| {
+            Some((there.id.clone(), own.devices().iter().find(|here| here.is_same_as(there))?.id.clone()))
+        };
+        Ok((others.into_iter().filter(|(_, report)| report.host == own.host))
+            .map(|(pool, report)| Neighbour { pool, shared: report.devices().iter().filter_map(pair).collect() })
+            .filter(|neighbour| !neighbour.shared.is_empty())
+            .collect())
+    }
+
+    pub async fn shared_use(&mut self, pool: &str, own: &PoolReport) -> Result<SharedUse> {
+        let mut shared = SharedUse::default();
+        for neighbour in self.neighbours(pool, own).await? {
+            for mut open in self.open_attempts(&neighbour.pool).await? {
+                let devices = &mut open.job.status.devices;
+                *devices = devices.iter().filter_map(|id| neighbour.id_here(id)).collect();
+                if !devices.is_empty() {
+                    shared.attempts.push(open);
+                }
+            }
+            for Drain { device, reason } in self.drains(&neighbour.pool).await? {
+                let device = device.and_then(|id| neighbour.id_here(&id));
+                shared.drains.extend(device.is_some().then_some(Drain { device, reason }));
+            }
+        }
+        Ok(shared)
+    }
+
     pub async fn pool_report(&mut self, pool: &str) -> Result<PoolReport> {
         let report = self.recall("SELECT report FROM pools WHERE name = $1", args![pool], |row| row.json("report"));
         Ok(report.await?.unwrap_or_default())

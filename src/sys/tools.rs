@@ -34,16 +34,22 @@ pub fn is_installed(program: &str, env: &Variables) -> bool {
 }
 
 /// What the command printed, or one line that names it and says how it failed. Blocks.
-pub fn ask(mut command: Command, patience: Duration) -> Result<String, String> {
+pub fn ask(command: Command, patience: Duration) -> Result<String, String> {
+    let (output, failure) = ask_even_if_failing(command, patience);
+    failure.map_or(Ok(output), Err)
+}
+
+/// As [`ask`], for a command whose output counts even when it fails.
+pub fn ask_even_if_failing(mut command: Command, patience: Duration) -> (String, Option<String>) {
     let program = command.get_program().to_string_lossy().into_owned();
     match run(&mut command, patience) {
-        Ok((true, output, _)) => Ok(output),
+        Ok((true, output, _)) => (output, None),
         Ok((false, output, errors)) => {
-            let said = if errors.trim().is_empty() { output } else { errors };
+            let said = if errors.trim().is_empty() { &output } else { &errors };
             let said: String = said.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(1000).collect();
-            Err(format!("`{program}` failed: {said}"))
+            (output, Some(format!("`{program}` failed: {said}")))
         }
-        Err(error) => Err(format!("cannot run `{program}`: {error}")),
+        Err(error) => (String::new(), Some(format!("cannot run `{program}`: {error}"))),
     }
 }
 

@@ -19,11 +19,20 @@ GPU 5: A100-SXM4-40GB (UUID: GPU-5)
   MIG 2g.10gb Device 1: (UUID: MIG-GPU-5/2/0)
 ";
 
-/// Each answer is a file in the test's folder: `list`, `modes`, `apps` or `report`.
+const TWO_CARDS: &str = "GPU 0: Tesla T4 (UUID: GPU-a)\nGPU 1: Tesla T4 (UUID: GPU-b)\n";
+
 async fn machine(answers: &[(&str, &str)]) -> Server {
-    let site = Site::new(DISCOVERING_POOL).await;
+    start_on(Site::new(DISCOVERING_POOL).await, answers).await
+}
+
+/// Each answer is a file in the test's folder: `list`, `modes`, `apps`, `loads` or `report`.
+async fn start_on(site: Site, answers: &[(&str, &str)]) -> Server {
     let replay = r#"#!/bin/sh
-        case $1 in -L) f=list ;; --query-gpu=*) f=modes ;; --query-compute-apps=*) f=apps ;; -q) f=report ;; esac
+        case $1 in -L) f=list ;; *mig.mode*) f=modes ;; *-apps=*) f=apps ;; --query-gpu=*) f=loads ;; -q) f=report ;; esac
+        if dead=$(grep Unable "$HOME/list"); then
+            case $* in -L) cat "$HOME/list" ;; *' -i '*) grep "^$4" "$HOME/$f"; exit 0 ;; *) echo "$dead" ;; esac
+            exit 255
+        fi
         exec cat "$HOME/$f""#;
     site.install("nvidia-smi", replay);
     for (name, text) in [("modes", ""), ("apps", "")].iter().chain(answers) {
@@ -73,18 +82,69 @@ async fn three_slices_are_refused_to_one_job_and_serve_three_together() {
 
 #[tokio::test]
 async fn a_gpu_that_an_outside_process_uses_is_skipped_until_it_ends() {
-    let list = "GPU 0: Tesla T4 (UUID: GPU-a)\nGPU 1: Tesla T4 (UUID: GPU-b)\n";
-    let server = machine(&[("list", list), ("apps", "GPU-a, 4242\n")]).await;
+    let server = machine(&[("list", TWO_CARDS), ("apps", "GPU-a, 4242, 9100 MiB, /usr/bin/python3\n")]).await;
     let first = server.reaches(&server.submit(server.gated("go", 1)).await, "running").await;
     assert_eq!(first["devices"], json!(["GPU-b"]));
     let second = server.submit(server.gated("go", 1)).await;
     waits_for_an_outside_process(&server, &second).await;
     assert_eq!(devices_in_state(&server, "outside").await, ["GPU-a"]);
+    let named_to = async |user: &Client| user.get("pools/dgx").await.json()["devices"][0]["processes"].take();
+    assert_eq!(named_to(&server).await, "python3 (pid 4242, 9100 MiB)");
+    assert_eq!(named_to(&server.new_user("ana", json!({})).await).await, Value::Null);
 
     // Now only the first job's own process is left.
     fs::write(server.site.path("apps"), "GPU-b, 4243\n").unwrap();
     assert_eq!(server.reaches(&second, "running").await["devices"], json!(["GPU-a"]));
     assert_eq!(devices_in_state(&server, "held").await, ["GPU-a", "GPU-b"]);
+}
+
+#[tokio::test]
+async fn a_desktops_gpu_is_handed_out() {
+    let apps = "GPU-a, 2301, 486 MiB, /usr/libexec/gnome-remote-desktop-daemon\n";
+    let loads = "GPU-a, 7 %, 1380 MiB, 15360 MiB, Default\n";
+    let server = machine(&[("list", TWO_CARDS), ("apps", apps), ("loads", loads)]).await;
+    server.run(with(script("true"), json!({"gpus": 2}))).await;
+}
+
+#[tokio::test]
+async fn a_server_hands_out_only_the_gpus_that_it_was_given() {
+    let site = Site::new(DISCOVERING_POOL).await.env("CUDA_VISIBLE_DEVICES", 1);
+    let server = start_on(site, &[("list", TWO_CARDS)]).await;
+    let job = server.run(with(script("echo $CUDA_VISIBLE_DEVICES"), json!({"gpus": 1}))).await;
+    assert_eq!(server.log(&job).await, "GPU-b\n");
+    server.post("jobs", server.gated("go", 2)).await.refused(400, &["has 1", "CUDA_VISIBLE_DEVICES"]);
+}
+
+#[tokio::test]
+async fn a_dead_gpu_leaves_the_others_in_service_and_watched() {
+    let list = format!("{TWO_CARDS}Unable to determine the device handle for gpu 0000:3B:00.0: Unknown Error\n");
+    let server = machine(&[("list", &list), ("apps", "GPU-a, 4242, 9100 MiB, python3\n")]).await;
+    assert_eq!(server.run(with(script("true"), json!({"gpus": 1}))).await["state"], "succeeded");
+    assert_eq!(devices_in_state(&server, "outside").await, ["GPU-a"]);
+    server.post("jobs", server.gated("go", 3)).await.refused(400, &["has 2", "0000:3B:00.0"]);
+}
+
+#[tokio::test]
+async fn a_gpu_in_two_pools_is_held_and_drained_in_both() {
+    let site = Site::new(&format!("{DISCOVERING_POOL}\n[pools.other]\nruntime = 'process'\ngpus = [0]")).await;
+    let server = start_on(site, &[("list", "GPU 0: Tesla T4 (UUID: GPU-a)")]).await;
+    let submit = async |pool: &str, gate: &str| server.submit(with(server.gated(gate, 1), json!({"pool": pool}))).await;
+    let waits = async |job: &Value, words: &str| {
+        eventually(words, async || server.job(job).await["waiting"]["reason"].as_str()?.contains(words).then_some(()))
+            .await;
+    };
+    let first = server.reaches(&submit("other", "first").await, "running").await;
+    let second = submit("dgx", "second").await;
+    waits(&second, "1 held by running jobs").await;
+    assert_eq!(server.get("pools/dgx").await.json()["devices"][0]["job"], first["id"]);
+
+    server.post("pools/other/drain", json!({"device": "0"})).await.json();
+    server.open("first");
+    server.reaches(&first, "succeeded").await;
+    waits(&second, "1 drained").await;
+    server.post("pools/dgx/undrain", json!({"device": "GPU-a"})).await.json();
+    server.reaches(&second, "running").await;
+    assert_eq!(server.get("pools/other").await.json()["devices"][0]["state"], "held");
 }
 
 #[tokio::test]

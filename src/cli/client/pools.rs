@@ -53,6 +53,7 @@ struct Device {
     state: String,
     job: Option<String>,
     user: Option<String>,
+    processes: Option<String>,
     drained: Option<String>,
 }
 
@@ -97,7 +98,7 @@ fn pool_row(pool: &Pool) -> Vec<String> {
 
 fn device_row(pool: &Pool, device: &Device) -> Vec<String> {
     let state = match (&device.drained, device.state.as_str()) {
-        (None, state) => state.to_owned(),
+        (None, state) => device.processes.as_ref().map_or(state.to_owned(), |names| format!("{state}: {names}")),
         (Some(reason), "drained") => format!("drained: {reason}"),
         (Some(reason), state) => format!("{state}, drained: {reason}"),
     };

@@ -1,72 +1,69 @@
 //! This machine's GPUs and MIG slices, and which of them a process is using.
 
+mod selection;
 mod smi;
+mod usage;
 
 use std::{
-    collections::HashSet,
+    collections::BTreeMap,
     time::{Duration, Instant},
 };
 
-use anyhow::{bail, ensure};
-use serde::Deserialize;
-
-use self::smi::Card;
+use self::{
+    selection::{Selection, locate},
+    smi::Card,
+};
 use crate::{
     domain::resources::Device,
     sys::tools::{self, Variables},
 };
 
+pub use self::selection::Listed;
+
+const CSV: &str = "--format=csv,noheader";
 const PATIENCE: Duration = Duration::from_secs(20);
 /// The list changes only when an admin divides a card anew.
 const LIST_LIFE: Duration = Duration::from_secs(60);
 
-/// An entry of a pool's `gpus`.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(untagged, deny_unknown_fields, expecting = "a GPU's index or UUID, or a table with `id` and `type`")]
-pub enum Listed {
-    Index(u32),
-    Id(String),
-    Typed {
-        id: String,
-        #[serde(rename = "type")]
-        kind: Option<String>,
-    },
-}
-
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub devices: Vec<Device>,
-    /// Ids of the devices on which any process runs, this service's own included.
-    pub busy: Vec<String>,
-    /// Why discovery found nothing, if it failed.
+    /// The devices that are in use, by this service's jobs too: each one's id, and the processes on it.
+    pub busy: BTreeMap<String, String>,
+    /// Why the pool has fewer GPUs than the machine may.
     pub trouble: Option<String>,
 }
 
 /// What `nvidia-smi` has said. Asking it blocks.
 pub struct Inventory {
-    /// `None` takes every GPU that is found.
-    listed: Option<Vec<Listed>>,
+    selection: Selection,
     watches_use: bool,
     env: Variables,
     cards: Vec<Card>,
+    /// What the driver said of a card that it could not list.
+    dead_card: Option<String>,
     snapshot: Snapshot,
     list_expires: Instant,
 }
 
 impl Inventory {
     pub fn new(listed: Option<Vec<Listed>>, watches_use: bool, env: Variables) -> anyhow::Result<Self> {
-        let now = Instant::now();
-        let (cards, snapshot) = Default::default();
-        let mut inventory = Self { listed, watches_use, env, cards, snapshot, list_expires: now };
+        let selection = Selection::new(listed, env.get("CUDA_VISIBLE_DEVICES"));
+        let (cards, dead_card, snapshot) = Default::default();
+        let list_expires = Instant::now();
+        let mut inventory = Self { selection, watches_use, env, cards, dead_card, snapshot, list_expires };
         inventory.refresh_list();
-        if let Some(listed) = &inventory.listed {
-            check_listed(listed, &inventory.cards)?;
-        }
+        inventory.selection.check(&inventory.cards)?;
         Ok(inventory)
     }
 
     pub fn last(&self) -> Snapshot {
         self.snapshot.clone()
+    }
+
+    /// Of the GPU or slice that a device's id names.
+    pub fn uuid(&self, id: &str) -> Option<&str> {
+        locate(id, &self.cards).map(|(card, slice)| slice.map_or(&*card.uuid, |(_, slice)| &slice.id))
     }
 
     pub fn refresh(&mut self) -> Snapshot {
@@ -76,48 +73,86 @@ impl Inventory {
         if self.watches_use && !self.cards.is_empty() {
             match self.find_busy() {
                 Ok(busy) => self.snapshot.busy = busy,
-                Err(error) => tracing::warn!(%error, "cannot tell which GPUs are in use"),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot tell which GPUs are in use");
+                    // A card may just have died.
+                    self.list_expires = Instant::now();
+                }
             }
         }
         self.last()
     }
 
     fn refresh_list(&mut self) {
-        let wants_none = self.listed.as_ref().is_some_and(Vec::is_empty);
-        let found = match (wants_none, tools::is_installed("nvidia-smi", &self.env)) {
-            (true, _) => Ok(Vec::new()),
-            (_, false) => Err("`nvidia-smi` is not on the server's PATH".to_owned()),
-            (_, true) => self.find_cards().inspect_err(|error| tracing::warn!(%error, "cannot list the GPUs")),
-        };
+        let wants_none = matches!(&self.selection, Selection::Listed(listed) if listed.is_empty());
         // After a failure the last answer stands: "could not ask" is not "gone".
-        self.snapshot.trouble = found.map(|cards| self.cards = cards).err().filter(|_| self.listed.is_none());
-        self.snapshot.devices = usable_devices(self.listed.as_deref(), &self.cards);
+        let failure = match (wants_none, tools::is_installed("nvidia-smi", &self.env)) {
+            (true, _) => None,
+            (_, false) => Some("`nvidia-smi` is not on the server's PATH".to_owned()),
+            (_, true) => self.find_cards().inspect_err(|error| tracing::warn!(%error, "cannot list the GPUs")).err(),
+        };
+        let (failure, limit) = match &self.selection {
+            Selection::Listed(_) => (None, None),
+            Selection::Visible(names) => (failure, Some(format!("the server's CUDA_VISIBLE_DEVICES is {names:?}"))),
+            Selection::All => (failure, None),
+        };
+        self.snapshot.trouble = failure.or(self.dead_card.clone()).or(limit);
+        self.snapshot.devices = self.selection.devices(&self.cards, self.dead_card.is_some());
         self.list_expires = Instant::now() + LIST_LIFE;
     }
 
+    fn smi(&self, args: &[&str]) -> std::process::Command {
+        tools::command(&[&["nvidia-smi"], args].concat(), &self.env)
+    }
+
+    /// With one card dead, a question about all of them fails.
     fn ask(&self, args: &[&str]) -> Result<String, String> {
-        tools::ask(tools::command(&[&["nvidia-smi"], args].concat(), &self.env), PATIENCE)
+        if self.dead_card.is_none() {
+            return tools::ask(self.smi(args), PATIENCE);
+        }
+        self.cards.iter().map(|card| tools::ask(self.smi(&[args, &["-i", &card.uuid]].concat()), PATIENCE)).collect()
     }
 
-    fn find_cards(&self) -> Result<Vec<Card>, String> {
-        let listing = self.ask(&["-L"])?;
+    fn find_cards(&mut self) -> Result<(), String> {
+        let (listing, failure) = tools::ask_even_if_failing(self.smi(&["-L"]), PATIENCE);
+        let cards = smi::cards(&listing, "");
+        if let Some(failure) = failure.as_ref().filter(|_| cards.is_empty()) {
+            return Err(failure.clone());
+        }
+        let complaint = listing.lines().find(|line| line.starts_with("Unable to")).map(str::to_owned).or(failure);
+        let dead_card = complaint.map(|said| format!("a GPU does not answer: {said}"));
+        if let Some(dead_card) = dead_card.as_ref().filter(|_| dead_card != self.dead_card) {
+            tracing::warn!("{dead_card}; the others are still handed out");
+        }
+        (self.cards, self.dead_card) = (cards, dead_card);
         // Drivers from before MIG do not know this field.
-        let modes = self.ask(&["--query-gpu=uuid,mig.mode.current", "--format=csv,noheader"]).unwrap_or_default();
-        Ok(smi::cards(&listing, &modes))
+        let modes = self.ask(&["--query-gpu=uuid,mig.mode.current", CSV]).unwrap_or_default();
+        self.cards = smi::cards(&listing, &modes);
+        Ok(())
     }
 
-    fn find_busy(&self) -> Result<Vec<String>, String> {
-        let apps = self.ask(&["--query-compute-apps=gpu_uuid,pid", "--format=csv,noheader"])?;
-        let divided_in_use = |card: &Card| !card.slices.is_empty() && smi::has_process(&apps, &card.whole.id);
-        let report = if self.cards.iter().any(divided_in_use) { self.ask(&["-q", "-x"])? } else { String::new() };
-        let is_busy = |device: &&Device| match locate(&device.id, &self.cards) {
-            Some((card, None)) => smi::has_process(&apps, &card.whole.id),
-            Some((card, Some((number, slice)))) => {
-                smi::has_process(&apps, &slice.id) || smi::busy_slices(&report, &card.whole.id).contains(number)
-            }
-            None => false,
+    fn find_busy(&self) -> Result<BTreeMap<String, String>, String> {
+        let apps = self.ask(&[smi::PROCESSES, CSV])?;
+        let any_in_use = |divided: bool| {
+            self.cards.iter().any(|card| card.is_divided == divided && !smi::processes(&apps, &card.uuid).is_empty())
         };
-        Ok(self.snapshot.devices.iter().filter(is_busy).map(|device| device.id.clone()).collect())
+        let report = if any_in_use(true) { self.ask(&["-q", "-x"])? } else { String::new() };
+        let loads = if any_in_use(false) { self.ask(&[smi::LOADS, CSV]).unwrap_or_default() } else { String::new() };
+        let users = |device: &Device| {
+            let (card, slice) = locate(&device.id, &self.cards)?;
+            let mut processes = smi::processes(&apps, &card.uuid);
+            let is_taken = match slice {
+                None => usage::is_taken(&processes, &smi::load(&loads, &card.uuid)),
+                Some((number, slice)) => {
+                    let pids = smi::processes_on_slice(&report, &card.uuid, *number);
+                    processes.retain(|process| pids.contains(&process.pid));
+                    processes.extend(smi::processes(&apps, &slice.id));
+                    !pids.is_empty() || !processes.is_empty()
+                }
+            };
+            is_taken.then(|| (device.id.clone(), usage::describe(processes)))
+        };
+        Ok(self.snapshot.devices.iter().filter_map(users).collect())
     }
 }
 
@@ -126,67 +161,6 @@ pub fn names_a_slice(gpu_type: &str) -> bool {
     gpu_type.to_lowercase().split_once("g.").is_some_and(|(compute, memory)| {
         compute.ends_with(|c: char| c.is_ascii_digit()) && memory.starts_with(|c: char| c.is_ascii_digit())
     })
-}
-
-/// The card, and the slice if it is one, that an index or UUID names.
-fn locate<'a>(id: &str, cards: &'a [Card]) -> Option<(&'a Card, Option<&'a (u32, Device)>)> {
-    cards.iter().find_map(|card| {
-        if card.whole.id == id || card.whole.index == id.parse().ok() {
-            return Some((card, None));
-        }
-        card.slices.iter().find(|(_, slice)| slice.id == id).map(|slice| (card, Some(slice)))
-    })
-}
-
-impl Listed {
-    fn id(&self) -> String {
-        match self {
-            Self::Index(index) => index.to_string(),
-            Self::Id(id) | Self::Typed { id, .. } => id.clone(),
-        }
-    }
-
-    /// Filled in from discovery where the configuration is silent. `None` for a card in MIG mode.
-    fn device(&self, cards: &[Card]) -> Option<Device> {
-        let id = self.id();
-        let found = match locate(&id, cards) {
-            Some((_, Some((_, slice)))) => Some(slice),
-            Some((card, None)) if card.is_divided => return None,
-            Some((card, None)) => Some(&card.whole),
-            None => None,
-        };
-        let kind = match self {
-            Self::Typed { kind: Some(kind), .. } => Some(kind.clone()),
-            _ => found.and_then(|device| device.kind.clone()),
-        };
-        Some(Device { index: found.and_then(|device| device.index).or(id.parse().ok()), id, kind })
-    }
-}
-
-fn usable_devices(listed: Option<&[Listed]>, cards: &[Card]) -> Vec<Device> {
-    if let Some(listed) = listed {
-        return listed.iter().filter_map(|entry| entry.device(cards)).collect();
-    }
-    let whole = cards.iter().filter(|card| !card.is_divided).map(|card| &card.whole);
-    whole.chain(cards.iter().flat_map(|card| &card.slices).map(|(_, slice)| slice)).cloned().collect()
-}
-
-fn check_listed(listed: &[Listed], cards: &[Card]) -> anyhow::Result<()> {
-    let mut seen = HashSet::new();
-    for entry in listed {
-        let id = entry.id();
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_/.".contains(c);
-        ensure!(!id.is_empty() && id.chars().all(is_plain), "`gpus`: {id:?} is not one GPU's index or UUID");
-        let Some(device) = entry.device(cards) else {
-            bail!("`gpus`: GPU {id} is in MIG mode, so no job can use it whole; list its slices from `nvidia-smi -L`");
-        };
-        let canonical = device.index.map_or(device.id, |index| index.to_string());
-        ensure!(seen.insert(canonical), "`gpus` lists GPU {id} twice");
-        if !cards.is_empty() && locate(&id, cards).is_none() {
-            tracing::warn!(gpu = id, "`nvidia-smi -L` does not show this configured GPU");
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]

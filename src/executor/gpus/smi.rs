@@ -8,6 +8,8 @@ use crate::domain::resources::Device;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Card {
     pub whole: Device,
+    /// As `nvidia-smi` prints it, which is not always fit to be the device's id.
+    pub uuid: String,
     /// In MIG mode only its slices can be used, even when it has none.
     pub is_divided: bool,
     /// With each one's number on this card.
@@ -22,19 +24,22 @@ pub fn cards(listing: &str, mig_modes: &str) -> Vec<Card> {
         let Some((label, id)) = line.trim().strip_suffix(')').and_then(|line| line.rsplit_once("(UUID: ")) else {
             continue;
         };
+        let Some((place, model)) = label.split_once(':') else { continue };
+        let (uuid, index) = (id.trim(), place.strip_prefix("GPU ").and_then(|index| index.trim().parse::<u32>().ok()));
+        // A Jetson's has no `GPU-`, and CUDA would read its first digits as an index.
+        let id = index.filter(|_| !uuid.starts_with("GPU-")).map_or_else(|| uuid.to_owned(), |index| index.to_string());
         // A driver that repeats an id, or has none to give, must not make one GPU into two.
-        if id.trim().is_empty() || !seen.insert(id.trim()) {
+        if uuid.is_empty() || !seen.insert(id.clone()) {
             continue;
         }
-        let Some((place, model)) = label.split_once(':') else { continue };
         let device = |kind: &str, index| Device {
-            id: id.trim().to_owned(),
+            id: id.clone(),
             kind: Some(kind.trim().to_owned()).filter(|kind| !kind.is_empty()),
             index,
         };
-        if let Some(index) = place.strip_prefix("GPU ").and_then(|index| index.trim().parse().ok()) {
-            let is_divided = mig_modes.lines().any(|mode| mode.contains(id) && mode.contains("Enabled"));
-            cards.push(Card { whole: device(model, Some(index)), is_divided, slices: Vec::new() });
+        if index.is_some() {
+            let is_divided = mig_modes.lines().any(|mode| mode.contains(uuid) && mode.contains("Enabled"));
+            cards.push(Card { whole: device(model, index), uuid: uuid.to_owned(), is_divided, slices: Vec::new() });
         } else if let Some((profile, number)) = place.strip_prefix("MIG").and_then(|rest| rest.split_once("Device"))
             && let (Some(card), Ok(number)) = (cards.last_mut(), number.trim().parse())
         {
@@ -45,25 +50,66 @@ pub fn cards(listing: &str, mig_modes: &str) -> Vec<Card> {
     cards
 }
 
-/// Whether `--query-compute-apps=gpu_uuid,pid`, as CSV, shows a process on this device. A process on a slice
-/// shows under the card.
-pub fn has_process(apps: &str, id: &str) -> bool {
-    apps.lines().any(|line| line.split(',').any(|cell| cell.trim() == id))
+pub const PROCESSES: &str = "--query-compute-apps=gpu_uuid,pid,used_memory,process_name";
+pub const LOADS: &str = "--query-gpu=uuid,utilization.gpu,memory.used,memory.total,compute_mode";
+
+/// One that computes; those that only draw are not listed. What the driver does not tell is `None`.
+#[derive(Debug)]
+pub struct Process<'a> {
+    pub pid: &'a str,
+    pub memory_mb: Option<u64>,
+    pub name: Option<&'a str>,
 }
 
-/// The numbers of the card's slices that run a process, from `nvidia-smi -q -x`.
-pub fn busy_slices(report: &str, card_id: &str) -> Vec<u32> {
+#[derive(Debug, Default)]
+pub struct Load {
+    pub busy_percent: Option<u64>,
+    pub used_mb: Option<u64>,
+    pub total_mb: Option<u64>,
+    /// It takes one process at a time.
+    pub is_exclusive: bool,
+}
+
+/// The other cells of the rows that begin with `id`. The last, such as a command line, may hold commas.
+fn rows<'a, const N: usize>(table: &'a str, id: &str) -> impl Iterator<Item = [&'a str; N]> {
+    table.lines().filter_map(move |line| {
+        let mut cells = line.splitn(N + 1, ',').map(str::trim);
+        (cells.next()? == id).then(|| std::array::from_fn(|_| cells.next().unwrap_or_default()))
+    })
+}
+
+fn number(cell: &str) -> Option<u64> {
+    cell.split(' ').next()?.parse().ok()
+}
+
+/// From [`PROCESSES`] as CSV. A process on a slice shows under the card.
+pub fn processes<'a>(table: &'a str, id: &str) -> Vec<Process<'a>> {
+    let named = |name: &&str| !name.is_empty() && !name.starts_with('[');
+    let process =
+        |[pid, memory, name]: [&'a str; 3]| Process { pid, memory_mb: number(memory), name: Some(name).filter(named) };
+    rows(table, id).map(process).collect()
+}
+
+/// From [`LOADS`] as CSV.
+pub fn load(table: &str, id: &str) -> Load {
+    rows(table, id).next().map_or_else(Load::default, |[busy, used, total, mode]| Load {
+        busy_percent: number(busy),
+        used_mb: number(used),
+        total_mb: number(total),
+        is_exclusive: mode.starts_with("Exclusive"),
+    })
+}
+
+/// The pids on the card's slice of this number, from `nvidia-smi -q -x`.
+pub fn processes_on_slice<'a>(report: &'a str, card_id: &str, number: u32) -> Vec<&'a str> {
     fn instance(xml: &str) -> Option<(&str, &str)> {
         elements(xml, "gpu_instance_id").next().zip(elements(xml, "compute_instance_id").next())
     }
-    let Some(card) = report.split("<gpu id=").find(|card| elements(card, "uuid").any(|id| id == card_id)) else {
-        return Vec::new();
-    };
-    let used: Vec<_> = elements(card, "process_info").filter_map(instance).collect();
-    elements(card, "mig_device")
-        .filter(|slice| instance(slice).is_some_and(|instance| used.contains(&instance)))
-        .filter_map(|slice| elements(slice, "index").next()?.parse().ok())
-        .collect()
+    let card = report.split("<gpu id=").find(|card| elements(card, "uuid").any(|id| id == card_id)).unwrap_or_default();
+    let is_wanted = |slice: &&str| elements(slice, "index").next().is_some_and(|index| index.parse() == Ok(number));
+    let Some(wanted) = elements(card, "mig_device").find(is_wanted).and_then(instance) else { return Vec::new() };
+    let on_slice = elements(card, "process_info").filter(|process| instance(process) == Some(wanted));
+    on_slice.map(|process| elements(process, "pid").next().unwrap_or_default()).collect()
 }
 
 /// The contents of each `<tag>`. The report's elements do not nest under their own name, and these have no attributes.

@@ -1,3 +1,5 @@
+use std::collections::HashSet;
+
 use super::*;
 
 const LISTING: &str = "\
@@ -18,13 +20,18 @@ fn summary(devices: &[Device]) -> Vec<(&str, Option<&str>, Option<u32>)> {
     devices.iter().map(|device| (device.id.as_str(), device.kind.as_deref(), device.index)).collect()
 }
 
-fn listed(array: &str) -> Vec<Listed> {
-    array.parse::<toml::Value>().unwrap().try_into().unwrap()
+fn ids(selection: &Selection, listing: &str, has_dead_card: bool) -> String {
+    let devices = selection.devices(&smi::cards(listing, MODES), has_dead_card);
+    devices.into_iter().map(|device| device.id).collect::<Vec<_>>().join(" ")
+}
+
+fn listed(array: &str) -> Selection {
+    Selection::new(Some(array.parse::<toml::Value>().unwrap().try_into().unwrap()), None)
 }
 
 #[test]
 fn slices_of_both_formats_are_found_and_a_card_in_mig_mode_is_never_a_device() {
-    let devices = usable_devices(None, &smi::cards(LISTING, MODES));
+    let devices = Selection::All.devices(&smi::cards(LISTING, MODES), false);
     let expected = [
         ("GPU-2222", Some("NVIDIA A100-SXM4-80GB"), Some(1)),
         ("GPU-5555", Some("Tesla T4"), Some(10)),
@@ -53,15 +60,76 @@ fn configured_gpus_are_filled_in_from_discovery() {
         ("MIG-aaaa", Some("small"), None),
         ("7", None, Some(7)),
     ];
-    assert_eq!(summary(&usable_devices(Some(&entries), &smi::cards(LISTING, MODES))), expected);
+    assert_eq!(summary(&entries.devices(&smi::cards(LISTING, MODES), false)), expected);
 }
 
 #[test]
 fn a_configuration_that_would_share_a_gpu_is_refused() {
-    let refusal = |array| check_listed(&listed(array), &smi::cards(LISTING, MODES)).unwrap_err().to_string();
+    let refusal = |array| listed(array).check(&smi::cards(LISTING, MODES)).unwrap_err().to_string();
     assert!(refusal(r#"["1", "GPU-2222"]"#).contains("twice"));
     assert!(refusal(r#"["0"]"#).contains("MIG mode"));
-    assert!(refusal(r#"["1,10"]"#).contains("not one GPU"));
+    for array in [r#"["1,10"]"#, r#"["auto"]"#, r#"["all", 1]"#, r#"["GPU-"]"#] {
+        assert!(refusal(array).contains("not one GPU"));
+    }
+}
+
+#[test]
+fn all_means_every_gpu() {
+    assert_eq!(ids(&listed(r#"["all"]"#), LISTING, false), ids(&Selection::All, LISTING, false));
+}
+
+#[test]
+fn only_what_the_server_itself_may_see_is_discovered() {
+    for (visible, expected) in [
+        ("10, 1", "GPU-2222 GPU-5555"),
+        ("GPU-55", "GPU-5555"),
+        ("MIG-bbbb", "MIG-bbbb"),
+        ("0", "MIG-aaaa MIG-bbbb"),
+        ("1,-1,10", "GPU-2222"),
+        ("", ""),
+        ("NoDevFiles", ""),
+    ] {
+        assert_eq!(ids(&Selection::new(None, Some(&visible.to_owned())), LISTING, false), expected, "{visible}");
+    }
+}
+
+#[test]
+fn a_listed_gpu_that_has_died_is_not_handed_out() {
+    assert_eq!(ids(&listed("[1, 7]"), LISTING, true), "1");
+}
+
+#[test]
+fn a_jetsons_gpu_goes_by_its_index() {
+    let listing = "GPU 0: Orin (nvgpu) (UUID: 54d0709b-0000-5a59-9c65-0c5fc14a21a4)";
+    for selection in [Selection::All, listed(r#"["54d0709b-0000-5a59-9c65-0c5fc14a21a4"]"#)] {
+        selection.check(&smi::cards(listing, "")).unwrap();
+        assert_eq!(ids(&selection, listing, false), "0");
+    }
+}
+
+#[test]
+fn a_gpu_is_free_while_its_processes_barely_use_it() {
+    let desktop = "a, 2301, 486 MiB, /usr/libexec/gnome-remote-desktop-daemon";
+    for (apps, load, is_taken) in [
+        ("", "a, 99 %, 9000 MiB, 24564 MiB, Default", false),
+        (desktop, "a, 12 %, 1900 MiB, 24564 MiB, Default", false),
+        (desktop, "a, 0 %, 700 MiB, 2048 MiB, Default", false),
+        (desktop, "", false),
+        (desktop, "a, 0 %, 486 MiB, 24564 MiB, Exclusive_Process", true),
+        ("a, 7, 600 MiB, python", "a, 93 %, 600 MiB, 24564 MiB, Default", true),
+        ("a, 7, 600 MiB, python\na, 8, 600 MiB, python", "a, 0 %, 1200 MiB, 24564 MiB, Default", true),
+        ("a, 7, [N/A], [Not Found]", "a, 0 %, 400 MiB, 24564 MiB, Default", false),
+        ("a, 7, [N/A], [Not Found]", "a, 0 %, 9000 MiB, 24564 MiB, Default", true),
+        ("a, 7, [N/A], [Not Found]", "a, [N/A], [N/A], [N/A], Default", true),
+    ] {
+        assert_eq!(usage::is_taken(&smi::processes(apps, "a"), &smi::load(load, "a")), is_taken, "{apps} on {load}");
+    }
+}
+
+#[test]
+fn processes_are_named_without_their_arguments() {
+    let apps = "a, 7, [N/A], [Not Found]\nb, 8, 1 MiB, other\na, 9, 9100 MiB, /opt/bin/python3 --token=x,y";
+    assert_eq!(usage::describe(smi::processes(apps, "a")), "python3 (pid 9, 9100 MiB), a process (pid 7)");
 }
 
 #[test]
@@ -71,16 +139,15 @@ fn a_process_is_traced_to_its_slice() {
     let card = |id, used| {
         format!(
             "<gpu id=\"0\"><mig_devices><mig_device><index>0</index>{}</mig_device><mig_device><index>1</index>{}\
-             </mig_device></mig_devices><uuid>{id}</uuid><processes><process_info>{}</process_info></processes></gpu>",
+             </mig_device></mig_devices><uuid>{id}</uuid><processes><process_info>{}<pid>7</pid></process_info></processes></gpu>",
             instance(9),
             instance(2),
             instance(used)
         )
     };
     let report = card("GPU-1111", 2) + &card("GPU-3333", 9);
-    assert_eq!(smi::busy_slices(&report, "GPU-1111"), [1]);
-    assert_eq!(smi::busy_slices(&report, "GPU-3333"), [0]);
-    assert!(smi::busy_slices(&report, "GPU-2222").is_empty());
+    let pids = |card| [0, 1].map(|slice| smi::processes_on_slice(&report, card, slice).concat());
+    assert_eq!([pids("GPU-1111"), pids("GPU-3333"), pids("GPU-2222")], [["", "7"], ["7", ""], ["", ""]]);
 }
 
 proptest::proptest! {
@@ -89,7 +156,7 @@ proptest::proptest! {
         listing in r"((GPU [0-9]{1,11}: .{0,4}|  MIG (1g.5gb)? Device +[0-9]:) \(UUID: ((GPU|MIG)-[ab])? ?\)\r?\n|.{0,9}\n){0,6}",
         modes in r"(GPU-[ab], (Enabled|Disabled|.{0,3})\n){0,3}",
     ) {
-        let devices = usable_devices(None, &smi::cards(&listing, &modes));
+        let devices = Selection::All.devices(&smi::cards(&listing, &modes), false);
         let ids: HashSet<_> = devices.iter().map(|device| device.id.as_str()).collect();
         proptest::prop_assert!(ids.len() == devices.len() && !ids.contains(""), "{devices:?}");
     }
@@ -98,8 +165,7 @@ proptest::proptest! {
     fn any_report_names_only_slices_that_it_holds(
         report in r"(<gpu id=|<uuid>a</uuid>|</?(mig_device|process_info|index)>|<index>[1é]</index>|<gpu_instance_id>1</gpu_instance_id><compute_instance_id>0</compute_instance_id>|.){0,40}",
     ) {
-        for slice in smi::busy_slices(&report, "a") {
-            proptest::prop_assert!(report.contains("<mig_device>") && report.contains(&slice.to_string()));
-        }
+        let holds_it = report.contains("<mig_device>") && report.contains('1');
+        proptest::prop_assert!(holds_it || smi::processes_on_slice(&report, "a", 1).is_empty());
     }
 }

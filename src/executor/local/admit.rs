@@ -22,8 +22,8 @@ pub fn check(pool: &str, resources: &Resources, gpus: &Snapshot, max_cpu_jobs: u
         };
     }
     let need = count(*wanted as usize, "GPU");
+    let why = gpus.trouble.as_ref().map(|trouble| format!(" ({trouble})")).unwrap_or_default();
     if gpus.devices.is_empty() {
-        let why = gpus.trouble.as_ref().map(|trouble| format!(" ({trouble})")).unwrap_or_default();
         return Err(format!("the job needs {need}; pool `{pool}` has 0{why}. Set `gpus` to 0, or use another pool"));
     }
 
@@ -49,9 +49,9 @@ pub fn check(pool: &str, resources: &Resources, gpus: &Snapshot, max_cpu_jobs: u
     }
     let all: Vec<&Device> = gpus.devices.iter().collect();
     Err(match gpu_type {
-        Some(kind) if whole == 0 => format!("pool `{pool}` has no GPU of type `{kind}`; it has {}", kinds(&all)),
-        Some(kind) => format!("the job needs {need} of type `{kind}`; pool `{pool}` has {whole}. Lower `gpus`"),
-        None => format!("the job needs {need}; pool `{pool}` has {whole}. Lower `gpus`, or use another pool"),
+        Some(kind) if whole == 0 => format!("pool `{pool}` has no GPU of type `{kind}`; it has {}{why}", kinds(&all)),
+        Some(kind) => format!("the job needs {need} of type `{kind}`; pool `{pool}` has {whole}{why}. Lower `gpus`"),
+        None => format!("the job needs {need}; pool `{pool}` has {whole}{why}. Lower `gpus`, or use another pool"),
     })
 }
 

@@ -199,9 +199,10 @@ impl Executor for Local {
         locked(&self.gpus).clone_from(&found);
         // A job may have ended, or begun, while `nvidia-smi` ran.
         ours.extend(self.held_devices());
-        let Snapshot { devices, busy: mut used_outside, .. } = found;
-        used_outside.retain(|id| !ours.contains(id));
-        Ok(Capacity::Host { devices, used_outside, max_cpu_jobs: self.max_cpu_jobs })
+        let Snapshot { devices, busy: mut outside_processes, .. } = found;
+        outside_processes.retain(|id, _| !ours.contains(id));
+        let used_outside = outside_processes.keys().cloned().collect();
+        Ok(Capacity::Host { devices, used_outside, outside_processes, max_cpu_jobs: self.max_cpu_jobs })
     }
 
     async fn start(&self, launch: &Launch) -> Result<(), StartError> {

@@ -121,7 +121,7 @@ impl<'a> Pool<'a> {
     fn new(view: &View<'a>) -> Self {
         match (&view.unavailable, view.capacity) {
             (Some(reason), _) => Self::Unavailable(wait("pool", reason)),
-            (None, Capacity::Host { devices, used_outside, max_cpu_jobs }) => {
+            (None, Capacity::Host { devices, used_outside, max_cpu_jobs, .. }) => {
                 Self::Host(Host::new(view, devices, used_outside, *max_cpu_jobs))
             }
             (None, Capacity::Cluster { max_pending, .. }) => Self::Cluster(Cluster::new(view.live, *max_pending)),

@@ -60,7 +60,7 @@ function poolCard(page, pool, names) {
 function deviceTile(page, pool, device, names) {
   const holder = {
     held: device.job ? [`${device.user}: `, link("jobs", device.job, names.get(device.job))] : "Another user’s job",
-    outside: "A process that is not a job",
+    outside: device.processes || "A process that is not a job",
   }[device.state];
   return h(
     "li",

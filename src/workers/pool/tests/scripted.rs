@@ -106,7 +106,8 @@ impl Executor for Scripted {
             return Ok(Capacity::Cluster { max_pending: 8, gpus: BTreeMap::new() });
         }
         let devices = ["0", "1"].map(|id| Device { id: id.to_owned(), kind: None, index: None }).into();
-        Ok(Capacity::Host { devices, used_outside: self.script.lock().used_outside.clone(), max_cpu_jobs: 8 })
+        let used_outside = self.script.lock().used_outside.clone();
+        Ok(Capacity::Host { devices, used_outside, outside_processes: [].into(), max_cpu_jobs: 8 })
     }
 
     async fn start(&self, launch: &Launch) -> Result<(), StartError> {
