@@ -1,4 +1,4 @@
-//! `taod doctor` on pools that need no cluster. The Slurm suite has the rest.
+//! `taod doctor` on pools that need no cluster. The suites `slurm` and `trainer` have the rest.
 
 use std::{fs, process::Command};
 
@@ -23,16 +23,16 @@ const SOUND: &str = "[pools.desk]\nruntime = 'process'\ngpus = ['0', '1']\n";
 
 #[test]
 fn a_sound_local_pool_runs_the_test_job() {
-    let (passed, report) = doctor(SOUND, &[]);
+    let (passed, report) = doctor(SOUND, &["--no-training"]);
     assert!(passed && report.contains("GPUs: 2") && report.contains("read the data and wrote a result"), "{report}");
 }
 
 #[test]
 fn every_pool_is_checked_unless_one_is_named() {
     let config = format!("{SOUND}[pools.cluster]\nexecutor = 'slurm'\ncommand_prefix = ['/nowhere/ssh']");
-    let (passed, report) = doctor(&config, &[]);
+    let (passed, report) = doctor(&config, &["--no-training"]);
     assert!(!passed && report.contains("cannot run `/nowhere/ssh`") && report.contains("GPUs: 2"), "{report}");
-    assert!(doctor(&config, &["--pool", "desk"]).0);
+    assert!(doctor(&config, &["--pool", "desk", "--no-training"]).0);
     let (passed, report) = doctor(&config, &["--pool", "dgx"]);
     assert!(!passed && report.contains("the pools are: cluster, desk"), "{report}");
 }

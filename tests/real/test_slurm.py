@@ -324,6 +324,7 @@ def test_the_server_needs_no_root(start_server, tmp_path, monkeypatch):
 def doctor(folder, *options, **settings):
     (folder / "taod.toml").write_text(config(**settings))
     command = [os.environ["TAOD_BIN"], "doctor", "--config", folder / "taod.toml", "--data-dir", folder / "data"]
+    command.append("--no-training")
     done = subprocess.run([*command, "--pool", "hpc", *options], capture_output=True, text=True)
     print(done.stdout, done.stderr)
     return done.returncode, done.stdout

@@ -1,6 +1,7 @@
 //! `taod doctor`: checks that a pool can run jobs, and says how to mend what cannot.
 
 mod probe;
+mod training;
 
 use std::{fs, path::Path, process::ExitCode, time::Duration};
 
@@ -9,7 +10,7 @@ use anyhow::{Context, Result, bail};
 use self::probe::{Outcome, Probe, World};
 use super::serve::SiteArgs;
 use crate::{
-    config::{Backend, PoolConfig},
+    config::{Backend, Config, PoolConfig},
     domain::{
         cause,
         ids::InstallationId,
@@ -31,6 +32,9 @@ pub struct Args {
     /// Run the test jobs in this image, which checks the runtime and the image's own MPI too
     #[arg(long)]
     image: Option<String>,
+    /// Leave out the short trainings on the GPUs, the first of which installs PyTorch
+    #[arg(long)]
+    no_training: bool,
     /// How long to wait for a test job, its time in the cluster's queue included
     #[arg(long, default_value_t = 900, value_name = "SECONDS")]
     wait: u32,
@@ -52,7 +56,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     };
     let (layout, folder) =
         make_folder().with_context(|| format!("cannot write to {} (--data-dir)", args.site.data_dir.display()))?;
-    let mut doctor = Doctor { args: &args, folder: folder.path(), failures: 0 };
+    let mut doctor = Doctor { args: &args, config: &config, folder: folder.path(), failures: 0 };
     for (name, pool) in config.pools.iter().filter(|(name, _)| args.pool.as_ref().is_none_or(|only| only == *name)) {
         println!("pool {name} ({})", pool.backend.name());
         doctor.check_pool(name, pool, &layout).await?;
@@ -68,6 +72,7 @@ pub async fn run(args: Args) -> Result<ExitCode> {
 
 struct Doctor<'a> {
     args: &'a Args,
+    config: &'a Config,
     folder: &'a Path,
     failures: u32,
 }
@@ -102,27 +107,34 @@ impl Doctor<'_> {
             return Ok(());
         }
         let Some(capacity) = self.check_capacity(&config.backend, executor).await else { return Ok(()) };
+        let failures = self.failures;
         match &config.backend {
-            Backend::Slurm(settings) => self.check_slurm_jobs(settings, executor, &capacity).await,
-            Backend::Local(_) => self.check_one_node(executor).await,
+            Backend::Slurm(settings) => self.check_slurm_jobs(settings, executor, &capacity).await?,
+            Backend::Local(_) => self.check_one_node(executor).await?,
             #[cfg(feature = "kubernetes")]
-            Backend::Kubernetes(_) if self.args.image.is_some() => self.check_one_node(executor).await,
+            Backend::Kubernetes(_) if self.args.image.is_some() => self.check_one_node(executor).await?,
             #[cfg(feature = "kubernetes")]
-            Backend::Kubernetes(_) => {
-                skip("test job", "to run one, name an image that has a shell with --image");
-                Ok(())
-            }
+            Backend::Kubernetes(_) => skip("test job", "to run one, name an image that has a shell with --image"),
         }
+        if count_gpus(&capacity) == 0 || self.args.no_training {
+            return Ok(());
+        }
+        if self.failures > failures {
+            skip("training", "mend the above first");
+            return Ok(());
+        }
+        self.check_training(executor, &capacity).await
     }
 
     async fn check_capacity(&mut self, backend: &Backend, executor: &dyn Executor) -> Option<Capacity> {
         match executor.capacity().await {
             Ok(capacity) => {
-                let gpus = match &capacity {
-                    Capacity::Host { devices, .. } => devices.len() as u64,
-                    Capacity::Cluster { gpus, .. } => gpus.values().copied().map(u64::from).sum(),
-                };
-                pass("capacity", &format!("GPUs: {gpus}"));
+                pass("capacity", &format!("GPUs: {}", count_gpus(&capacity)));
+                if let Capacity::Host { outside_processes, .. } = &capacity {
+                    for (id, processes) in outside_processes {
+                        skip(&format!("GPU {id}"), &format!("in use by {processes}"));
+                    }
+                }
                 Some(capacity)
             }
             Err(problem) => {
@@ -269,6 +281,13 @@ impl Doctor<'_> {
     }
 }
 
+fn count_gpus(capacity: &Capacity) -> u64 {
+    match capacity {
+        Capacity::Host { devices, .. } => devices.len() as u64,
+        Capacity::Cluster { gpus, .. } => gpus.values().copied().map(u64::from).sum(),
+    }
+}
+
 fn remedy(cause: &str) -> &'static str {
     match cause {
         cause::PROGRAM_NOT_FOUND => {
@@ -278,14 +297,20 @@ fn remedy(cause: &str) -> &'static str {
         cause::IMAGE_PULL => {
             "check the image's name and that the node reaches its registry, or give the path of a SIF file"
         }
+        cause::IMAGE_CONVERSION_OOM => {
+            "convert the image with `apptainer pull` elsewhere, and give the SIF file's path"
+        }
+        cause::MOUNT_DENIED => {
+            "on NFS with root_squash, set `data_mode = 0o711` and `chmod o+x` the folders above the data folder"
+        }
         cause::STAGING_FAILED => "set `scratch` to a folder that this user can write to on every node, or leave it out",
         "mpi" => {
             "only TensorFlow networks on several nodes need this; set `mpi` to a PMIx plugin from `srun --mpi=list`, \
              and name the nodes' common interface in `env.OMPI_MCA_btl_tcp_if_include`"
         }
         cause::LAUNCH_REJECTED | cause::LOST => {
-            "check the pool's `setup`, `sbatch_args` and `srun_args`, and that every node mounts the data folder at \
-             the same path"
+            "on Slurm, check the pool's `setup`, `sbatch_args` and `srun_args`, and that every node mounts the data \
+             folder at the same path; Docker and Podman need the NVIDIA Container Toolkit to give a job GPUs"
         }
         _ => {
             "read the job's log; if the nodes did not meet, open ports 20000 to 30000 between them, or export a \

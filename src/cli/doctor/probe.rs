@@ -6,17 +6,20 @@ use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep};
 
 use crate::{
+    diagnosis::NO_CAUSE,
     domain::{
         ids::{AttemptId, JobId},
         launch::{AttemptRef, Ending, Launch, Mount, MountKind},
         program::{Program, Tasks},
-        resources::Resources,
+        resources::{Device, Resources},
     },
     executor::{Executor, Observation},
 };
 
 const SCRIPT: &str = include_str!("probe.sh");
 const COUNTER: &str = include_str!("probe.py");
+/// In the file that the job is given to read, whose folder is new each time.
+const TOKEN: &str = "from the server";
 
 /// How the job's tasks are to find each other.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,28 +30,21 @@ pub enum World {
 
 pub struct Probe {
     launch: Launch,
-    /// The content of the file that the job is given to read.
-    token: String,
 }
 
 pub struct Outcome {
-    log: String,
+    pub log: String,
     /// Why the job failed.
     pub failure: Option<(String, String)>,
 }
 
 impl Probe {
-    /// Makes the job's files under `folder`, which is in the data folder.
+    /// A job that reads a file, writes one, and forms a world.
     pub fn new(folder: &Path, image: Option<&str>, resources: Resources, world: World) -> Result<Self> {
-        let (id, job) = (AttemptId::random(), JobId::random());
-        let [dir, results_dir, dataset, log] =
-            ["attempt", "results", "data", "log"].map(|name| folder.join(format!("{job}/{name}")));
-        for folder in [&dir, &results_dir, &dataset] {
-            fs::create_dir_all(folder)?;
-        }
-        fs::write(&log, "")?;
-        let (file, token) = (dataset.join("token"), id.to_string());
-        fs::write(&file, &token)?;
+        let dataset = folder.join("data");
+        fs::create_dir_all(&dataset)?;
+        let file = dataset.join("token");
+        fs::write(&file, TOKEN)?;
 
         let (mode, tasks) = match world {
             World::Rendezvous if resources.nodes == 1 => ("none", Tasks::OnePerNode),
@@ -58,21 +54,39 @@ impl Probe {
         let program = Program {
             argv: ["sh", "-c", SCRIPT, "sh", &file.to_string_lossy(), COUNTER, mode].map(str::to_owned).into(),
             image: image.map(str::to_owned),
-            env: [("TAOD_NODES".to_owned(), resources.nodes.to_string())].into(),
             tasks,
             ..Program::default()
         };
+        Self::of(folder, program, resources, Vec::new(), Mount { path: dataset, kind: MountKind::Dataset })
+    }
+
+    /// Makes the job's files under `folder`, which is in the data folder.
+    pub fn of(
+        folder: &Path,
+        mut program: Program,
+        resources: Resources,
+        devices: Vec<Device>,
+        input: Mount,
+    ) -> Result<Self> {
+        let (id, job) = (AttemptId::random(), JobId::random());
+        let [dir, results_dir, log] = ["attempt", "results", "log"].map(|name| folder.join(format!("{job}/{name}")));
+        for folder in [&dir, &results_dir] {
+            fs::create_dir_all(folder)?;
+        }
+        fs::write(&log, "")?;
+        let counts = [("TAOD_GPUS", resources.gpus), ("TAOD_NODES", resources.nodes)];
+        program.env.extend(counts.map(|(name, count)| (name.to_owned(), count.to_string())));
         let launch = Launch {
             attempt: AttemptRef { id, job, dir, log, log_offset: 0, nodes: resources.nodes },
             job_name: "doctor".to_owned(),
             program,
             resources,
-            devices: Vec::new(),
+            devices,
             results_dir,
-            mounts: vec![Mount { path: dataset, kind: MountKind::Dataset }],
+            mounts: vec![input],
             stop_grace: Duration::from_secs(1),
         };
-        Ok(Self { launch, token })
+        Ok(Self { launch })
     }
 
     pub fn nodes(&self) -> usize {
@@ -109,7 +123,7 @@ impl Probe {
         let log = String::from_utf8_lossy(&fs::read(&attempt.log)?).into_owned();
         let failure = finding.map(|finding| (finding.cause, finding.evidence)).or_else(|| {
             let said = log.lines().rfind(|line| !line.contains("doctor: ")).unwrap_or("it printed nothing");
-            (exit_code != Some(0)).then(|| ("none".to_owned(), said.to_owned()))
+            (exit_code != Some(0)).then(|| (NO_CAUSE.to_owned(), said.to_owned()))
         });
         Ok(Outcome { log, failure })
     }
@@ -121,7 +135,11 @@ impl Probe {
                 Some(Observation::Pending(doing) | Observation::Preparing(doing) | Observation::Unknown(doing)) => {
                     doing
                 }
-                Some(Observation::Running { .. }) => "running".to_owned(),
+                Some(Observation::Running { .. }) => {
+                    let log = fs::read(&self.launch.attempt.log).unwrap_or_default();
+                    let log = String::from_utf8_lossy(&log);
+                    log.lines().rfind(|line| line.starts_with("Installing PyTorch")).unwrap_or("running").to_owned()
+                }
                 Some(Observation::NoAnswerYet) => last_seen.clone(),
                 Some(Observation::NotStarted) | None => bail!("the job vanished before it started"),
             };
@@ -149,7 +167,7 @@ impl Probe {
     /// Whether every node read the dataset and wrote to the results.
     pub fn has_shared_files(&self, outcome: &Outcome) -> bool {
         let has_written = |rank| self.launch.results_dir.join(format!("written-by-{rank}")).exists();
-        outcome.said("data").into_iter().filter(|text| *text == self.token).count() == self.nodes()
+        outcome.said("data").into_iter().filter(|text| *text == TOKEN).count() == self.nodes()
             && (0..self.nodes()).all(has_written)
     }
 }
