@@ -7,6 +7,7 @@ use super::{
 use crate::{
     domain::{cause, failure::Finding, launch::Ending, time::Timestamp},
     executor::Observation,
+    runtime::apptainer,
 };
 
 /// A cause, the job states that mean it, and what Slurm prints about it, which outlives its memory of the job.
@@ -57,12 +58,20 @@ pub fn lacks_its_record(records: &Records, jobs: &[SlurmJob]) -> bool {
 pub fn ending(records: &Records, job: Option<&SlurmJob>, output: &str, now: Timestamp) -> Ending {
     Ending {
         exit_code: records.exit.and_then(|exit| exit.code),
-        finding: finding(records, job, output),
+        finding: finding(records, job, output).map(|finding| blame_conversion(records, finding)),
         by_itself: records.exit.is_some_and(|exit| !exit.interrupted),
         started_at: records.started,
         // A power cut leaves no exit record, and is not to be charged as GPU time.
         ended_at: records.exit.map(|exit| exit.at).or(records.alive_at).unwrap_or(now),
     }
+}
+
+/// Memory that runs out before the program starts is not the program's doing.
+fn blame_conversion(records: &Records, finding: Finding) -> Finding {
+    let was_pulling =
+        records.started.is_none() && records.phase.as_ref().is_some_and(|phase| phase.starts_with("pulling"));
+    let is_memory = finding.cause == cause::HOST_OOM || apptainer::ran_out_of_memory(&finding.evidence);
+    if was_pulling && is_memory { Finding::new(cause::IMAGE_CONVERSION_OOM, finding.evidence) } else { finding }
 }
 
 fn finding(records: &Records, job: Option<&SlurmJob>, output: &str) -> Option<Finding> {
@@ -170,6 +179,16 @@ mod tests {
             cause(&exited(137, false), Some("FAILED"), "srun: error: n1: task 0: Out Of Memory").unwrap(),
             "host-oom"
         );
+    }
+
+    #[test]
+    fn a_conversion_that_runs_out_of_memory_is_not_blamed_on_the_program() {
+        let killed = "FATAL: while creating squashfs: create command failed: signal: killed";
+        let finding = Some(Finding::new(cause::IMAGE_PULL, killed));
+        let pulling = Records { started: None, phase: Some("pulling docker://a".into()), finding, ..running() };
+        for state in ["OUT_OF_MEMORY", "FAILED"] {
+            assert_eq!(cause(&pulling, Some(state), "").unwrap(), "image-conversion-oom");
+        }
     }
 
     #[test]
