@@ -55,7 +55,7 @@ impl Fact {
 impl Fit {
     fn applies_to(&self, spec: &Value) -> bool {
         let condition = self.unless.as_deref().and_then(|condition| condition.split_once('='));
-        !condition.is_some_and(|(key, wanted)| spec_path::get(spec, key).is_some_and(|is| fill::as_text(is) == wanted))
+        condition.is_none_or(|(key, wanted)| spec_path::get(spec, key).is_none_or(|is| fill::as_text(is) != wanted))
     }
 }
 

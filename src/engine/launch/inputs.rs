@@ -18,7 +18,6 @@ use crate::{
         job::{ActionTask, Attempt, Job, MAX_ANCESTORS, Task, Work},
         launch::{Mount, MountKind},
         model::CheckpointMethod,
-        source::dataset_unavailable,
     },
     engine::{Engine, Error, Pool, Result, checkpoints, search},
     sys::files::{holds_files, is_gone},
@@ -135,7 +134,8 @@ impl Engine {
     /// A dataset that is still arriving is checked at launch.
     fn check_layouts(&self, stored: &Stored, work: &Work) -> Refusable<()> {
         for dataset in stored.datasets.values() {
-            self.check_source(dataset).map_err(|why| dataset_unavailable(dataset.id, &why))?;
+            self.check_source(dataset)
+                .map_err(|why| Finding::new(cause::DATASET_PULL, format!("{}: {why}", dataset.label())))?;
             if dataset.filled && !dataset.arriving && is_gone(&self.layout.dataset(dataset)) {
                 let evidence = format!("{}: its folder has been deleted; upload or pull it again", dataset.label());
                 return Err(Finding::new(cause::DATASET_NOT_FOUND, evidence));

@@ -283,7 +283,7 @@ impl Submissions<'_> {
             task.early_classes.get_or_insert_with(|| EarlyClasses { classes: classes.names.clone(), datasets });
             return Ok(classes);
         }
-        Ok(self.engine.classes(action, sources).await?)
+        self.engine.classes(action, sources).await
     }
 
     /// Checks a stored task whose spec has been changed.
