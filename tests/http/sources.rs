@@ -155,9 +155,10 @@ async fn a_job_that_waits_for_its_data_gets_the_classes_of_that_data() {
     let model =
         json!({"network": "detectnet_v2", "release": "5.2", "train_datasets": [id(&data)], "eval_dataset": id(&data)});
     let model = server.post("models", model).await.json();
+    let convert = server.submit(json!({"dataset": id(&data), "action": "convert"})).await;
     let train = async |mapping: Value| {
         let spec = json!({"training_config": {"num_epochs": 1}, "dataset_config": mapping});
-        server.submit(json!({"model": id(&model), "action": "train", "spec": spec})).await
+        server.submit(json!({"model": id(&model), "action": "train", "spec": spec, "after": id(&convert)})).await
     };
     let mapping = async |job: &Value| {
         server.reaches(job, "succeeded").await["work"]["spec"]["dataset_config"]["target_class_mapping"].clone()

@@ -80,6 +80,10 @@ def test_the_same_entrypoint_submitted_as_yolo_v4_forms_one_world(start_server, 
     api = server.api
     archive = write_archive(tmp_path / "kitti.tar.gz", {"images/0.png": b"", "labels/0.txt": b"car 0 0 0\n"})
     train, evaluation = (api.upload_dataset(name, archive, "object_detection", "kitti") for name in ("a", "b"))
+    # The image has no converter, and its trainer reads no records.
+    for dataset in (train, evaluation):
+        owner = next(server.data_dir.glob(f"users/*/datasets/{dataset}")).parents[1]
+        (owner / "dataset-outputs" / dataset / "derived" / "tfrecords").mkdir(parents=True)
     model = {"name": "m", "network": "yolo_v4", "train_datasets": [train], "eval_dataset": evaluation}
     model = api.post("/models", model | {"encryption_key": "nvidia_tao"})["id"]
     request = {"model": model, "action": "train", "gpus": 2, "nodes": 2, "pool": "hpc"}
