@@ -46,7 +46,7 @@ struct Entry {
 /// A site's entry takes the place of a built-in one with the same id.
 pub(super) fn list(tree: &Tree, release: &str) -> Result<Vec<Pretrained>, String> {
     let read = |release: &str| -> Result<Vec<List>, String> {
-        tree.layers(&format!("{FOLDER}/{release}")).into_iter().map(tree::parse).collect()
+        tree.layers(&format!("{FOLDER}/{release}")).map(tree::parse).collect()
     };
     let own = read(release)?;
     let mut lists =

@@ -279,6 +279,7 @@ class Notebook6263(Notebook60):
     def create_model(self):
         assert self.call("GET", f"workspaces/{self.workspace}")["cloud_type"] == "aws"
         self.fields = {"kind": "experiment", "network_arch": self.network, "encryption_key": "tlt_encode"}
+        self.fields["docker_env_vars"] = {"HF_TOKEN": "your_huggingface_token"}
         self.pretrained_field = "base_experiment_ids"
 
     def change_model(self, fields):
@@ -380,6 +381,60 @@ def test_classification(open_notebook, version, automl):
         onnx = {"quantize.backend": "modelopt.onnx", "quantize.mode": "static_ptq", "quantize.algorithm": "max"}
         notebook.run("gen_trt_engine", notebook.run("quantize", notebook.run("export", train), onnx))
     deploy_and_infer(notebook, train, {"gen_trt_engine.tensorrt.data_type": "fp16"})
+
+
+@pytest.mark.parametrize("version", ["5.2", "5.3"])
+def test_the_default_classifier_of_notebooks_that_upload(open_notebook, version):
+    """Its evaluation set has format `default`, but no class folders."""
+    labels = "fname,base_color,category,season\n1.jpg,Red,Shoes,Fall\n"
+    training = {"images_train/1.jpg": "a shoe", "train.csv": labels, "val.csv": labels}
+    notebook = open_notebook(version, "multitask_classification")
+    notebook.add_dataset("train", "image_classification", "custom", training)
+    notebook.add_dataset("eval", "image_classification", "default", {"images_val/1.jpg": "a shoe", "val.csv": labels})
+    notebook.add_dataset("inference", "image_classification", "raw", {"images_test/1.jpg": "a shoe"})
+    notebook.create_model()
+    notebook.start_from("pretrained_classification:resnet10")
+    changes = {"training_config.num_epochs": 10, "gpus": 1}
+    train = notebook.run("train", changes=changes)
+    notebook.run("evaluate", train)
+    notebook.optimise(train, changes)
+    deploy_and_infer(notebook, train, {})
+
+
+@pytest.mark.parametrize("version", ["5.5", "6.0"])
+def test_the_default_classifier_of_notebooks_with_workspaces(open_notebook, version):
+    """They post the whole default spec back and never set the number of classes, which the trainer checks."""
+    notebook = open_notebook(version, "classification_tf2")
+    notebook.add_dataset("train", "image_classification", "classification_tf2", classification("train"))
+    notebook.add_dataset("eval", "image_classification", "classification_tf2", classification("val"))
+    notebook.add_dataset("inference", "image_classification", "raw", classification("test"))
+    notebook.create_model()
+    notebook.start_from("pretrained_classification_tf2:efficientnet_b0")
+    changes = {"train.num_epochs": 2}
+    if version == "6.0":
+        changes |= {"train.validation_interval": 2, "train.checkpoint_interval": 2}
+    train = notebook.run("train", changes=changes)
+    assert notebook.call("GET", notebook.job_path(train))["specs"]["dataset"]["num_classes"] == 2
+    notebook.run("evaluate", train)
+    notebook.optimise(train, changes)
+    deploy_and_infer(notebook, train, {})
+
+
+@pytest.mark.parametrize("version", ["5.2", "5.3"])
+def test_instance_segmentation(open_notebook, version):
+    notebook = open_notebook(version, "mask_rcnn")
+    for role in USES:
+        notebook.add_dataset(role, "instance_segmentation", "coco", COCO)
+    converted = None
+    for role in ("train", "eval"):
+        converted = notebook.run("convert", converted, dataset=role)
+    notebook.create_model()
+    notebook.start_from("pretrained_instance_segmentation:resnet18")
+    changes = {"num_epochs": 5, "gpus": 1, "num_examples_per_epoch": 5000}
+    train = notebook.run("train", converted, changes)
+    notebook.run("evaluate", train)
+    notebook.optimise(train, changes)
+    deploy_and_infer(notebook, train, {})
 
 
 @pytest.mark.parametrize("version", UPLOADING)
