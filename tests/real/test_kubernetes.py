@@ -112,6 +112,29 @@ def test_what_no_node_can_hold_is_refused(api, start_pool):
     assert "CPUs" in refusal(reads_nodes, cpus=os.cpu_count() + 1)
 
 
+def test_the_images_own_start_up_runs_before_the_program_is_looked_for(start_pool, tmp_path):
+    """The pod's template adds what NVIDIA's images have: bash, and a file of it named in BASH_ENV."""
+    (tmp_path / "start-up").write_text(
+        "[[ -d /opt ]] && export PATH=/opt:$PATH LD_LIBRARY_PATH=/compat:$LD_LIBRARY_PATH"
+    )
+    (tmp_path / "trainer").write_text('#!/bin/sh\necho "$LD_LIBRARY_PATH"')
+    (tmp_path / "trainer").chmod(0o755)
+    settings = f"""
+        [pools.k8s.pod_template.spec]
+        volumes = [
+            {{ name = "opt", hostPath.path = "{tmp_path}" }},
+            {{ name = "bash", hostPath.path = "/bin/bash-static" }},
+        ]
+        [[pools.k8s.pod_template.spec.containers]]
+        name = "job"
+        env = [{{ name = "BASH_ENV", value = "/opt/start-up" }}]
+        volumeMounts = [{{ name = "opt", mountPath = "/opt" }}, {{ name = "bash", mountPath = "/bin/bash" }}]
+    """
+    api = start_pool(settings).api
+    job = api.submit(command=["trainer"], env={"LD_LIBRARY_PATH": "/mine"})
+    assert api.log(api.wait_succeeded(job)) == "/compat:/mine\n"
+
+
 def test_two_pods_reach_each_other(api, namespace):
     script = """
         if [ $TAOD_NODE_RANK = 0 ]; then echo from-0 | nc -l -p $MASTER_PORT > heard; cat heard

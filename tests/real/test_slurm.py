@@ -173,6 +173,9 @@ class TestApptainer(Contract, RunsImages):
             api.wait_succeeded(job)
         assert registry.layer_requests == 1
 
+    def test_the_images_own_start_up_runs(self, api, jobs):
+        assert "started up\n" in api.log(jobs.run("true", env={"SHOW_START_UP": "yes"}))
+
     def test_it_is_no_boundary_unless_contained(self, api, start_server):
         request = {"command": ["true"], "image": SIF}
         assert api.new_user("guest").request("POST", "/jobs", json=request).status_code == 403

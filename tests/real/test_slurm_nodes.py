@@ -74,9 +74,10 @@ mpirun -np $SLURM_NTASKS singularity exec --no-privs --nv -B {os.environ["RIG_MP
 
 def test_the_same_entrypoint_submitted_as_yolo_v4_forms_one_world(start_server, tmp_path):
     # Nothing listens at this registry: the image is put into the cache, as at a site with no internet.
-    server = start_server(
-        config('registry = "127.0.0.1:1"', **IN_APPTAINER, env=MPI_ON_LOOPBACK, scratch=str(tmp_path))
-    )
+    settings = {"env": MPI_ON_LOOPBACK | {"SHOW_START_UP": "yes"}, "scratch": str(tmp_path)}
+    # As Lmod does.
+    settings["setup"] = [*IN_APPTAINER["setup"], "export BASH_ENV=/dev/null"]
+    server = start_server(config('registry = "127.0.0.1:1"', **IN_APPTAINER | settings))
     api = server.api
     archive = write_archive(tmp_path / "kitti.tar.gz", {"images/0.png": b"", "labels/0.txt": b"car 0 0 0\n"})
     train, evaluation = (api.upload_dataset(name, archive, "object_detection", "kitti") for name in ("a", "b"))
@@ -98,6 +99,7 @@ def test_the_same_entrypoint_submitted_as_yolo_v4_forms_one_world(start_server, 
     assert sorted(re.findall(r"^.* rank \d of .*$", api.log(job), re.MULTILINE)) == [
         f"[node {rank // 2}] rank {rank} of 4 on n{rank // 2 + 1} with GPUs 0,1: sum 10" for rank in range(4)
     ]
+    assert "[node 0] started up\n" in api.log(job) and "[node 1] started up\n" in api.log(job)
     assert api.log(job).count(f"datasets/{train} to {tmp_path}") == 2, "one copy for each node, not for each rank"
     refusal = api.request("POST", "/jobs", json=request | {"action": "evaluate", "gpus": 1, "after": job["id"]})
     assert refusal.status_code == 400 and "node" in refusal.json()["error"]["message"]

@@ -26,11 +26,6 @@ launch() {
   # Exports the environment and sets the arguments.
   # shellcheck source=/dev/null
   . /taod/launch/launch.sh
-  if ! command -v "$1" >/dev/null; then
-    printf '%s' "$1" >"$TAOD_RECORD.missing"
-    printf 'taod: the image has no program named %s\n' "$1"
-    exit 127
-  fi
   become "$@"
 }
 
@@ -58,6 +53,9 @@ hold
 exec 3>&-
 while list_members && [ "$members" ]; do kill -KILL $members 2>/dev/null; done
 finish_copying
+if [ "$code" = 127 ] && missing=$(grep -am 1 '^taod: program not found: ' "$TAOD_RECORD.log"); then
+  printf %s "${missing#*found: }" >"$TAOD_RECORD.missing"
+fi
 echo "$code $signalled" >"$TAOD_RECORD.exit"
 # Kubernetes would count a clean exit after an eviction as a success, and keep no word of it.
 [ "$code$signalled" != 0signalled ] || code=143

@@ -334,7 +334,8 @@ launch() {
   # Pyxis, which gives a PyTorch image the variables of torchrun.
   [[ $srun_starts_ranks ]] || unset "${!SLURM_@}" "${!PMIX_@}" "${!PMI_@}" RANK LOCAL_RANK WORLD_SIZE
   unset TAOD_MASTER_ADDR TAOD_MASTER_PORT
-  [[ ! $image ]] || unset PYTHONPATH PYTHONHOME
+  # Apptainer would let these outrank the image's. A site's `module` command sets BASH_ENV.
+  [[ ! $image ]] || unset PYTHONPATH PYTHONHOME BASH_ENV
   run_program "${arguments[@]}" </dev/null
 }
 

@@ -13,10 +13,15 @@ up() {
   local apptainer root=$dir/rootfs folder
   apt_install openmpi-bin libopenmpi-dev
   apptainer=$(conda_env apptainer apptainer=1.4.5)/bin
-  mkdir -p "$root"/{dev,etc,proc,sbin,sys,tmp,usr}
+  mkdir -p "$root"/{.singularity.d/env,dev,etc,proc,sbin,sys,tmp,usr}
   for folder in bin lib lib64; do ln -sfn "usr/$folder" "$root/$folder"; done
   echo 'root:x:0:0::/root:/bin/sh' >"$root/etc/passwd"
   echo 'root:x:0:' >"$root/etc/group"
+  # A start-up file as NVIDIA's images have, named as Apptainer names a Docker image's variables.
+  # shellcheck disable=SC2016
+  echo 'export BASH_ENV="${BASH_ENV:-/etc/start-up}"' >"$root/.singularity.d/env/10-docker2singularity.sh"
+  # shellcheck disable=SC2016
+  echo '[[ ! ${SHOW_START_UP-} ]] || echo "started up"' >"$root/etc/start-up"
   cp "$here/../../stand-ins/mpi/yolo_v4" "$root/sbin/"
   mpicc -o "$root/sbin/all_reduce" "$here/../../stand-ins/mpi/all_reduce.c"
   PATH=$PATH:$apptainer apptainer --silent build --force "$dir/mpi.sif" "$root" >&2

@@ -3,6 +3,7 @@
 # shellcheck source=tests/real/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
+apt_install bash-static
 rig_up kubernetes
 rig_up pytorch
 read -ra pytest_prefix <<<"$K8S_EXEC"
