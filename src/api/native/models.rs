@@ -98,7 +98,7 @@ pub struct ModelFields {
     description: Option<String>,
     #[schema(example = "classification_timm")]
     network: Option<String>,
-    /// By default the newest that has the network.
+    /// By default the newest up to 6.26.3 that has the network, or else 7.1.0.
     release: Option<String>,
     train_datasets: Option<Vec<DatasetId>>,
     #[serde(default, deserialize_with = "nullable")]

@@ -188,7 +188,7 @@ pub async fn flat(mut call: Call) -> Result<Response> {
             new.job.submit(&call, Subject::Dataset(dataset)).await?
         }
         JobKind::Experiment => {
-            let model = model_for_job(&call, parse(&body)?, &new.uris, parent).await?;
+            let model = model_for_job(&call, parse(&body)?, &new, parent).await?;
             let request = new.job.request(&call, Subject::Model(model.id))?;
             call.submissions().submit_with_model(model, request).await?
         }
@@ -196,7 +196,7 @@ pub async fn flat(mut call: Call) -> Result<Response> {
     created(JobView::whole(&call, job).await?)
 }
 
-async fn model_for_job(call: &Call, mut fields: ModelFields, uris: &DatasetUris, parent: Option<Job>) -> Result<Model> {
+async fn model_for_job(call: &Call, mut fields: ModelFields, job: &NewFlatJob, parent: Option<Job>) -> Result<Model> {
     let parent = match parent.and_then(|job| job.model()) {
         Some(model) => Some(call.models().get(model).await?),
         None => None,
@@ -213,7 +213,9 @@ async fn model_for_job(call: &Call, mut fields: ModelFields, uris: &DatasetUris,
         .catalog()
         .network(new.release.as_deref().unwrap_or(call.release()), &new.network)
         .map_err(invalid)?;
-    let named = uris.for_model(call, &network, fields.workspace).await?;
+    let named = job.uris.for_model(call, &network, fields.workspace).await?;
+    // The command-line notebook for classification gives one of its inferences only the evaluation set.
+    let spare_inference = named.eval.filter(|_| job.job.action == "inference");
     let edit = |model: &mut Model| {
         if let Some(parent) = parent {
             model.has_borrowed_key = parent.key_shown_to(model.owner).is_none();
@@ -225,7 +227,7 @@ async fn model_for_job(call: &Call, mut fields: ModelFields, uris: &DatasetUris,
         let datasets = &mut model.datasets;
         set(&mut datasets.train, Some(named.train).filter(|train| !train.is_empty()));
         datasets.eval = named.eval.or(datasets.eval);
-        datasets.inference = named.inference.or(datasets.inference);
+        datasets.inference = named.inference.or(datasets.inference).or(spare_inference);
         datasets.calibration = named.calibration.or(datasets.calibration);
         model.about.labels.insert(MADE_FOR_A_JOB.to_owned(), true.into());
         fields.apply(model)

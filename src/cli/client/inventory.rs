@@ -104,7 +104,7 @@ struct NewModel {
     /// One of those that `taod catalog` lists
     #[arg(long, default_value = "classification_timm")]
     network: String,
-    /// A TAO release [default: the newest with the network]
+    /// A TAO release [default: the newest up to 6.26.3 with the network, or else 7.1.0]
     #[arg(long)]
     release: Option<String>,
     #[arg(long, value_name = "DATASET")]

@@ -106,3 +106,23 @@ async fn a_public_dataset_does_not_show_others_where_it_came_from() {
         assert!(reply.contains(id(&dataset)) && !reply.contains("undisclosed"), "{reply}");
     }
 }
+
+#[tokio::test]
+async fn an_inference_of_version_2_that_names_only_an_evaluation_set_runs_on_that() {
+    let root = tempfile::tempdir().unwrap();
+    for split in ["train", "val"] {
+        let files = tar_gz(&[("classes.txt", "cat\n"), (&format!("images_{split}/cat/1.png"), "cat")]);
+        tar::Archive::new(flate2::read::GzDecoder::new(&files[..])).unpack(root.path().join(split)).unwrap();
+    }
+    let server = Server::with_config(&format!("dataset_roots = [{:?}]", root.path())).await;
+    let job = json!({"kind": "experiment", "network_arch": "classification_pyt",
+        "train_dataset_uris": [root.path().join("train")], "eval_dataset_uri": root.path().join("val")});
+    let run = async |more: Value| {
+        server.reaches(&Tao::v2(&server).post("jobs", with(job.clone(), more)).await.json(), "succeeded").await
+    };
+    let training = run(json!({"action": "train", "specs": {"train": {"num_epochs": 1}}})).await;
+    let inference = run(json!({"action": "inference", "parent_job_id": training["id"]})).await;
+    let spec = server.get(&format!("jobs/{}/files/spec.yaml", id(&inference))).await.text();
+    let spec: Value = serde_saphyr::from_str(&spec).unwrap();
+    assert_eq!(spec["dataset"]["test_dataset"]["images_dir"], json!(root.path().join("val/images_val")));
+}
