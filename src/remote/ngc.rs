@@ -118,7 +118,10 @@ impl Ngc<'_> {
             if let Some(token) = &token {
                 request = request.bearer_auth(token);
             }
-            let page: Page = read(request, "a list of files").await?;
+            let page: Page = read(request, "a list of files").await.map_err(|fault| match fault.kind {
+                FaultKind::Missing => fault.context(format!("no list of files is at {}", url.path())),
+                _ => fault,
+            })?;
             let (before, total) =
                 (listing.len(), page.pagination_info.and_then(|pages| pages.total_results).unwrap_or(0));
             if page.filepath.len() != page.urls.len() {

@@ -22,6 +22,8 @@ enum Mood {
     Silent,
     Refuses,
     WantsTerms,
+    /// A mirror that has not been laid out anew.
+    Lacks,
     Babbles,
     Escapes,
     /// Fails the first listing, cuts the first download short, and lets its signature run out meanwhile.
@@ -70,6 +72,7 @@ async fn answer(State(ngc): State<Ngc>, uri: Uri, headers: HeaderMap) -> Respons
     match (mood, range) {
         (Mood::Refuses, _) => StatusCode::FORBIDDEN.into_response(),
         (Mood::WantsTerms, _) => StatusCode::PRECONDITION_FAILED.into_response(),
+        (Mood::Lacks, _) => StatusCode::NOT_FOUND.into_response(),
         (Mood::Babbles, _) => "<html>Please sign in</html>".into_response(),
         (Mood::Escapes, _) => page("../outside.pth"),
         _ if uri.starts_with("/token") => r#"{"token": "traded"}"#.into_response(),
@@ -167,8 +170,8 @@ async fn a_failed_fetch_fails_the_job_and_a_resume_tries_again() {
     let ngc = Ngc::start(Mood::Refuses).await;
     let server = ngc.server("").await;
     let job = server.submit(training(&server, &built_in(&server, "classification_pyt", PATH).await).await).await;
-    let moods = [Mood::WantsTerms, Mood::Babbles, Mood::Escapes, Mood::Serves];
-    for (next, evidence) in moods.into_iter().zip(["403", "terms", "not a list of files", "`..`"]) {
+    let moods = [Mood::WantsTerms, Mood::Lacks, Mood::Babbles, Mood::Escapes, Mood::Serves];
+    for (next, evidence) in moods.into_iter().zip(["403", "terms", "/v2/models/org/nvidia/team/tao/", "not a list of files", "`..`"]) {
         let failure = server.reaches(&job, "failed").await["failure"].clone();
         assert_eq!(failure["cause"], "weights-fetch");
         assert!([PATH, evidence].iter().all(|word| failure["evidence"].as_str().unwrap().contains(word)), "{failure}");
