@@ -109,6 +109,10 @@ async fn submit_streams_the_log_and_exits_with_the_jobs_code() {
     assert_eq!(ended["state"], "succeeded");
     assert_eq!(run_json(&server, &format!("logs {}", id(&ended))).await, json!({"text": "noise\n"}));
     fails(&mut taod(&server, "submit --gpus 3 -- true"), "3 GPUs").await;
+    for option in ["--image mine", "--file lib"] {
+        let Outcome { code, err, .. } = outcome(&mut taod(&server, &format!("submit --model pets {option}"))).await;
+        assert!(code == 2 && err.contains("cannot be used with"), "{err}");
+    }
     assert!(run(&server, "submit --dry-run -- echo a;b").await.ends_with("echo 'a;b'"));
 }
 

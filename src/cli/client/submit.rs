@@ -27,6 +27,9 @@ const INTERRUPTED: u8 = 130;
 /// The server takes no larger request.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
+/// clap waives `requires = "command"` beside an option that the command conflicts with, so those are named again.
+const FOR_ACTIONS: [&str; 5] = ["model", "action", "spec", "spec_text", "set"];
+
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("task").required(true).args(["command", "action", "model"]).multiple(true)))]
 #[command(after_help = "Examples:
@@ -34,7 +37,7 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
   taod submit --model digits --action train --spec train.yaml --set train.lr=0.01")]
 pub struct Args {
     /// A program and its arguments
-    #[arg(last = true, conflicts_with_all = ["model", "action", "spec", "spec_text", "set"])]
+    #[arg(last = true, conflicts_with_all = FOR_ACTIONS)]
     command: Vec<String>,
     /// Stream the log, and exit with the job's code
     #[arg(long, short)]
@@ -55,10 +58,10 @@ pub struct Args {
     search: Option<PathBuf>,
 
     /// A text file, or a folder of them, to put in the command's working folder
-    #[arg(long, value_name = "PATH", requires = "command", help_heading = "For a command")]
+    #[arg(long, value_name = "PATH", requires = "command", conflicts_with_all = FOR_ACTIONS, help_heading = "For a command")]
     file: Vec<PathBuf>,
     /// The container image to run it in
-    #[arg(long, requires = "command", help_heading = "For a command")]
+    #[arg(long, requires = "command", conflicts_with_all = FOR_ACTIONS, help_heading = "For a command")]
     image: Option<String>,
     /// A dataset, which it finds in TAOD_DATASET_<NAME>. With --action, the dataset to act on
     #[arg(long, value_name = "[NAME=]DATASET", help_heading = "For a command")]
