@@ -48,7 +48,7 @@ if [[ $command == *--parsable\ * && $command == *sbatch* ]]; then
   echo "sbatch: error: Batch job submission failed: Socket timed out on send/recv operation" >&2
   exit 1
 fi
-echo "Welcome to the login node"
+printf "Welcome to the login node\n\033]0;me@login\007" | tee /dev/stderr
 run "$@"
 """
 

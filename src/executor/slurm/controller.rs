@@ -126,7 +126,9 @@ impl Controller {
             .kill_on_drop(true)
             .spawn()
             .map_err(|error| unanswered(format!("cannot run `{program}`: {error}")))?;
-        let input = format!("{FORGET_DEFAULTS}; exec {} <<<{}\n", shell::join(argv), shell::word(input));
+        // What a login prints, such as a terminal's title, may lack its last line break.
+        let input =
+            format!("echo; echo >&2; {FORGET_DEFAULTS}; exec {} <<<{}\n", shell::join(argv), shell::word(input));
         let conversation = async move {
             if let Some(mut stdin) = child.stdin.take() {
                 // A prefix that ends without reading explains itself in its output.
@@ -205,7 +207,7 @@ mod tests {
         for prefix in [&[][..], &["env"], &["sh", "-c", "eval \"$*\"", "ssh"]] {
             let controller = behind(prefix);
             let output = controller.run(&["printf", "%s|", "a b", "$(id)", "it's\n;"], "").await.unwrap();
-            assert_eq!(output, "a b|$(id)|it's\n;|");
+            assert_eq!(output, "\na b|$(id)|it's\n;|");
         }
     }
 
