@@ -30,6 +30,8 @@ def find_python(arguments: "list[str]") -> str:
 
 
 def main(arguments: "list[str]") -> None:
+    if arguments in ([], ["-h"], ["--help"]):
+        sys.exit(__doc__)
     try:
         python = find_python(arguments)
     except (TrainerError, OSError) as error:

@@ -1,5 +1,6 @@
 """Which of PyTorch's builds run on this job's GPUs."""
 
+import os
 import platform
 from dataclasses import dataclass
 
@@ -64,6 +65,8 @@ def for_this_job() -> Choice:
     try:
         gpus = driver.find_gpus()
     except driver.NoGpu as reason:
+        if isinstance(reason, driver.BrokenDriver) and int(os.environ.get("TAOD_GPUS") or 0):
+            return Choice(f"CUDA cannot start: {reason}. Check `nvidia-smi`, or run `taod doctor`", ALL, ())
         return Choice(f"The job sees no GPU: {reason}", ALL, (CPU, FOR_GPUS[0]))
     if gpus.capabilities & JETSONS:
         raise TrainerError("a Jetson needs the PyTorch that NVIDIA builds for its JetPack")

@@ -8,9 +8,14 @@ import ctypes
 from dataclasses import dataclass
 
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
+NO_DEVICE = 100
 
 
 class NoGpu(Exception):
+    pass
+
+
+class BrokenDriver(NoGpu):
     pass
 
 
@@ -35,7 +40,8 @@ def find_gpus() -> Gpus:
         if code != 0:
             name = ctypes.c_char_p()
             cuda.cuGetErrorName(code, ctypes.byref(name))
-            raise NoGpu(f"the driver answers {(name.value or b'%d' % code).decode()}")
+            kind = NoGpu if code == NO_DEVICE else BrokenDriver
+            raise kind(f"the driver answers {(name.value or b'%d' % code).decode()}")
 
     def ask(function: str, *arguments: int) -> int:
         answer = ctypes.c_int()

@@ -25,6 +25,8 @@ def ensure(choice: Choice) -> Path:
     """Gives the interpreter of an environment that fits."""
     if python := find_ready(choice):
         return python
+    if not choice.wanted:
+        raise TrainerError(choice.why)
     # A site that names its own index is taken to allow no other, while there is a way to do without.
     has_own_index = pip_has_own_source() or any(map(os.environ.get, INDEX_VARIABLES))
     *preferred, last = choice.wanted[-1:] if has_own_index else choice.wanted

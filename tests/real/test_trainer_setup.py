@@ -106,6 +106,13 @@ def test_a_machine_that_no_build_fits_is_told_so(host, driver, gpus, words):
     assert words in log and "TAOD_PYTHON" in log and "Installing" not in log
 
 
+def test_a_broken_driver_installs_nothing_for_a_job_that_needs_it(host):
+    del host.with_gpus(535, A100).env["STAND_IN_CUDA"]
+    log = host.log(TAOD_GPUS="1")
+    assert "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH" in log and "Installing" not in log
+    assert host.log(TAOD_GPUS="0").endswith("train on 2.16.0+cpu\n")
+
+
 def test_an_old_python_looks_for_a_newer_one(host):
     host.with_gpus(535, A100).python = os.environ["OLD_PYTHON"]
     assert "is Python 3.6" in (log := host.log()) and "dnf install" in log
