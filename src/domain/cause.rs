@@ -5,6 +5,7 @@ pub const DATASET_PULL: &str = "dataset-pull";
 pub const DISK_FULL: &str = "disk-full";
 pub const EVICTED: &str = "evicted";
 pub const GPU_HARDWARE_FAULT: &str = "gpu-hardware-fault";
+pub const GPU_NOT_AVAILABLE: &str = "gpu-not-available";
 pub const HOST_OOM: &str = "host-oom";
 pub const IMAGE_CONVERSION_OOM: &str = "image-conversion-oom";
 pub const IMAGE_PULL: &str = "image-pull";

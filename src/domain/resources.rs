@@ -66,6 +66,9 @@ pub enum Capacity {
         /// What is using each of those, in words for an admin.
         #[serde(default)]
         outside_processes: BTreeMap<String, String>,
+        /// Why some GPUs are missing, such as a driver that does not answer.
+        #[serde(default)]
+        fault: Option<String>,
         max_cpu_jobs: u32,
     },
     /// The backend places the work; the scheduler decides the order in which it is handed over.
@@ -75,4 +78,10 @@ pub enum Capacity {
         /// GPUs by type, as far as they are known; the name of an untyped GPU is `gpu`.
         gpus: BTreeMap<String, u32>,
     },
+}
+
+impl Capacity {
+    pub fn fault(&self) -> Option<&str> {
+        if let Self::Host { fault, .. } = self { fault.as_deref() } else { None }
+    }
 }

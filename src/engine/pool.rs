@@ -63,6 +63,6 @@ impl Engine {
     }
 
     pub async fn read_queue(&self, pool: &Pool) -> Result<Arc<QueueSnapshot>> {
-        Ok(pool.queue.read(&self.store, &pool.name, &self.config.limits).await?)
+        Ok(pool.queue.read(&self.store, &pool.name, &self.config).await?)
     }
 }

@@ -2,11 +2,15 @@
 //!
 //! The scheduler acts on this, and the API explains from it, so the reason that a user reads is the real one.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::plan::{self, Live, Placement, Queued, Share, View};
 use crate::{
-    config::Limits,
+    config::{Config, Limits},
     domain::{
         cause,
         failure::Finding,
@@ -16,7 +20,7 @@ use crate::{
         source::{Pull, dataset_unavailable},
         time::Timestamp,
     },
-    store::{self, PoolReport, QueuedJob, Session},
+    store::{self, Neighbour, PoolReport, QueuedJob, Session},
 };
 
 /// GPU time older than this no longer counts against a user's share.
@@ -33,18 +37,72 @@ fn wait(code: &'static str, reason: impl Into<Arc<str>>) -> NextStep {
     NextStep::Wait { code, reason: reason.into() }
 }
 
-/// In order: jobs that a cluster already holds, those that are ready, those that wait for an input.
+/// A pool, as the database has it.
+struct Place<'a> {
+    name: &'a str,
+    report: PoolReport,
+    neighbours: Vec<Neighbour>,
+}
+
+impl<'a> Place<'a> {
+    async fn read(session: &mut Session, name: &'a str) -> store::Result<Self> {
+        let report = session.pool_report(name).await?;
+        Ok(Self { name, neighbours: session.neighbours(name, &report).await?, report })
+    }
+}
+
 pub(super) async fn decide(
     session: &mut Session,
     pool: &str,
-    limits: &Limits,
+    config: &Config,
     jobs: &[QueuedJob],
 ) -> store::Result<Vec<(JobId, NextStep)>> {
     if jobs.is_empty() {
         return Ok(Vec::new());
     }
-    let report = session.pool_report(pool).await?;
-    let unreachable = report.problem.as_ref().map(|problem| format!("pool `{pool}` is unreachable: {problem}"));
+    let pool = Place::read(session, pool).await?;
+    let mut steps = decide_alone(session, &pool, &config.limits, jobs).await?;
+    // Or a stream of small jobs here would take each shared GPU as it came free. The older job goes first.
+    for neighbour in pool.neighbours.iter().filter(|neighbour| config.pools.contains_key(&neighbour.pool)) {
+        let Some(large) = first_reserving(session, &neighbour.pool, &config.limits).await? else { continue };
+        let later: HashSet<_> = jobs.iter().filter(|job| job.queued_at > large.queued_at).map(|job| job.id).collect();
+        let is_kept = |device: &Device| {
+            neighbour.shared.iter().any(|(_, here)| *here == device.id)
+                && !device.is_slice()
+                && large.resources.gpu_type.as_ref().is_none_or(|kind| device.is_of_type(kind))
+        };
+        for (job, step) in &mut steps {
+            if later.contains(job) && matches!(step, NextStep::Start(devices) if devices.iter().any(is_kept)) {
+                let reason =
+                    format!("the free GPUs are reserved for a larger, earlier job in pool `{}`", neighbour.pool);
+                *step = wait("reservation", reason);
+            }
+        }
+    }
+    Ok(steps)
+}
+
+/// The first job of the pool that needs several GPUs, and lacks nothing else.
+async fn first_reserving(session: &mut Session, pool: &str, limits: &Limits) -> store::Result<Option<QueuedJob>> {
+    let mut jobs = session.queue(pool).await?;
+    jobs.sort_by_key(|job| (job.created_at, job.id));
+    let large: HashSet<_> = jobs.iter().filter(|job| job.resources.gpus > 1).map(|job| job.id).collect();
+    let pool = Place::read(session, pool).await?;
+    let first = decide_alone(session, &pool, limits, &jobs).await?.into_iter().find(|(job, step)| {
+        large.contains(job) && matches!(step, NextStep::Start(_) | NextStep::Wait { code: "gpus", .. })
+    });
+    Ok(first.and_then(|(first, _)| jobs.into_iter().find(|job| job.id == first)))
+}
+
+/// In order: jobs that a cluster already holds, those that are ready, those that wait for an input.
+async fn decide_alone(
+    session: &mut Session,
+    pool: &Place<'_>,
+    limits: &Limits,
+    jobs: &[QueuedJob],
+) -> store::Result<Vec<(JobId, NextStep)>> {
+    let Place { name, report, .. } = pool;
+    let unreachable = report.problem.as_ref().map(|problem| format!("pool `{name}` is unreachable: {problem}"));
     let (mut steps, mut ready, mut held) = (Vec::new(), Vec::new(), Vec::new());
     for job in jobs {
         if let Some(note) = &job.handed_over {
@@ -66,7 +124,7 @@ pub(super) async fn decide(
         }
     }
     if !ready.is_empty() {
-        steps.extend(place(session, pool, limits, report, unreachable, &ready).await?);
+        steps.extend(place(session, pool, limits, unreachable, &ready).await?);
     }
     steps.extend(held);
     Ok(steps)
@@ -104,25 +162,23 @@ fn hold_for_datasets(job: &QueuedJob) -> Option<NextStep> {
 
 async fn place(
     session: &mut Session,
-    pool: &str,
+    Place { name: pool, report, neighbours }: &Place<'_>,
     limits: &Limits,
-    report: PoolReport,
     unreachable: Option<String>,
     queued: &[Queued],
 ) -> store::Result<Vec<(JobId, NextStep)>> {
-    let shared = session.shared_use(pool, &report).await?;
-    let Some(capacity) = report.capacity else {
+    let Some(capacity) = &report.capacity else {
         let reason = unreachable.unwrap_or_else(|| format!("pool `{pool}` has not reported its capacity yet"));
         return Ok(queued.iter().map(|job| (job.job, wait("pool", reason.as_str()))).collect());
     };
     let (mut drained, mut unavailable) = (Vec::new(), unreachable);
-    for drain in session.drains(pool).await?.into_iter().chain(shared.drains) {
+    for drain in session.drains_on(pool, neighbours).await? {
         match drain.device {
             Some(device) => drained.push(device),
             None => unavailable = Some(format!("pool `{pool}` is drained: {}", drain.reason)),
         }
     }
-    let live: Vec<_> = (session.open_attempts(pool).await?.into_iter().chain(shared.attempts))
+    let live: Vec<_> = (session.attempts_on(pool, report).await?.into_iter())
         .map(|open| Live {
             user: open.job.owner,
             pending: open.job.status.state == State::Queued,
@@ -133,7 +189,7 @@ async fn place(
         .collect();
     let now = Timestamp::now();
     let shares = shares(session, limits, now, queued).await?;
-    let view = View { now, capacity: &capacity, unavailable, drained: &drained, queued, live: &live, shares: &shares };
+    let view = View { now, capacity, unavailable, drained: &drained, queued, live: &live, shares: &shares };
     let step = |placement| match placement {
         Placement::Start(devices) => NextStep::Start(devices),
         Placement::Wait { code, reason } => NextStep::Wait { code, reason },

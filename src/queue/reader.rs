@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 
 use super::decide::{self, NextStep};
 use crate::{
-    config::Limits,
+    config::Config,
     domain::ids::JobId,
     store::{self, QueuedJob, Store},
 };
@@ -53,7 +53,7 @@ impl QueueSnapshot {
 
 impl QueueReader {
     /// Reflects every change that this server had heard of before the call. Callers that come together share the work.
-    pub async fn read(&self, store: &Store, pool: &str, limits: &Limits) -> store::Result<Arc<QueueSnapshot>> {
+    pub async fn read(&self, store: &Store, pool: &str, config: &Config) -> store::Result<Arc<QueueSnapshot>> {
         let wanted = *store.changes().count().borrow();
         let mut latest = self.0.lock().await;
         if let Some(latest) = latest.as_ref().filter(|it| it.changes >= wanted && it.decided.elapsed() < DECISION_LIFE)
@@ -79,7 +79,7 @@ impl QueueReader {
             None => (session.queue(pool).await?, decided),
         };
         jobs.sort_by_key(|job| (job.created_at, job.id));
-        let steps = decide::decide(&mut session, pool, limits, &jobs).await?;
+        let steps = decide::decide(&mut session, pool, config, &jobs).await?;
         let snapshot = Arc::new(QueueSnapshot { steps, places: OnceLock::new() });
         *latest = Some(Latest { changes, jobs, loaded, decided, snapshot: snapshot.clone() });
         Ok(snapshot)

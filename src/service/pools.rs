@@ -8,6 +8,7 @@ use super::{Error, Pools, Result, rules::require_admin};
 use crate::{
     domain::{
         ids::{JobId, UserId},
+        job::Job,
         lifecycle::State,
         limits,
         resources::Capacity,
@@ -40,7 +41,7 @@ pub struct PoolStatus {
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Health {
     pub ok: bool,
-    /// Why its backend cannot be reached.
+    /// Why its backend cannot be reached, or, while it can, why some of its GPUs are missing.
     pub problem: Option<String>,
 }
 
@@ -89,8 +90,8 @@ impl<'a> Pools<'a> {
         let pool = self.engine.pools.get(name).ok_or_else(|| Error::missing("pool", format_args!("{name:?}")))?;
         let report = self.pool_report(pool).await?;
         let mut session = self.engine.store.read();
-        let (open, shared) = (session.open_attempts(name).await?, session.shared_use(name, &report).await?);
-        let drains = [session.drains(name).await?, shared.drains].concat();
+        let (open, neighbours) = (session.attempts_on(name, &report).await?, session.neighbours(name, &report).await?);
+        let drains = session.drains_on(name, &neighbours).await?;
         let PoolReport { capacity, problem, .. } = report;
         let (users, counts) = (session.users().await?, session.count_unended().await?);
         let drained = |id: Option<&String>| drains.iter().find(|drain| drain.device.as_ref() == id);
@@ -98,6 +99,7 @@ impl<'a> Pools<'a> {
             counts.iter().filter(|(pool, state, _)| pool == name && states.contains(state)).map(|(.., jobs)| jobs).sum()
         };
 
+        let fault = capacity.as_ref().and_then(Capacity::fault).map(str::to_owned);
         let (devices, outside, mut gpu_types) = match capacity {
             Some(Capacity::Host { devices, outside_processes, .. }) => (devices, outside_processes, BTreeMap::new()),
             Some(Capacity::Cluster { gpus, .. }) => (Vec::new(), BTreeMap::new(), gpus),
@@ -105,8 +107,7 @@ impl<'a> Pools<'a> {
         };
         let devices = devices.into_iter().map(|device| {
             *gpu_types.entry(device.kind.clone().unwrap_or_else(|| "gpu".to_owned())).or_default() += 1;
-            let mut jobs = open.iter().chain(&shared.attempts).map(|open| &open.job);
-            let holder = jobs.find(|job| job.status.devices.contains(&device.id));
+            let holder = open.iter().map(|open| &open.job).find(|job| job.status.devices.contains(&device.id));
             let drain = drained(Some(&device.id));
             let state = match (holder, drain) {
                 (Some(_), _) => "held",
@@ -131,15 +132,17 @@ impl<'a> Pools<'a> {
             }
         });
         let placed = open.iter().filter(|open| open.job.status.state != State::Queued);
+        let gpus_here =
+            |job: &Job| if job.pool == name { job.resources.total_gpus() } else { job.status.devices.len() as u32 };
         Ok(PoolStatus {
             name: name.to_owned(),
             executor: pool.config.backend.name(),
             default: self.engine.config.default_pool.as_deref() == Some(name),
-            health: Health { ok: problem.is_none(), problem },
+            health: Health { ok: problem.is_none(), problem: problem.or(fault) },
             drained: drained(None).map(|drain| drain.reason.clone()),
             devices: devices.collect(),
             gpu_types,
-            gpus_in_use: placed.map(|open| open.job.resources.total_gpus()).sum(),
+            gpus_in_use: placed.map(|open| gpus_here(&open.job)).sum(),
             queued: count(&[State::Queued]),
             running: count(&[State::Starting, State::Running, State::Stopping]),
         })

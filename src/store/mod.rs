@@ -37,7 +37,7 @@ pub use changes::Changes;
 pub use jobs::{NewJob, Receipt};
 pub use leader::Candidate;
 pub use leases::{Fence, Fenced};
-pub use pools::{Drain, PoolReport};
+pub use pools::{Drain, Neighbour, PoolReport};
 pub use queue::QueuedJob;
 
 #[derive(Debug, thiserror::Error)]

@@ -39,14 +39,12 @@ impl Neighbour {
     }
 }
 
-/// What the neighbours have done with the GPUs that they share with a pool, under that pool's ids.
-#[derive(Default)]
-pub struct SharedUse {
-    pub attempts: Vec<OpenAttempt>,
-    pub drains: Vec<Drain>,
-}
-
 impl PoolReport {
+    /// This pool's id for a GPU of its host, which another pool, or an earlier configuration, may call otherwise.
+    fn id_of(&self, other: &Device) -> Option<String> {
+        self.devices().iter().find(|device| device.is_same_as(other)).map(|device| device.id.clone())
+    }
+
     fn devices(&self) -> &[Device] {
         if let Some(Capacity::Host { devices, .. }) = &self.capacity { devices } else { &[] }
     }
@@ -59,31 +57,41 @@ impl Session {
         }
         let read = |row: &Row| Ok((row.get::<String>("name")?, row.json::<PoolReport>("report")?));
         let others = self.recall_all("SELECT * FROM pools WHERE name <> $1", args![pool], read).await?;
-        let pair = |there: &Device| {
-            Some((there.id.clone(), own.devices().iter().find(|here| here.is_same_as(there))?.id.clone()))
-        };
+        let pair = |there: &Device| Some((there.id.clone(), own.id_of(there)?));
         Ok((others.into_iter().filter(|(_, report)| report.host == own.host))
             .map(|(pool, report)| Neighbour { pool, shared: report.devices().iter().filter_map(pair).collect() })
             .filter(|neighbour| !neighbour.shared.is_empty())
             .collect())
     }
 
-    pub async fn shared_use(&mut self, pool: &str, own: &PoolReport) -> Result<SharedUse> {
-        let mut shared = SharedUse::default();
-        for neighbour in self.neighbours(pool, own).await? {
-            for mut open in self.open_attempts(&neighbour.pool).await? {
-                let devices = &mut open.job.status.devices;
-                *devices = devices.iter().filter_map(|id| neighbour.id_here(id)).collect();
-                if !devices.is_empty() {
-                    shared.attempts.push(open);
-                }
-            }
+    /// The pool's own open attempts, and any other that holds one of its GPUs. Their jobs' devices have the pool's ids.
+    pub async fn attempts_on(&mut self, pool: &str, own: &PoolReport) -> Result<Vec<OpenAttempt>> {
+        let mut attempts = self.open_attempts(pool).await?;
+        if own.devices().is_empty() {
+            return Ok(attempts);
+        }
+        let sql = "SELECT DISTINCT pool FROM gpu_claims JOIN attempts ON attempts.id = attempt_id
+                   WHERE host = $1 AND pool <> $2";
+        for other in self.recall_all(sql, args![own.host, pool], |row| row.get::<String>("pool")).await? {
+            attempts.extend(self.open_attempts(&other).await?);
+        }
+        attempts.retain_mut(|OpenAttempt { attempt, job, .. }| {
+            job.status.devices = attempt.devices.iter().filter_map(|device| own.id_of(device)).collect();
+            job.pool == pool || !job.status.devices.is_empty()
+        });
+        Ok(attempts)
+    }
+
+    /// The pool's own drains, and those of its neighbours on the GPUs that they share with it.
+    pub async fn drains_on(&mut self, pool: &str, neighbours: &[Neighbour]) -> Result<Vec<Drain>> {
+        let mut drains = self.drains(pool).await?;
+        for neighbour in neighbours {
             for Drain { device, reason } in self.drains(&neighbour.pool).await? {
                 let device = device.and_then(|id| neighbour.id_here(&id));
-                shared.drains.extend(device.is_some().then_some(Drain { device, reason }));
+                drains.extend(device.is_some().then_some(Drain { device, reason }));
             }
         }
-        Ok(shared)
+        Ok(drains)
     }
 
     pub async fn pool_report(&mut self, pool: &str) -> Result<PoolReport> {
@@ -105,7 +113,7 @@ impl Session {
         self.run("DELETE FROM drains WHERE pool = $1 AND device = $2", args![pool, device.unwrap_or_default()]).await
     }
 
-    pub async fn drains(&mut self, pool: &str) -> Result<Vec<Drain>> {
+    async fn drains(&mut self, pool: &str) -> Result<Vec<Drain>> {
         self.recall_all("SELECT * FROM drains WHERE pool = $1", args![pool], |row| {
             let device = Some(row.get::<String>("device")?).filter(|device| !device.is_empty());
             Ok(Drain { device, reason: row.get("reason")? })
@@ -117,6 +125,16 @@ impl Session {
 impl Fenced {
     pub async fn save_pool_report(&mut self, pool: &str, report: &PoolReport) -> Result<()> {
         self.wake_schedulers();
+        // A drained GPU stays so when the configuration gives it another name.
+        let earlier = self.pool_report(pool).await?;
+        for drain in self.drains(pool).await? {
+            let device = earlier.devices().iter().find(|device| Some(&device.id) == drain.device.as_ref());
+            let id = device.and_then(|device| report.id_of(device)).filter(|_| earlier.host == report.host);
+            if id.is_some() && id != drain.device {
+                self.undrain(pool, drain.device.as_deref()).await?;
+                self.drain(pool, &Drain { device: id, ..drain }).await?;
+            }
+        }
         let sql = "INSERT INTO pools VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET report = $2";
         self.run(sql, args![pool, Json(report)]).await
     }

@@ -153,8 +153,14 @@ impl Supervisor<'_> {
 
 fn not_started(reason: &str) -> Outcome {
     let mentions = |words: &[&str]| words.iter().any(|word| reason.contains(word));
-    let is_kept_out = mentions(&["permission denied"]) && mentions(&["mount", "statfs"]);
-    let cause = if is_kept_out { cause::MOUNT_DENIED } else { cause::LAUNCH_REJECTED };
+    let cause = if mentions(&["permission denied"]) && mentions(&["mount", "statfs"]) {
+        cause::MOUNT_DENIED
+    } else if mentions(&["could not select device driver", "unresolvable CDI devices", "failed to discover GPU vendor"])
+    {
+        cause::GPU_NOT_AVAILABLE
+    } else {
+        cause::LAUNCH_REJECTED
+    };
     Finding::new(cause, format!("the container could not start: {reason}")).into()
 }
 

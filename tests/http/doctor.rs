@@ -4,6 +4,11 @@ use std::{fs, process::Command};
 
 /// Whether it passed, and all that it printed.
 fn doctor(config: &str, options: &[&str]) -> (bool, String) {
+    doctor_with("no-gpu", config, options)
+}
+
+/// `machine` is the folder of `tests/stand-ins` that has its `nvidia-smi`.
+fn doctor_with(machine: &str, config: &str, options: &[&str]) -> (bool, String) {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("taod.toml"), config).unwrap();
     let output = Command::new(env!("CARGO_BIN_EXE_taod"))
@@ -11,7 +16,7 @@ fn doctor(config: &str, options: &[&str]) -> (bool, String) {
         .args(options)
         .current_dir(&folder)
         .env_clear()
-        .env("PATH", "/usr/bin:/bin")
+        .env("PATH", format!("{}/tests/stand-ins/{machine}:/usr/bin:/bin", env!("CARGO_MANIFEST_DIR")))
         .output()
         .unwrap();
     let passed = output.status.success();
@@ -35,6 +40,12 @@ fn every_pool_is_checked_unless_one_is_named() {
     assert!(doctor(&config, &["--pool", "desk", "--no-training"]).0);
     let (passed, report) = doctor(&config, &["--pool", "dgx"]);
     assert!(!passed && report.contains("the pools are: cluster, desk"), "{report}");
+}
+
+#[test]
+fn a_broken_driver_is_a_failure_and_not_a_machine_without_gpus() {
+    let (passed, report) = doctor_with("broken-driver", "[pools.desk]\nruntime = 'process'", &[]);
+    assert!(!passed && report.contains("version mismatch") && report.contains("reboot"), "{report}");
 }
 
 #[test]

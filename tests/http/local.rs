@@ -148,6 +148,42 @@ async fn a_gpu_in_two_pools_is_held_and_drained_in_both() {
 }
 
 #[tokio::test]
+async fn a_large_job_is_not_starved_by_a_pool_that_shares_its_gpus() {
+    let site = Site::new(&format!("{DISCOVERING_POOL}\n[pools.other]\nruntime = 'process'\ngpus = [0, 1]")).await;
+    let server = start_on(site, &[("list", TWO_CARDS)]).await;
+    let submit =
+        async |pool: &str, gate: &str, gpus| server.submit(with(server.gated(gate, gpus), json!({"pool": pool}))).await;
+    server.reaches(&submit("other", "first", 1).await, "running").await;
+    let large = submit("dgx", "large", 2).await;
+    let is_kept = async || server.job(&large).await["waiting"]["reason"].as_str()?.contains("kept").then_some(());
+    eventually("the reservation", is_kept).await;
+    let small = submit("other", "small", 1).await;
+    assert!(server.job(&small).await["waiting"]["reason"].as_str().unwrap().contains("pool `dgx`"));
+    server.open("first");
+    server.reaches(&large, "running").await;
+    assert_eq!(server.get("pools/other").await.json()["gpus_in_use"], 2);
+    server.open("large");
+    server.reaches(&small, "running").await;
+}
+
+#[tokio::test]
+async fn a_gpu_stays_held_or_drained_when_the_configuration_names_it_otherwise() {
+    let list = format!("{TWO_CARDS}GPU 2: Tesla T4 (UUID: GPU-c)");
+    let site = Site::new(&format!("{DISCOVERING_POOL}\ngpus = [0, 1]")).await;
+    let mut server = start_on(site, &[("list", &list)]).await;
+    server.reaches(&server.submit(server.gated("go", 1)).await, "running").await;
+    server.post("pools/dgx/drain", json!({"device": "1"})).await.json();
+    fs::write(server.site.path("taod.toml"), DISCOVERING_POOL).unwrap();
+    server.restart().await;
+    assert_eq!(
+        server.reaches(&server.submit(server.gated("go", 1)).await, "running").await["devices"],
+        json!(["GPU-c"])
+    );
+    assert_eq!(devices_in_state(&server, "held").await, ["GPU-a", "GPU-c"]);
+    assert_eq!(devices_in_state(&server, "drained").await, ["GPU-b"]);
+}
+
+#[tokio::test]
 async fn an_outside_process_on_a_slice_takes_only_that_slice() {
     let list = "GPU 0: NVIDIA H100 (UUID: GPU-a)
         MIG 1g.10gb     Device  0: (UUID: MIG-a)
@@ -171,6 +207,7 @@ async fn a_broken_driver_is_named_and_jobs_without_a_gpu_still_run() {
     let server = site.start().await;
     server.post("jobs", server.gated("go", 1)).await.refused(400, &["Driver/library version mismatch"]);
     server.run(script("true")).await;
+    assert!(server.get("pools/dgx").await.json()["health"]["problem"].as_str().unwrap().contains("mismatch"));
 }
 
 /// Starts a job that leaves a daemon and ignores TERM. Gives the pids of the daemon, the job and its supervisor.

@@ -171,7 +171,9 @@ async fn a_failed_fetch_fails_the_job_and_a_resume_tries_again() {
     let server = ngc.server("").await;
     let job = server.submit(training(&server, &built_in(&server, "classification_pyt", PATH).await).await).await;
     let moods = [Mood::WantsTerms, Mood::Lacks, Mood::Babbles, Mood::Escapes, Mood::Serves];
-    for (next, evidence) in moods.into_iter().zip(["403", "terms", "/v2/models/org/nvidia/team/tao/", "not a list of files", "`..`"]) {
+    for (next, evidence) in
+        moods.into_iter().zip(["403", "terms", "/v2/models/org/nvidia/team/tao/", "not a list of files", "`..`"])
+    {
         let failure = server.reaches(&job, "failed").await["failure"].clone();
         assert_eq!(failure["cause"], "weights-fetch");
         assert!([PATH, evidence].iter().all(|word| failure["evidence"].as_str().unwrap().contains(word)), "{failure}");

@@ -24,6 +24,8 @@ PASSED_ON += ["PIP_*", "UV_*", "HF_*", "SSL_CERT_*", "*_CA_BUNDLE", "*_PROXY", "
 def bare_environment(folder):
     """For a server. The rest of a developer's variables, such as PYTHONUNBUFFERED, could hide a fault."""
     env = {name: os.environ[name] for pattern in PASSED_ON for name in fnmatch.filter(os.environ, pattern)}
+    # The tests declare GPUs, which a machine's real list would contradict.
+    env["PATH"] = f"{Path(__file__).parents[1]}/stand-ins/no-gpu:{env['PATH']}"
     # Only a rig's Docker engine is ever asked, never the machine's own.
     docker = os.environ.get("DOCKER_HOST", "")
     is_a_rigs = docker.startswith(f"unix://{os.environ['WORK']}/")

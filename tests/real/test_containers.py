@@ -209,7 +209,7 @@ class OfEngine(Confined, LimitsMemory):
     def test_a_gpu_that_the_engine_cannot_give_fails_the_job_with_its_reason(self, jobs):
         job = jobs.run("true", gpus=1)
         assert (job["state"], job["exit_code"]) == ("failed", None)
-        assert "gpu" in job["failure"]["evidence"]
+        assert "gpu" in job["failure"]["evidence"] and "Container Toolkit" in job["failure"]["remedy"], job["failure"]
 
     def test_a_job_outlives_the_client_that_copies_its_output(self, api, jobs):
         job, results = jobs.start("ready; until [ -e go ]; do echo tick; sleep 0.1; done; exit 4")

@@ -10,7 +10,9 @@ from harness import bare_environment
 
 CONFIG = '[pools.local]\nruntime = "process"\n'
 ENV = {
-    name: os.environ[name] for name in ("TAOD_PYTHON", "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH") if name in os.environ
+    name: os.environ[name]
+    for name in ("PATH", "TAOD_PYTHON", "CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH")
+    if name in os.environ
 }
 
 

@@ -130,6 +130,11 @@ impl Doctor<'_> {
         match executor.capacity().await {
             Ok(capacity) => {
                 pass("capacity", &format!("GPUs: {}", count_gpus(&capacity)));
+                if let Some(fault) = capacity.fault() {
+                    let remedy = "make `nvidia-smi -L` list every GPU for this user: reboot if the driver was updated, \
+                                  and look for Xid errors in the kernel's log. Or correct the pool's `gpus`";
+                    self.fail("GPUs", fault, remedy);
+                }
                 if let Capacity::Host { outside_processes, .. } = &capacity {
                     for (id, processes) in outside_processes {
                         skip(&format!("GPU {id}"), &format!("in use by {processes}"));
@@ -253,11 +258,11 @@ impl Doctor<'_> {
 
     /// `None`, after reporting why, unless the job succeeded.
     async fn run_job(&mut self, check: &str, probe: &Probe, executor: &dyn Executor) -> Option<Outcome> {
-        let run = async {
-            probe.admit(executor).await.map_err(anyhow::Error::msg)?;
-            probe.run(executor, Duration::from_secs(self.args.wait.into())).await
-        };
-        match run.await {
+        if let Err(why) = probe.admit(executor).await {
+            self.fail(check, &why, "do as that says, or correct the pool's setting that it names");
+            return None;
+        }
+        match probe.run(executor, Duration::from_secs(self.args.wait.into())).await {
             Ok(Outcome { failure: Some((cause, evidence)), .. }) => {
                 self.fail(check, &evidence, remedy(if check == "MPI" { "mpi" } else { &cause }));
             }
@@ -303,6 +308,9 @@ fn remedy(cause: &str) -> &'static str {
         cause::MOUNT_DENIED => {
             "on NFS with root_squash, set `data_mode = 0o711` and `chmod o+x` the folders above the data folder"
         }
+        cause::GPU_NOT_AVAILABLE => {
+            "install the NVIDIA Container Toolkit and restart the engine; for Podman, run `nvidia-ctk cdi generate`"
+        }
         cause::STAGING_FAILED => "set `scratch` to a folder that this user can write to on every node, or leave it out",
         "mpi" => {
             "only TensorFlow networks on several nodes need this; set `mpi` to a PMIx plugin from `srun --mpi=list`, \
@@ -310,7 +318,7 @@ fn remedy(cause: &str) -> &'static str {
         }
         cause::LAUNCH_REJECTED | cause::LOST => {
             "on Slurm, check the pool's `setup`, `sbatch_args` and `srun_args`, and that every node mounts the data \
-             folder at the same path; Docker and Podman need the NVIDIA Container Toolkit to give a job GPUs"
+             folder at the same path; on a local pool, that its container engine is up"
         }
         _ => {
             "read the job's log; if the nodes did not meet, open ports 20000 to 30000 between them, or export a \

@@ -33,7 +33,7 @@ const STAGES: [(&str, &str, &str); 6] = [
     (
         "driver",
         "driver",
-        "make `nvidia-smi` work for this user where the job runs, and reboot if the driver was updated. A container \
+        "make `nvidia-smi` work, and libcuda.so.1 loadable, where the job runs; reboot if the driver was updated. A container \
          needs the NVIDIA Container Toolkit, and a machine with NVSwitch a running nvidia-fabricmanager",
     ),
     ("devices", "own GPUs", WRONG_GPUS),

@@ -32,6 +32,8 @@ pub struct Snapshot {
     pub busy: BTreeMap<String, String>,
     /// Why the pool has fewer GPUs than the machine may.
     pub trouble: Option<String>,
+    /// The same, where it is something for an admin to mend.
+    pub fault: Option<String>,
 }
 
 /// What `nvidia-smi` has said. Asking it blocks.
@@ -85,19 +87,23 @@ impl Inventory {
 
     fn refresh_list(&mut self) {
         let wants_none = matches!(&self.selection, Selection::Listed(listed) if listed.is_empty());
+        let is_installed = tools::is_installed("nvidia-smi", &self.env);
         // After a failure the last answer stands: "could not ask" is not "gone".
-        let failure = match (wants_none, tools::is_installed("nvidia-smi", &self.env)) {
-            (true, _) => None,
-            (_, false) => Some("`nvidia-smi` is not on the server's PATH".to_owned()),
-            (_, true) => self.find_cards().inspect_err(|error| tracing::warn!(%error, "cannot list the GPUs")).err(),
+        let failure = (is_installed && !wants_none).then(|| self.find_cards().err()).flatten();
+        let missing = Some(self.selection.missing(&self.cards).join(", ")).filter(|ids| !ids.is_empty());
+        let missing = missing.map(|ids| format!("`nvidia-smi -L` does not show these of the pool's `gpus`: {ids}"));
+        let fault = failure.or(self.dead_card.clone()).or(missing);
+        if let Some(fault) = fault.as_ref().filter(|_| fault != self.snapshot.fault) {
+            tracing::warn!(fault, "some GPUs cannot be used");
+        }
+        let limit = match &self.selection {
+            Selection::Listed(_) => None,
+            _ if !is_installed => Some("`nvidia-smi` is not on the server's PATH".to_owned()),
+            Selection::Visible(names) => Some(format!("the server's CUDA_VISIBLE_DEVICES is {names:?}")),
+            Selection::All => None,
         };
-        let (failure, limit) = match &self.selection {
-            Selection::Listed(_) => (None, None),
-            Selection::Visible(names) => (failure, Some(format!("the server's CUDA_VISIBLE_DEVICES is {names:?}"))),
-            Selection::All => (failure, None),
-        };
-        self.snapshot.trouble = failure.or(self.dead_card.clone()).or(limit);
-        self.snapshot.devices = self.selection.devices(&self.cards, self.dead_card.is_some());
+        (self.snapshot.trouble, self.snapshot.fault) = (fault.clone().or(limit), fault);
+        self.snapshot.devices = self.selection.devices(&self.cards);
         self.list_expires = Instant::now() + LIST_LIFE;
     }
 
@@ -110,7 +116,8 @@ impl Inventory {
         if self.dead_card.is_none() {
             return tools::ask(self.smi(args), PATIENCE);
         }
-        self.cards.iter().map(|card| tools::ask(self.smi(&[args, &["-i", &card.uuid]].concat()), PATIENCE)).collect()
+        let about = |card: &Card| tools::ask_even_if_failing(self.smi(&[args, &["-i", &card.uuid]].concat()), PATIENCE);
+        Ok(self.cards.iter().map(|card| about(card).0).collect())
     }
 
     fn find_cards(&mut self) -> Result<(), String> {
@@ -121,9 +128,6 @@ impl Inventory {
         }
         let complaint = listing.lines().find(|line| line.starts_with("Unable to")).map(str::to_owned).or(failure);
         let dead_card = complaint.map(|said| format!("a GPU does not answer: {said}"));
-        if let Some(dead_card) = dead_card.as_ref().filter(|_| dead_card != self.dead_card) {
-            tracing::warn!("{dead_card}; the others are still handed out");
-        }
         (self.cards, self.dead_card) = (cards, dead_card);
         // Drivers from before MIG do not know this field.
         let modes = self.ask(&["--query-gpu=uuid,mig.mode.current", CSV]).unwrap_or_default();
@@ -133,24 +137,19 @@ impl Inventory {
 
     fn find_busy(&self) -> Result<BTreeMap<String, String>, String> {
         let apps = self.ask(&[smi::PROCESSES, CSV])?;
-        let any_in_use = |divided: bool| {
-            self.cards.iter().any(|card| card.is_divided == divided && !smi::processes(&apps, &card.uuid).is_empty())
-        };
-        let report = if any_in_use(true) { self.ask(&["-q", "-x"])? } else { String::new() };
-        let loads = if any_in_use(false) { self.ask(&[smi::LOADS, CSV]).unwrap_or_default() } else { String::new() };
+        let is_divided_and_used = |card: &Card| card.is_divided && !smi::processes(&apps, &card.uuid).is_empty();
+        let report = if self.cards.iter().any(is_divided_and_used) { self.ask(&["-q", "-x"])? } else { String::new() };
+        let loads = self.ask(&[smi::LOADS, CSV]).unwrap_or_default();
         let users = |device: &Device| {
             let (card, slice) = locate(&device.id, &self.cards)?;
             let mut processes = smi::processes(&apps, &card.uuid);
-            let is_taken = match slice {
-                None => usage::is_taken(&processes, &smi::load(&loads, &card.uuid)),
-                Some((number, slice)) => {
-                    let pids = smi::processes_on_slice(&report, &card.uuid, *number);
-                    processes.retain(|process| pids.contains(&process.pid));
-                    processes.extend(smi::processes(&apps, &slice.id));
-                    !pids.is_empty() || !processes.is_empty()
-                }
+            let Some((number, slice)) = slice else {
+                return Some((device.id.clone(), usage::taken_by(processes, &smi::load(&loads, &card.uuid))?));
             };
-            is_taken.then(|| (device.id.clone(), usage::describe(processes)))
+            let pids = smi::processes_on_slice(&report, &card.uuid, *number);
+            processes.retain(|process| pids.contains(&process.pid));
+            processes.extend(smi::processes(&apps, &slice.id));
+            (!pids.is_empty() || !processes.is_empty()).then(|| (device.id.clone(), usage::describe(processes)))
         };
         Ok(self.snapshot.devices.iter().filter_map(users).collect())
     }

@@ -39,8 +39,7 @@ impl Selection {
         }
     }
 
-    /// `has_dead_card`: the driver could not list some card, so one that is missing is not merely unknown.
-    pub fn devices(&self, cards: &[Card], has_dead_card: bool) -> Vec<Device> {
+    pub fn devices(&self, cards: &[Card]) -> Vec<Device> {
         let found = |is_wanted: &dyn Fn(&Card, &Device) -> bool| {
             let whole = cards.iter().filter(|card| !card.is_divided).map(|card| (card, &card.whole));
             let slices = cards.iter().flat_map(|card| card.slices.iter().map(move |(_, slice)| (card, slice)));
@@ -61,10 +60,16 @@ impl Selection {
                 found(&|card, device| is_named(device) || is_named(&card.whole))
             }
             Self::Listed(listed) => (listed.iter())
-                .filter(|entry| !has_dead_card || locate(&entry.id(), cards).is_some())
+                .filter(|entry| !entry.is_missing(cards))
                 .filter_map(|entry| entry.device(cards))
                 .collect(),
         }
+    }
+
+    /// The listed ids that the machine lacks.
+    pub fn missing(&self, cards: &[Card]) -> Vec<String> {
+        let Self::Listed(listed) = self else { return Vec::new() };
+        listed.iter().filter(|entry| entry.is_missing(cards)).map(Listed::id).collect()
     }
 
     pub fn check(&self, cards: &[Card]) -> anyhow::Result<()> {
@@ -84,9 +89,6 @@ impl Selection {
             };
             let canonical = device.index.map_or(device.id, |index| index.to_string());
             ensure!(seen.insert(canonical), "`gpus` lists GPU {id} twice");
-            if !cards.is_empty() && found.is_none() {
-                tracing::warn!(gpu = id, "`nvidia-smi -L` does not show this configured GPU");
-            }
         }
         Ok(())
     }
@@ -99,14 +101,20 @@ fn is_name(name: &str) -> bool {
     name.parse::<u32>().is_ok() || name.strip_prefix("GPU-").or(name.strip_prefix("MIG-")).is_some_and(is_plain)
 }
 
-/// The card, and the slice if it is one, that an index or UUID names.
+/// The card, and the slice if it is one, that an index, a UUID or the start of one names.
 pub fn locate<'a>(id: &str, cards: &'a [Card]) -> Option<(&'a Card, Option<&'a (u32, Device)>)> {
-    cards.iter().find_map(|card| {
-        if card.uuid == id || card.whole.index == id.parse().ok() {
-            return Some((card, None));
-        }
-        card.slices.iter().find(|(_, slice)| slice.id == id).map(|slice| (card, Some(slice)))
-    })
+    let places = || {
+        cards.iter().flat_map(|card| {
+            let slices = card.slices.iter().map(move |slice| (&slice.1.id, (card, Some(slice))));
+            [(&card.uuid, (card, None))].into_iter().chain(slices)
+        })
+    };
+    if let Ok(index) = id.parse() {
+        return cards.iter().find(|card| card.whole.index == Some(index)).map(|card| (card, None));
+    }
+    let mut begun = places().filter(|(uuid, _)| uuid.starts_with(id));
+    let found = places().find(|(uuid, _)| *uuid == id).or_else(|| begun.next().filter(|_| begun.next().is_none()));
+    found.map(|(_, place)| place)
 }
 
 impl Listed {
@@ -115,6 +123,11 @@ impl Listed {
             Self::Index(index) => index.to_string(),
             Self::Id(id) | Self::Typed { id, .. } => id.clone(),
         }
+    }
+
+    /// Where no card can be listed, the configuration is believed.
+    fn is_missing(&self, cards: &[Card]) -> bool {
+        !cards.is_empty() && locate(&self.id(), cards).is_none()
     }
 
     /// Filled in from discovery where the configuration is silent. `None` for a card in MIG mode.
@@ -131,6 +144,10 @@ impl Listed {
             _ => found.and_then(|device| device.kind.clone()),
         };
         let index = found.and_then(|device| device.index).or(id.parse().ok());
-        Some(Device { id: found.filter(|_| !is_name(&id)).map_or(id, |device| device.id.clone()), index, kind })
+        Some(Device {
+            id: found.filter(|_| id.parse::<u32>().is_err()).map_or(id, |device| device.id.clone()),
+            index,
+            kind,
+        })
     }
 }

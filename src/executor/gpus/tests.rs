@@ -20,8 +20,8 @@ fn summary(devices: &[Device]) -> Vec<(&str, Option<&str>, Option<u32>)> {
     devices.iter().map(|device| (device.id.as_str(), device.kind.as_deref(), device.index)).collect()
 }
 
-fn ids(selection: &Selection, listing: &str, has_dead_card: bool) -> String {
-    let devices = selection.devices(&smi::cards(listing, MODES), has_dead_card);
+fn ids(selection: &Selection, listing: &str) -> String {
+    let devices = selection.devices(&smi::cards(listing, MODES));
     devices.into_iter().map(|device| device.id).collect::<Vec<_>>().join(" ")
 }
 
@@ -31,7 +31,7 @@ fn listed(array: &str) -> Selection {
 
 #[test]
 fn slices_of_both_formats_are_found_and_a_card_in_mig_mode_is_never_a_device() {
-    let devices = Selection::All.devices(&smi::cards(LISTING, MODES), false);
+    let devices = Selection::All.devices(&smi::cards(LISTING, MODES));
     let expected = [
         ("GPU-2222", Some("NVIDIA A100-SXM4-80GB"), Some(1)),
         ("GPU-5555", Some("Tesla T4"), Some(10)),
@@ -52,21 +52,22 @@ fn rubbish_lists_no_gpu() {
 
 #[test]
 fn configured_gpus_are_filled_in_from_discovery() {
-    let entries = listed(r#"[1, "GPU-5555", "MIG-bbbb", { id = "MIG-aaaa", type = "small" }, "7"]"#);
+    let entries = listed(r#"[1, "GPU-5555", "MIG-bbbb", { id = "MIG-aaaa", type = "small" }, "GPU-22"]"#);
     let expected = [
         ("1", Some("NVIDIA A100-SXM4-80GB"), Some(1)),
         ("GPU-5555", Some("Tesla T4"), Some(10)),
         ("MIG-bbbb", Some("3g.40gb"), None),
         ("MIG-aaaa", Some("small"), None),
-        ("7", None, Some(7)),
+        ("GPU-2222", Some("NVIDIA A100-SXM4-80GB"), Some(1)),
     ];
-    assert_eq!(summary(&entries.devices(&smi::cards(LISTING, MODES), false)), expected);
+    assert_eq!(summary(&entries.devices(&smi::cards(LISTING, MODES))), expected);
 }
 
 #[test]
 fn a_configuration_that_would_share_a_gpu_is_refused() {
     let refusal = |array| listed(array).check(&smi::cards(LISTING, MODES)).unwrap_err().to_string();
     assert!(refusal(r#"["1", "GPU-2222"]"#).contains("twice"));
+    assert!(refusal(r#"["1", "GPU-22"]"#).contains("twice"));
     assert!(refusal(r#"["0"]"#).contains("MIG mode"));
     for array in [r#"["1,10"]"#, r#"["auto"]"#, r#"["all", 1]"#, r#"["GPU-"]"#] {
         assert!(refusal(array).contains("not one GPU"));
@@ -75,7 +76,7 @@ fn a_configuration_that_would_share_a_gpu_is_refused() {
 
 #[test]
 fn all_means_every_gpu() {
-    assert_eq!(ids(&listed(r#"["all"]"#), LISTING, false), ids(&Selection::All, LISTING, false));
+    assert_eq!(ids(&listed(r#"["all"]"#), LISTING), ids(&Selection::All, LISTING));
 }
 
 #[test]
@@ -89,13 +90,16 @@ fn only_what_the_server_itself_may_see_is_discovered() {
         ("", ""),
         ("NoDevFiles", ""),
     ] {
-        assert_eq!(ids(&Selection::new(None, Some(&visible.to_owned())), LISTING, false), expected, "{visible}");
+        assert_eq!(ids(&Selection::new(None, Some(&visible.to_owned())), LISTING), expected, "{visible}");
     }
 }
 
 #[test]
-fn a_listed_gpu_that_has_died_is_not_handed_out() {
-    assert_eq!(ids(&listed("[1, 7]"), LISTING, true), "1");
+fn a_listed_gpu_that_the_machine_lacks_is_not_handed_out() {
+    let selection = listed(r#"[1, 7, "GPU-nope"]"#);
+    assert_eq!(ids(&selection, LISTING), "1");
+    assert_eq!(selection.missing(&smi::cards(LISTING, MODES)), ["7", "GPU-nope"]);
+    assert_eq!(ids(&selection, ""), "1 7 GPU-nope");
 }
 
 #[test]
@@ -103,7 +107,7 @@ fn a_jetsons_gpu_goes_by_its_index() {
     let listing = "GPU 0: Orin (nvgpu) (UUID: 54d0709b-0000-5a59-9c65-0c5fc14a21a4)";
     for selection in [Selection::All, listed(r#"["54d0709b-0000-5a59-9c65-0c5fc14a21a4"]"#)] {
         selection.check(&smi::cards(listing, "")).unwrap();
-        assert_eq!(ids(&selection, listing, false), "0");
+        assert_eq!(ids(&selection, listing), "0");
     }
 }
 
@@ -112,6 +116,7 @@ fn a_gpu_is_free_while_its_processes_barely_use_it() {
     let desktop = "a, 2301, 486 MiB, /usr/libexec/gnome-remote-desktop-daemon";
     for (apps, load, is_taken) in [
         ("", "a, 99 %, 9000 MiB, 24564 MiB, Default", false),
+        ("", "a, 100 %, 15800 MiB, 16384 MiB, Default", true),
         (desktop, "a, 12 %, 1900 MiB, 24564 MiB, Default", false),
         (desktop, "a, 0 %, 700 MiB, 2048 MiB, Default", false),
         (desktop, "", false),
@@ -122,7 +127,11 @@ fn a_gpu_is_free_while_its_processes_barely_use_it() {
         ("a, 7, [N/A], [Not Found]", "a, 0 %, 9000 MiB, 24564 MiB, Default", true),
         ("a, 7, [N/A], [Not Found]", "a, [N/A], [N/A], [N/A], Default", true),
     ] {
-        assert_eq!(usage::is_taken(&smi::processes(apps, "a"), &smi::load(load, "a")), is_taken, "{apps} on {load}");
+        assert_eq!(
+            usage::taken_by(smi::processes(apps, "a"), &smi::load(load, "a")).is_some(),
+            is_taken,
+            "{apps} on {load}"
+        );
     }
 }
 
@@ -156,7 +165,7 @@ proptest::proptest! {
         listing in r"((GPU [0-9]{1,11}: .{0,4}|  MIG (1g.5gb)? Device +[0-9]:) \(UUID: ((GPU|MIG)-[ab])? ?\)\r?\n|.{0,9}\n){0,6}",
         modes in r"(GPU-[ab], (Enabled|Disabled|.{0,3})\n){0,3}",
     ) {
-        let devices = Selection::All.devices(&smi::cards(&listing, &modes), false);
+        let devices = Selection::All.devices(&smi::cards(&listing, &modes));
         let ids: HashSet<_> = devices.iter().map(|device| device.id.as_str()).collect();
         proptest::prop_assert!(ids.len() == devices.len() && !ids.contains(""), "{devices:?}");
     }

@@ -6,15 +6,29 @@ use super::smi::{Load, Process};
 const SPARE_MB: u64 = 1024;
 /// A small model can keep a GPU busy in less memory than that.
 const BUSY_PERCENT: u64 = 50;
+/// More than a desktop takes to draw itself.
+const DRAWING_MB: u64 = 4096;
 const NAMED: usize = 4;
 const LONGEST_NAME: usize = 60;
 
-pub fn is_taken(processes: &[Process], load: &Load) -> bool {
+/// What takes the GPU, in words, or `None` if it is free.
+pub fn taken_by(processes: Vec<Process>, load: &Load) -> Option<String> {
+    if processes.is_empty() {
+        // In a container the driver lists none of the host's processes, nor under WSL those of Windows.
+        let is_filled = load.used_mb.zip(load.total_mb).is_some_and(|(used, total)| used > DRAWING_MB.max(total / 2));
+        return is_filled.then(|| "unlisted processes, which hold most of its memory".to_owned());
+    }
     // WSL and some containers do not tell a process's memory.
     let held = processes.iter().map(|process| process.memory_mb).sum::<Option<u64>>().or(load.used_mb);
     let spare = load.total_mb.map_or(SPARE_MB, |total| SPARE_MB.min(total / 4));
-    let is_slight = held.is_some_and(|held| held <= spare) && load.busy_percent < Some(BUSY_PERCENT);
-    !processes.is_empty() && (load.is_exclusive || !is_slight)
+    let names = describe(processes);
+    match held {
+        _ if load.is_exclusive => Some(format!("{names}, in exclusive mode")),
+        Some(held) if held <= spare => {
+            (load.busy_percent >= Some(BUSY_PERCENT)).then(|| format!("{names}, while the GPU is over half busy"))
+        }
+        _ => Some(names),
+    }
 }
 
 /// Such as "python3 (pid 4242, 9100 MiB)", the largest first.

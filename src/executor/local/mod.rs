@@ -199,10 +199,10 @@ impl Executor for Local {
         locked(&self.gpus).clone_from(&found);
         // A job may have ended, or begun, while `nvidia-smi` ran.
         ours.extend(self.held_devices());
-        let Snapshot { devices, busy: mut outside_processes, .. } = found;
+        let Snapshot { devices, busy: mut outside_processes, fault, .. } = found;
         outside_processes.retain(|id, _| !ours.contains(id));
         let used_outside = outside_processes.keys().cloned().collect();
-        Ok(Capacity::Host { devices, used_outside, outside_processes, max_cpu_jobs: self.max_cpu_jobs })
+        Ok(Capacity::Host { devices, used_outside, outside_processes, fault, max_cpu_jobs: self.max_cpu_jobs })
     }
 
     async fn start(&self, launch: &Launch) -> Result<(), StartError> {

@@ -68,7 +68,7 @@ impl Site {
     }
 
     pub fn command(&self) -> Command {
-        let stand_ins = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stand-ins/bin");
+        let stand_ins = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stand-ins");
         let mut command = Command::new(env!("CARGO_BIN_EXE_taod"));
         if self.is_bound_by_permissions && rustix::process::geteuid().is_root() {
             command = Command::new("setpriv");
@@ -77,7 +77,10 @@ impl Site {
         command.args(["serve", "--data-dir", "data", "--state-dir", "state", "--config", "taod.toml"]);
         command.args(["--listen", &self.listen]).args(self.database.iter().flat_map(|url| ["--database", url]));
         command.current_dir(self.dir.path()).env_clear().stdin(Stdio::null());
-        command.env("PATH", format!("{}:{}:{}", self.path("bin").display(), stand_ins.display(), env!("PATH")));
+        command.env(
+            "PATH",
+            format!("{}:{1}/bin:{1}/no-gpu:{2}", self.path("bin").display(), stand_ins.display(), env!("PATH")),
+        );
         command.env("HOME", self.dir.path()).env("TAOD_ADMIN_KEY", ADMIN_KEY);
         // Never the machine's own engine.
         command.env("DOCKER_HOST", format!("unix://{}", self.path("no-docker").display()));

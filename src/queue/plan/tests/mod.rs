@@ -45,7 +45,13 @@ fn machine(kinds: &[(&str, usize)], max_cpu_jobs: u32) -> Capacity {
         let id = if kind.contains("g.") { format!("MIG-{index}") } else { index.to_string() };
         Device { id, kind: Some(kind.into()), index: None }
     });
-    Capacity::Host { devices: devices.collect(), used_outside: Vec::new(), outside_processes: [].into(), max_cpu_jobs }
+    Capacity::Host {
+        devices: devices.collect(),
+        used_outside: Vec::new(),
+        outside_processes: [].into(),
+        fault: None,
+        max_cpu_jobs,
+    }
 }
 
 /// What a [`View`] borrows.

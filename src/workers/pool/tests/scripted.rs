@@ -107,7 +107,7 @@ impl Executor for Scripted {
         }
         let devices = ["0", "1"].map(|id| Device { id: id.to_owned(), kind: None, index: None }).into();
         let used_outside = self.script.lock().used_outside.clone();
-        Ok(Capacity::Host { devices, used_outside, outside_processes: [].into(), max_cpu_jobs: 8 })
+        Ok(Capacity::Host { devices, used_outside, outside_processes: [].into(), fault: None, max_cpu_jobs: 8 })
     }
 
     async fn start(&self, launch: &Launch) -> Result<(), StartError> {
