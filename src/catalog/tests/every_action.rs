@@ -117,6 +117,7 @@ fn names_of_release_4_0_are_aliases() {
     assert_eq!(network.action("convert").unwrap().name, "gen_trt_engine");
     assert_eq!(CATALOG.default_release_with("efficientdet").as_deref(), Some("5.2"));
     assert_eq!(CATALOG.default_release_with("classification_timm").as_deref(), Some("6.26.3"));
+    assert_eq!(CATALOG.default_release_with("efficientdet_tf2").as_deref(), Some("5.5"));
     assert!(CATALOG.network("6.26.3", "yolo_v4").unwrap_err().contains("release 5.2 has it"));
 }
 
