@@ -74,6 +74,9 @@ serve() {
   mkdir -p /var/lib/nfs/v4recovery
   touch /var/lib/nfs/{etab,rmtab}
   "$programs/exportfs" -i -o rw,fsid=0,no_root_squash,no_subtree_check,insecure "127.0.0.1:$dir/export"
+  # rpcbind runs as a user that only its installation would have made.
+  { cat /etc/passwd && echo '_rpc:x:65534:65534::/:/bin/false'; } >/run/passwd
+  mount --bind /run/passwd /etc/passwd
   "$NFS_RIG_SERVER/sbin/rpcbind"
   "$programs/rpc.mountd"
   echo 10 >/proc/fs/nfsd/nfsv4gracetime
