@@ -58,8 +58,9 @@ const BUNDLED: &str = "bundled";
 /// These are a default only for what no other release has, so that a program that names no release keeps the specs and
 /// images that it was written for.
 const LAST_RESORTS: [&str; 1] = ["7.1.0"];
-/// For the same reason these are no default. They are in 6.26.3 for NVIDIA's notebooks of 6.0.
-const ONLY_WHEN_NAMED: [(&str, &str); 2] = [("6.26.3", "classification_tf2"), ("6.26.3", "efficientdet_tf2")];
+/// No default either. The first two are in 6.26.3 for NVIDIA's notebooks of 6.0, and the last cannot run there.
+const ONLY_WHEN_NAMED: [(&str, &str); 3] =
+    [("6.26.3", "classification_tf2"), ("6.26.3", "efficientdet_tf2"), ("6.26.3", "cosmos-rl")];
 
 /// TAO 4.0 had one network of each of these kinds, and so no suffix.
 pub const ALIASES: [(&str, &str); 2] = [("classification", "classification_tf1"), ("efficientdet", "efficientdet_tf1")];

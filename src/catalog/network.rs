@@ -125,6 +125,10 @@ impl Network {
     }
 
     /// Unsupported ones too.
+    pub fn can_run(&self) -> bool {
+        self.actions().any(|action| action.unsupported().is_none())
+    }
+
     pub fn actions(&self) -> impl Iterator<Item = &Action> {
         self.actions.iter().map(Arc::as_ref)
     }

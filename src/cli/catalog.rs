@@ -90,13 +90,9 @@ fn releases(catalog: &Catalog, args: &Args) -> anyhow::Result<String> {
     Ok(if args.json { format!("{:#}\n", json!({ "releases": entries })) } else { text })
 }
 
-fn can_run(network: &Network) -> bool {
-    network.actions().any(|action| action.unsupported().is_none())
-}
-
 fn write_tasks(text: &mut String, catalog: &Catalog, release: &str) -> anyhow::Result<()> {
     let mut tasks = BTreeMap::<_, Vec<_>>::new();
-    for network in catalog.networks(release).map_err(Error::msg)?.iter().filter(|network| can_run(network)) {
+    for network in catalog.networks(release).map_err(Error::msg)?.iter().filter(|network| network.can_run()) {
         tasks.entry(network.task.clone()).or_default().push(network.name.clone());
     }
     writeln!(text, "Networks by task, in TAO {release}")?;
@@ -115,7 +111,7 @@ fn write_tasks(text: &mut String, catalog: &Catalog, release: &str) -> anyhow::R
 fn write_networks(text: &mut String, networks: &[Arc<Network>]) -> std::fmt::Result {
     let (mut trainers, mut engines) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
     for network in networks {
-        let image = if can_run(network) { image_of(network).unwrap_or("no image") } else { "unsupported" };
+        let image = if network.can_run() { image_of(network).unwrap_or("no image") } else { "unsupported" };
         trainers.entry(image.to_owned()).or_default().push(network.name.clone());
         if let Some(image) = network.action("gen_trt_engine").ok().and_then(|action| action.image.clone()) {
             engines.entry(image).or_default().push(network.name.clone());
@@ -135,7 +131,9 @@ fn write_images(text: &mut String, images: &BTreeMap<String, Vec<String>>, note:
 
 fn network(catalog: &Catalog, name: &str, args: &Args) -> anyhow::Result<String> {
     let usual = || catalog.default_release_with(name).or_else(|| catalog.releases_by_preference().into_iter().next());
-    let release = args.release.clone().or_else(usual).unwrap_or_default();
+    let in_full =
+        |asked: &String| catalog.releases().into_iter().find(|it| is_asked_for(it, args)).unwrap_or(asked.clone());
+    let release = args.release.as_ref().map(in_full).or_else(usual).unwrap_or_default();
     let network =
         match catalog.network(&release, name).or_else(|error| catalog.dataset_type(&release, name).or(Err(error))) {
             Ok(network) if is_asked_for(&network.release, args) => network,

@@ -157,10 +157,11 @@ impl Call {
         }
     }
 
-    /// A dialect spans several releases, so a network that its own lacks comes from another.
+    /// A dialect spans several releases, so a network that its own lacks, or cannot run, comes from another.
     pub fn release_with(&self, network: &str) -> String {
         let catalog = self.networks().catalog();
-        let other = catalog.network(self.release(), network).err().and_then(|_| catalog.default_release_with(network));
+        let runs_in = |release: &str| catalog.network(release, network).map(|found| found.can_run()).ok();
+        let other = catalog.default_release_with(network).filter(|other| runs_in(self.release()) < runs_in(other));
         other.unwrap_or_else(|| self.release().to_owned())
     }
 }

@@ -6,8 +6,7 @@ use serde_json::{Value, json};
 use super::call::{Call, Refusal, Result, created, invalid, ok, parse_id};
 use crate::{
     domain::{
-        ids::{DatasetId, JobId},
-        job::Subject,
+        job::{Job, Subject},
         spec_path,
     },
     service::Error,
@@ -23,10 +22,13 @@ pub async fn schema(call: Call) -> Result<Response> {
 
 /// Its action's, with the job's own spec in place of the defaults.
 pub async fn schema_of_job(call: Call) -> Result<Response> {
-    let job = call.job().await?;
+    with_own_spec(&call, &call.job().await?).await
+}
+
+async fn with_own_spec(call: &Call, job: &Job) -> Result<Response> {
     let (subject, action) = job.subject.zip(job.action.as_ref()).ok_or_else(|| invalid("a command has no spec"))?;
     let mut schema = call.specs().schema(subject, action).await?;
-    schema["default"] = Value::clone(&*call.jobs().spec(&job).await?);
+    schema["default"] = Value::clone(&*call.jobs().spec(job).await?);
     ok(schema)
 }
 
@@ -60,19 +62,16 @@ pub async fn schema_by_query(call: Call) -> Result<Response> {
             let base = call.models().get(parse_id("base_experiment_id", id)?).await?;
             return network_schema(&call, &base.network, action).await;
         }
-        (None, Some(id), _) => subject_of_job(&call, parse_id("job_id", id)?).await?,
+        (None, Some(id), _) => match call.jobs().get(parse_id("job_id", id)?).await {
+            // The 6.26.3 command line sends a dataset's id here.
+            Err(Error::NotFound(_)) => Subject::Dataset(parse_id("job_id", id)?),
+            Ok(job) if job.action.as_deref() == Some(action) => return with_own_spec(&call, &job).await,
+            job => job?.subject.ok_or_else(|| invalid("`job_id`: the job is a command, which has no spec"))?,
+        },
         (None, None, Some(network)) => return network_schema(&call, network, action).await,
         (None, None, None) => return Err(invalid("the query needs `network_arch`, `base_experiment_id` or `job_id`")),
     };
     ok(call.specs().schema(subject, action).await?)
-}
-
-async fn subject_of_job(call: &Call, id: JobId) -> Result<Subject> {
-    match call.jobs().get(id).await {
-        // The 6.26.3 command line sends a dataset's id here.
-        Err(Error::NotFound(_)) => Ok(Subject::Dataset(DatasetId(id.0))),
-        job => job?.subject.ok_or_else(|| invalid("`job_id`: the job is a command, which has no spec")),
-    }
 }
 
 pub async fn show(call: Call) -> Result<Response> {

@@ -77,3 +77,14 @@ async fn an_ordinary_user_may_give_a_plain_process_credentials_and_nothing_else(
         tao.post("jobs", job(json!({"HF_TOKEN": "hf_1", name: "x"}))).await.refused(403, &[name, "trusted"]);
     }
 }
+
+#[tokio::test]
+async fn version_2_gives_a_jobs_own_spec_and_a_network_where_it_can_run() {
+    let server = Server::start().await;
+    let jobs = format!("experiments/{}/jobs", id(&server.classification_model(json!({})).await));
+    let job = Tao::orgs(&server).post(&jobs, train(2, json!({}))).await.json();
+    let defaults =
+        async |query: &str| Tao::v2(&server).get(&format!("jobs:schema?{query}")).await.json()["default"].take();
+    assert_eq!(defaults(&format!("job_id={}", id(&job))).await["train"]["train_config"]["runner"]["max_epochs"], 2);
+    assert!(defaults("network_arch=cosmos-rl").await["policy"].is_object());
+}
