@@ -1,28 +1,11 @@
 //! What a job's datasets say about their classes. Blocking.
 
 use std::{
-    collections::{BTreeSet, HashSet, VecDeque},
-    io::{BufReader, Read},
-    os::unix::fs::MetadataExt,
-    path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
+    collections::{BTreeSet, HashSet},
+    path::PathBuf,
 };
 
-use serde::Deserialize;
-
-use super::layout;
-
-/// Four times COCO's own training annotations.
-const MAX_ANNOTATION_BYTES: u64 = 2 << 30;
-/// Eight times the categories of LVIS. More would not fit in a spec.
-const MAX_CATEGORIES: usize = 10_000;
-const FILES_REMEMBERED: usize = 64;
-
-/// A file's device, inode and size, and the time of its last change.
-type Version = (u64, u64, u64, i64, i64);
-
-/// Annotations take seconds to read, and a client asks for a schema before each job.
-static REMEMBERED: Mutex<VecDeque<(Version, Vec<u32>)>> = Mutex::new(VecDeque::new());
+use super::{coco, layout};
 
 /// Where classes are read from. Each takes time, so an action names those that it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,6 +32,8 @@ pub struct Classes {
     pub ids: BTreeSet<u32>,
     /// Those of `annotations_panoptic.json`.
     pub panoptic_ids: BTreeSet<u32>,
+    /// What is wrong with one of those files.
+    pub fault: Option<String>,
 }
 
 impl Classes {
@@ -66,8 +51,11 @@ impl Classes {
                     classes.people.extend(layout::names_in(&dir.join("sample_train")).filter_map(person));
                 }
                 Reading::Categories => {
-                    classes.ids.extend(category_ids(dir, "annotations.json").unwrap_or_default());
-                    classes.panoptic_ids.extend(category_ids(dir, "annotations_panoptic.json").unwrap_or_default());
+                    let mut ids_in = |name| {
+                        coco::category_ids(dir, name).map_err(|why| classes.fault = Some(why)).unwrap_or_default()
+                    };
+                    classes.ids.extend(ids_in("annotations.json"));
+                    classes.panoptic_ids.extend(ids_in("annotations_panoptic.json"));
                 }
             }
         }
@@ -80,36 +68,9 @@ impl Classes {
     }
 }
 
-#[derive(Deserialize)]
-struct Annotations {
-    categories: Vec<Category>,
-}
-
-#[derive(Deserialize)]
-struct Category {
-    id: u32,
-}
-
-fn category_ids(dir: &Path, name: &str) -> Option<Vec<u32>> {
-    let file = layout::open(dir, name).ok()?.into_std();
-    let about = file.metadata().ok()?;
-    let version = (about.dev(), about.ino(), about.size(), about.ctime(), about.ctime_nsec());
-    let remembered = || REMEMBERED.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, ids)) = remembered().iter().find(|(known, _)| *known == version) {
-        return Some(ids.clone());
-    }
-    let read: Option<Annotations> = serde_json::from_reader(BufReader::new(file.take(MAX_ANNOTATION_BYTES))).ok();
-    let categories = read.map(|read| read.categories).filter(|categories| categories.len() <= MAX_CATEGORIES);
-    let ids: Vec<_> = categories.into_iter().flatten().map(|category| category.id).collect();
-    let mut remembered = remembered();
-    remembered.push_front((version, ids.clone()));
-    remembered.truncate(FILES_REMEMBERED);
-    Some(ids)
-}
-
 #[cfg(test)]
 mod tests {
-    use std::fs;
+    use std::{fs, path::Path};
 
     use super::*;
 

@@ -252,7 +252,7 @@ impl<'a> Filler<'a> {
         let conversion = action.definition.conversion.as_deref().unwrap_or("dataset_convert");
         Err(format!(
             "{action} reads what a dataset's `{conversion}` action writes, and {} has none of that; run `{conversion}` \
-             on it, and let that job end first",
+             on it first, or give its job as `after`",
             dataset.label
         ))
     }

@@ -74,12 +74,14 @@ impl Action {
     }
 
     /// Takes out of a user's spec the settings that follow from the data and that the user has not chosen, and gives
-    /// their keys. NVIDIA's clients post the whole default spec back, often from a schema that knew no dataset.
-    pub fn take_unchosen(&self, spec: &mut Value, classes: &Classes) -> Vec<String> {
+    /// their keys. Clients post the whole default spec back. With `is_blind`, as from NVIDIA's, that may be of a schema
+    /// that knew no dataset.
+    pub fn take_unchosen(&self, spec: &mut Value, classes: &Classes, is_blind: bool) -> Vec<String> {
         let with_default = || self.parameters().iter().filter(|parameter| parameter.default.is_some());
         let given = with_default().filter(|parameter| spec_path::get(spec, &parameter.path).is_some()).count();
         let is_posted_back = given * 2 > with_default().count();
-        let defaults = [self.default_spec(&[]), self.fitted_spec(classes)];
+        let blind = (is_blind || !is_training(&self.name)).then(|| self.default_spec(&[]));
+        let defaults: Vec<_> = blind.into_iter().chain([self.fitted_spec(classes)]).collect();
         let mut keys: Vec<_> = self.fits().map(|(key, _)| key.clone()).collect();
         keys.retain(|key| {
             let is_default = |own| defaults.iter().any(|defaults| spec_path::get(defaults, key) == Some(own));
@@ -113,6 +115,13 @@ impl Action {
         self.check_fit(spec, classes)
     }
 
+    /// For a training that has begun, and so cannot take other values.
+    pub fn check_still_fits(&self, spec: &Value, classes: &Classes) -> Result<(), String> {
+        self.misfit(spec, classes).map_or(Ok(()), |why| {
+            Err(format!("{why}. The data has changed since the job was submitted; submit a new training"))
+        })
+    }
+
     /// Sets the keys that `is_free` allows.
     pub(super) fn fit(&self, spec: &mut Value, classes: &Classes, is_free: &dyn Fn(&String) -> bool) {
         for (key, fit) in self.fits().filter(|(key, _)| is_free(key)) {
@@ -132,6 +141,13 @@ impl Action {
 
     /// Only a training is held to its data. A later action must fit its checkpoint.
     pub(super) fn check_fit(&self, spec: &Value, classes: &Classes) -> Result<(), String> {
+        if let Some(fault) = classes.fault.as_ref().filter(|_| is_training(&self.name)) {
+            return Err(format!("the training data's {fault}"));
+        }
+        self.misfit(spec, classes).map_or(Ok(()), |why| Err(format!("{why}; leave it out to have it filled in")))
+    }
+
+    fn misfit(&self, spec: &Value, classes: &Classes) -> Option<String> {
         for (key, fit) in self.fits().filter(|(_, fit)| is_training(&self.name) && fit.applies_to(spec)) {
             let Some((fact, own)) = fit.least.zip(spec_path::get(spec, key)) else { continue };
             let Some(least) = fact.of(classes) else { continue };
@@ -149,9 +165,9 @@ impl Action {
                     _ => continue,
                 }
             };
-            return Err(format!("spec key `{key}` {wanted} in the training data; leave it out to have it filled in"));
+            return Some(format!("spec key `{key}` {wanted} in the training data"));
         }
-        Ok(())
+        None
     }
 
     fn fits(&self) -> impl Iterator<Item = (&String, &Fit)> {

@@ -8,6 +8,7 @@ mod action;
 mod artefacts;
 mod class_list;
 mod classes;
+mod coco;
 mod context;
 mod definition;
 mod fill;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Engine, Result};
 use crate::{
-    catalog::{Action, Classes},
+    catalog::{Action, Classes, is_training},
     domain::{
         dataset::Dataset,
         ids::JobId,
@@ -23,13 +23,22 @@ impl Engine {
         classes.await
     }
 
-    /// Gives a job that was submitted while its data was arriving the spec that it would get now, or else the reason
-    /// why it would be refused. The spec is stored, so that its later attempts and its children have the same classes.
-    pub(super) async fn fit_to_arrived_data(self: &Arc<Self>, job: JobId, work: &mut Work) -> Result<Option<String>> {
+    /// Gives a job whose data has arrived or changed since its submission the spec that it would get now, or else the
+    /// reason why it would be refused. The spec is stored, so that its later attempts and its children have the same
+    /// classes.
+    pub(super) async fn fit_to_data(
+        self: &Arc<Self>,
+        job: JobId,
+        attempt: u32,
+        work: &mut Work,
+    ) -> Result<Option<String>> {
         let Task::Action(task) = &mut work.task else { return Ok(None) };
-        let Some(early) = task.early_classes.take() else { return Ok(None) };
+        let (early, before) = (task.early_classes.take(), task.spec.clone());
+        if early.is_none() && (task.unchosen.is_empty() || !is_training(&task.action)) {
+            return Ok(None);
+        }
         let mut datasets = Vec::new();
-        for id in early.datasets {
+        for id in early.as_ref().map_or_else(|| task.datasets.with_classes(), |early| early.datasets.clone()) {
             datasets.extend(self.store.read().dataset(id).await?);
         }
         // The launch itself says so if the catalogue no longer has the action.
@@ -37,13 +46,20 @@ impl Engine {
             && let Ok(action) = network.action(&task.action)
         {
             let classes = self.classes(action, datasets).await?;
-            if let Err(why) = action.refit(&mut task.spec, &early.classes, &task.unchosen, &classes) {
+            let fitted = match &early {
+                None if attempt > 1 => action.check_still_fits(&task.spec, &classes),
+                None => action.refit(&mut task.spec, &classes.names, &task.unchosen, &classes),
+                Some(early) => action.refit(&mut task.spec, &early.classes, &task.unchosen, &classes),
+            };
+            if let Err(why) = fitted {
                 return Ok(Some(why));
             }
         }
-        let mut session = self.store.write().await?;
-        session.replace_work(job, work).await?;
-        session.commit().await?;
+        if early.is_some() || task.spec != before {
+            let mut session = self.store.write().await?;
+            session.replace_work(job, work).await?;
+            session.commit().await?;
+        }
         Ok(None)
     }
 }

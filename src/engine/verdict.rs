@@ -149,7 +149,7 @@ impl Engine {
         (Timestamp::now().since(last_sign) > limit).then(|| Failure {
             cause: cause::SILENCE_LIMIT.to_owned(),
             evidence: format!("the job logged and reported nothing for {} seconds", limit.as_secs_f64()),
-            remedy: "If it was only slow, resume it with a larger `timeout_minutes`.".to_owned(),
+            remedy: "If it was only slow, resume it through TAO's route, with a larger `timeout_minutes`.".to_owned(),
         })
     }
 

@@ -109,6 +109,9 @@ fn the_catalog_command_says_which_image_runs_which_network() {
     assert!(yolo["actions"][0]["schema"]["default"]["training_config"].is_object());
     assert!(catalog(&["--release", "4.0.1", "unet"]).unwrap().contains("tao-toolkit:4.0.1-tf1.15.5"));
     assert!(catalog(&["--release", "5.5", "unet"]).unwrap().contains("unsupported: "));
+    for arguments in [&["--release", "7.1", "dino"][..], &["cosmos-rl"]] {
+        assert!(catalog(arguments).unwrap().contains("(TAO 7.1.0)\n"));
+    }
     assert!(catalog(&["--release", "9"]).unwrap_err().contains("use one of 3.22.02"));
     assert!(catalog(&["yolo_v9"]).unwrap_err().contains("no network `yolo_v9`"));
 }
@@ -188,6 +191,38 @@ async fn class_counts_come_from_the_data_and_stay_with_the_checkpoint() {
     let evaluate =
         json!({"model": id(&model), "action": "evaluate", "after": id(&roomy), "spec": defaults("evaluate").await});
     assert_eq!(spec_of(&server, &server.run(evaluate).await).await["dataset"]["num_classes"], 200);
+}
+
+#[tokio::test]
+async fn a_class_count_follows_data_that_changes_until_the_training_begins() {
+    let server = Server::start().await;
+    let data = coco_dataset(&server, "6.26.3").await;
+    let fields = json!({"network": "dino", "train_datasets": [id(&data)], "eval_dataset": id(&data)});
+    let model = server.post("models", fields).await.json();
+    let replace = async |text: &str| {
+        let upload = server.request(reqwest::Method::PUT, &format!("datasets/{}/archive?replace=true", id(&data)));
+        Reply::to(upload.body(tar_gz(&[("annotations.json", text)]))).await.json();
+    };
+    let train = |spec: Value| json!({"model": id(&model), "action": "train", "spec": spec});
+    server.post("pools/local/drain", json!({})).await.json();
+    let job = server.submit(train(json!({}))).await;
+    replace(&COCO.replace("120", "9")).await;
+    server.post("pools/local/undrain", json!({})).await.json();
+    assert_eq!(spec_of(&server, &server.reaches(&job, "succeeded").await).await["dataset"]["num_classes"], 10);
+
+    // NVIDIA's default is a choice like any other.
+    let mut whole = server.get(&format!("models/{}/schemas/train", id(&model))).await.json()["default"].take();
+    whole["dataset"]["num_classes"] = 91.into();
+    assert_eq!(spec_of(&server, &server.run(train(whole)).await).await["dataset"]["num_classes"], 91);
+
+    replace(COCO).await;
+    let longer = json!({"spec": {"train": {"num_epochs": 20}}});
+    server.post(&format!("jobs/{}/resume", id(&job)), longer).await.refused(400, &["submit a new training"]);
+    server.steer(&job, "resume").await.json();
+    assert!(server.reaches(&job, "failed").await["failure"].to_string().contains("The data has changed"));
+
+    replace(&COCO[..40]).await;
+    server.post("jobs", train(json!({}))).await.refused(400, &["`annotations.json` cannot be read", "column 40"]);
 }
 
 #[tokio::test]

@@ -135,6 +135,7 @@ impl NewJob {
             time_limit: seconds("time_limit", self.time_limit)?,
             silence_limit: None,
             most_epochs: None,
+            has_blind_defaults: false,
             stop_grace: seconds("stop_grace", self.stop_grace)?,
             retries: self.retries,
             after: self.after,

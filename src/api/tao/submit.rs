@@ -36,8 +36,9 @@ pub fn given(spec: Option<Value>) -> Option<Value> {
 /// As in TAO, it is the time since the job last reported, and 0 stands for none given.
 pub fn silence_limit(timeout_minutes: Option<f64>) -> Result<Option<Duration>> {
     let limit = |minutes: f64| {
-        Duration::try_from_secs_f64(minutes * 60.0)
-            .map_err(|_| invalid(format!("`timeout_minutes` cannot be {minutes:?}; give a number above 0")))
+        Duration::try_from_secs_f64(minutes * 60.0).map_err(|_| {
+            invalid(format!("`timeout_minutes` cannot be {minutes:?}; give a number of minutes, or 0 for no limit"))
+        })
     };
     timeout_minutes.filter(|minutes| *minutes != 0.0).map(limit).transpose()
 }
@@ -51,7 +52,8 @@ async fn parent(call: &Call, id: Option<JobId>) -> Result<Option<Job>> {
 }
 
 fn action_request(subject: Subject, action: &str, spec: Option<Value>) -> JobRequest {
-    TaskRequest::Action { subject, action: action.to_owned(), spec, spec_text: None }.into()
+    let task = TaskRequest::Action { subject, action: action.to_owned(), spec, spec_text: None };
+    JobRequest { has_blind_defaults: true, ..task.into() }
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -12,7 +12,7 @@ fn data() -> Classes {
         actions: ["wave", "fall", "run"].map(str::to_owned).into(),
         people: (1..=100).collect(),
         ids: (1..120).chain([125]).collect(),
-        panoptic_ids: Default::default(),
+        ..Classes::default()
     }
 }
 
@@ -109,7 +109,7 @@ fn data_that_arrives_later_gives_the_same_spec_or_the_same_refusal() {
         let early = job("6.26.3 dino train").spec(given.clone());
         let train = early.network.action("train").unwrap();
         let (mut spec, unchosen) =
-            (early.prepare().unwrap().spec, train.take_unchosen(&mut given.clone(), &early.classes));
+            (early.prepare().unwrap().spec, train.take_unchosen(&mut given.clone(), &early.classes, true));
         let refitted = train.refit(&mut spec, &[], &unchosen, &data()).map(|()| spec);
         assert_eq!(refitted, on_data("6.26.3 dino train").spec(given).prepare().map(|prepared| prepared.spec));
     }

@@ -121,7 +121,7 @@ impl Job {
 
     fn prepare(&self) -> Result<Prepared, String> {
         let (action, mut spec) = (self.network.action(&self.action)?, self.spec.clone());
-        action.take_unchosen(&mut spec, &self.classes);
+        action.take_unchosen(&mut spec, &self.classes, true);
         action.prepare(&Submission {
             spec: &spec,
             spec_text: self.spec_text,
@@ -139,7 +139,7 @@ impl Job {
         let action = self.network.action(&self.action)?;
         action.launch(&Context {
             spec: &spec,
-            unchosen: &action.take_unchosen(&mut self.spec.clone(), &self.classes),
+            unchosen: &action.take_unchosen(&mut self.spec.clone(), &self.classes, true),
             spec_text: self.spec_text,
             resources: &Resources { gpus, nodes, cpus: None, memory_mb: None, gpu_type: None, time_limit: None },
             gpu_view: self.view,

@@ -113,7 +113,7 @@ impl Engine {
         if let Some(why) = self.denial(job, &work).await? {
             return Ok(Err(Finding::new(cause::NOT_ALLOWED, why)));
         }
-        if let Some(why) = self.fit_to_arrived_data(job.id, &mut work).await? {
+        if let Some(why) = self.fit_to_data(job.id, attempt.number, &mut work).await? {
             return Ok(Err(rejected(why)));
         }
         let stored = self.read_stored(pool, job, &work, attempt.clone(), &[]).await?;

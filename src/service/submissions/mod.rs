@@ -49,6 +49,8 @@ pub struct JobRequest {
     pub silence_limit: Option<Duration>,
     /// Lowers a training's epochs to this many.
     pub most_epochs: Option<u32>,
+    /// Its spec may hold the defaults of a schema that was made without its data.
+    pub has_blind_defaults: bool,
     pub stop_grace: Option<Duration>,
     pub retries: Option<u32>,
     pub after: Option<JobId>,
@@ -78,6 +80,7 @@ impl From<TaskRequest> for JobRequest {
             time_limit: None,
             silence_limit: None,
             most_epochs: None,
+            has_blind_defaults: false,
             stop_grace: None,
             retries: None,
             after: None,
@@ -260,7 +263,7 @@ impl Submissions<'_> {
         let network = self.engine.network_of_task(&task).map_err(Error::Invalid)?;
         let action = network.action(&task.action).map_err(Error::Invalid)?;
         let classes = self.classes_for(action, &mut task).await?;
-        task.unchosen = action.take_unchosen(&mut task.spec, &classes);
+        task.unchosen = action.take_unchosen(&mut task.spec, &classes, request.has_blind_defaults);
         let shape = (request.gpus, request.nodes);
         let (gpus, nodes, status_files) = self.prepare(pool, &mut task, classes, shape, parent).await?;
         if let Some(most) = request.most_epochs.filter(|_| is_training(&task.action)) {
@@ -296,8 +299,13 @@ impl Submissions<'_> {
         parent: Option<&Job>,
     ) -> Result<()> {
         let network = self.engine.network_of_task(task).map_err(Error::Invalid)?;
-        let classes = self.classes_for(network.action(&task.action).map_err(Error::Invalid)?, task).await?;
+        let action = network.action(&task.action).map_err(Error::Invalid)?;
+        let classes = self.classes_for(action, task).await?;
+        let followed_data = task.unchosen.len();
         task.unchosen.retain(|key| spec_path::get(changes, key).is_none());
+        if followed_data > 0 && followed_data == task.unchosen.len() && task.early_classes.is_none() {
+            action.check_still_fits(&task.spec, &classes).map_err(Error::Invalid)?;
+        }
         // A checkpoint belongs to the shape that wrote it.
         self.prepare(pool, task, classes, (Some(resources.gpus), Some(resources.nodes)), parent).await.map(drop)
     }
