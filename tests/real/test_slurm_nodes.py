@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from contract import WAIT_FOR_GO, Jobs, cause, processes_with, unique_seconds
-from harness import wait_for, write_archive
+from harness import bare_environment, wait_for, write_archive
 from slurm_site import (
     IN_APPTAINER,
     MPI_ON_LOOPBACK,
@@ -103,6 +103,18 @@ def test_the_same_entrypoint_submitted_as_yolo_v4_forms_one_world(start_server, 
     assert api.log(job).count(f"datasets/{train} to {tmp_path}") == 2, "one copy for each node, not for each rank"
     refusal = api.request("POST", "/jobs", json=request | {"action": "evaluate", "gpus": 1, "after": job["id"]})
     assert refusal.status_code == 400 and "node" in refusal.json()["error"]["message"]
+
+
+def test_the_doctor_trains_on_one_gpu_on_two_and_on_two_nodes(tmp_path, trainer_python):
+    """On the stand-in for the driver, so gloo takes NCCL's place."""
+    env = dict.fromkeys(["LD_LIBRARY_PATH", "PYTHONPATH"], os.environ["STAND_IN_DRIVER"])
+    env |= MPI_ON_LOOPBACK | {"STAND_IN_CUDA": "12040", "STAND_IN_GPUS": "80,80,80,80"}
+    (tmp_path / "taod.toml").write_text(config(f'python = "{trainer_python}"', env=env))
+    command = [os.environ["TAOD_BIN"], "doctor", "--config", "taod.toml", "--data-dir", "data"]
+    done = subprocess.run(command, cwd=tmp_path, env=bare_environment(tmp_path), capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
+    assert re.findall(r"ok +training on (.*?):", done.stdout) == ["one GPU", "2 GPUs", "2 nodes"]
 
 
 def test_digits_are_learnt_by_four_ranks_on_two_nodes_with_the_log_followed_live(api, digits, node_disk):

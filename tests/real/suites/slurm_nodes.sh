@@ -6,4 +6,5 @@ source "$(dirname "$0")/../lib.sh"
 rig_up slurm
 rig_up mpi-image
 use_trainer
+use_stand_in_driver
 run_pytest slurm_nodes

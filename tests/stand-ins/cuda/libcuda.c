@@ -1,8 +1,8 @@
 // A stand-in for the NVIDIA driver's library, written from the reference of the CUDA driver API.
 //
 // STAND_IN_CUDA is the driver's version, as 12040. STAND_IN_GPUS has the compute capability of each of the machine's
-// GPUs, as "86,70". The UUID of GPU n is 16 bytes of n. STAND_IN_SEES, if set, takes the place of CUDA_VISIBLE_DEVICES,
-// as on a machine that gives a job the wrong GPUs.
+// GPUs, as "86,70". The UUID of GPU n is 16 bytes of n, plus 16 for each node before this one. STAND_IN_SEES, if set,
+// takes the place of CUDA_VISIBLE_DEVICES, as on a machine that gives a job the wrong GPUs.
 #include <stdlib.h>
 #include <string.h>
 
@@ -53,7 +53,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
 }
 
 int cuDeviceGetUuid_v2(char *uuid, int device) {
-  memset(uuid, visible[device], 16);
+  memset(uuid, visible[device] + MOST * atoi(getenv("TAOD_NODE_RANK")), 16);
   return SUCCESS;
 }
 
