@@ -42,9 +42,9 @@ class Choice:
 # A release beyond the newest that is tested here may need a newer driver.
 NEWEST = ("torch>=2.11,<2.17",)
 OLDEST = ("torch==2.7.1", "torchvision==0.22.1")
-CPU = Build("cpu", NEWEST, range(10, 16))
+CPU = Build("cpu", NEWEST, range(10, 15))
 FOR_GPUS = (
-    Build("cu130", NEWEST, range(10, 16), ("x86_64", "aarch64"), 13, range(75, 1000)),
+    Build("cu130", NEWEST, range(10, 15), ("x86_64", "aarch64"), 13, range(75, 1000)),
     Build("cu128", ("torch>=2.8,<2.11", "torchvision<0.26"), range(10, 15), ("x86_64",), 12, range(70, 130)),
     Build("cu126", OLDEST, range(10, 14), ("x86_64",), 12, range(50, 100)),
     Build("cu118", OLDEST, range(10, 14), (), 11, range(50, 100)),

@@ -8,7 +8,8 @@ import sys
 
 from errors import TrainerError
 
-SUPPORTED = range(10, 16)
+# ONNX Runtime has no build for 3.15.
+SUPPORTED = range(10, 15)
 
 
 def check_named() -> None:

@@ -11,7 +11,15 @@ import trustme
 
 # Each release of torch, with its torchvision. The last is one from the future.
 TORCH = {"2.6.0": "0.21.0", "2.7.1": "0.22.1", "2.10.0": "0.25.0", "2.16.0": "0.29.2", "2.17.0": "0.30.0"}
-OTHERS = {"timm": "1.0.32", "onnx": "1.24.0", "onnxscript": "0.7.2", "pillow": "13.0.0"}
+OTHERS = {
+    "timm": "1.0.32",
+    "onnx": "1.24.0",
+    "onnxscript": "0.7.2",
+    "pillow": "13.0.0",
+    "onnxruntime": "1.32.0",
+    "pycocotools": "2.0.11",
+    "segmentation_models_pytorch": "0.6.0",
+}
 
 
 def wheel(name, version, requires=(), files=()):
@@ -68,7 +76,8 @@ class Handler(BaseHTTPRequestHandler):
         index = self.server.index
         *folders, package, file = self.path.replace("%2B", "+").split("/")[1:]
         files = dict(wheels(f"+{folders[1]}" if folders[0] == "whl" else "", index.uv))
-        links = "".join(f'<a href="{name}">{name}</a>' for name in files if name.startswith(f"{package}-"))
+        prefix = package.replace("-", "_") + "-"
+        links = "".join(f'<a href="{name}">{name}</a>' for name in files if name.startswith(prefix))
         content = b"" if folders[0] in index.down else files.get(file, b"") if file else links.encode()
         self.send_response(200 if content else 404)
         self.send_header("Content-Type", "application/zip" if file else "text/html")

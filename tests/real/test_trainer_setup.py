@@ -118,7 +118,7 @@ def test_an_old_python_looks_for_a_newer_one(host):
     assert "is Python 3.6" in (log := host.log()) and "dnf install" in log
     assert "needs 3.10" in host.log(TAOD_PYTHON=host.python)
     (host.folder / f"bin/python3.{sys.version_info.minor}").symlink_to(os.path.realpath(sys.executable))
-    (host.folder / "bin/python3.15").symlink_to("/bin/false")
+    (host.folder / "bin/python3.14").symlink_to("/bin/false")
     assert host.log().endswith("train on 2.10.0\n")
 
 
