@@ -12,8 +12,8 @@ use regex::Regex;
 /// Lowest first. A module imports from earlier lines, or from the left of a `<` in its own.
 const LAYERS: [&str; 9] = [
     "sys<domain",
-    "store storage<remote logs progress diagnosis catalog",
-    "runtime<supervisor<executor automl",
+    "store storage<remote logs diagnosis catalog",
+    "runtime<supervisor<executor progress<automl",
     "config<queue",
     "engine",
     "service workers",

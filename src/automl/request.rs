@@ -123,7 +123,9 @@ impl SearchRequest {
             }
             (Some(spec), metric) => spec.metrics(metric.as_deref(), self.goal)?,
             (None, Some(metric)) => (vec![metric.clone()], Goal::for_metric(metric, self.goal, None)?),
-            (None, None) => return Err("give a `metric`, as the command names it in status.json".to_owned()),
+            (None, None) => {
+                return Err("give a `metric`, as the command names it in status.json or to TensorBoard".to_owned());
+            }
         };
         let space = self.space(spec, algorithm.promotes().then(|| ladder.epochs(0)))?;
         let seed = self.seed.unwrap_or(spare_seed);

@@ -46,14 +46,18 @@ impl Search {
     pub fn score(&self, progress: &Progress) -> Result<(f64, Option<u32>), Failure> {
         let failure =
             |cause: &str, evidence, remedy: &str| Failure { cause: cause.into(), evidence, remedy: remedy.into() };
-        let Some((name, curve)) = self.metrics.iter().find_map(|name| Some((name, progress.curve(name)?))) else {
-            let names: std::collections::BTreeSet<_> = progress.kpi.keys().chain(progress.graphical.keys()).collect();
+        let in_status = self.metrics.iter().find_map(|name| Some((name, progress.curve(name)?)));
+        let in_events = || self.metrics.iter().find_map(|name| progress.scalars().find(|(tag, _)| *tag == name));
+        let Some((name, curve)) = in_status.or_else(in_events) else {
+            let curves = progress.kpi.iter().chain(&progress.graphical).chain(progress.scalars());
+            let names: std::collections::BTreeSet<_> = curves.map(|(name, _)| name).collect();
             let names: Vec<_> = names.into_iter().take(20).map(|name| format!("`{name}`")).collect();
             let (reported, remedy) = match names.is_empty() {
                 true => (
-                    "no number under `kpi` in status.json".into(),
-                    "Append lines such as {\"kpi\": {\"NAME\": 0.5}} to status.json. Each report is one whole line, \
-                     with no indent, and each value a plain number, such as `loss.item()`.",
+                    "no number in status.json or in a TensorBoard event file".into(),
+                    "Write the metric to TensorBoard in the job's folder and close the writer, or append lines such as \
+                     {\"NAME\": 0.5} to status.json. Each report is one whole line, with no indent, and each value a \
+                     plain number, such as `loss.item()`.",
                 ),
                 false => (names.join(", "), "Set `metric` to one of the names that were reported."),
             };
@@ -61,7 +65,7 @@ impl Search {
             return Err(failure(cause::METRIC_MISSING, evidence, remedy));
         };
         match curve.latest().filter(|value| value.is_finite()).and(curve.best(self.searcher.goal)) {
-            Some((value, epoch)) => Ok((value, epoch.and_then(|epoch| epoch.try_into().ok()))),
+            Some((value, epoch)) => Ok((value, in_status.and(epoch).and_then(|epoch| epoch.try_into().ok()))),
             None => Err(failure(
                 cause::METRIC_NOT_FINITE,
                 format!("the metric `{name}` ended as NaN or infinite"),

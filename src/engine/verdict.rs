@@ -56,7 +56,7 @@ impl Engine {
         let (job, attempt) = (job.clone(), attempt.clone());
         self.blocking(move |engine| {
             // A trial is run for its metric, so one that has none has failed, whatever its exit code.
-            let unscored = || search?.score(&engine.read_progress(&job).unwrap_or_default()).err();
+            let unscored = || search?.score(&engine.read_final_progress(&job).unwrap_or_default()).err();
             let Some(failure) = engine.failure(&job, &attempt, &task, &ending).or_else(unscored) else {
                 return Ok(Verdict::default());
             };

@@ -1,22 +1,50 @@
-//! Reading only what a status file has gained since it was last read.
+//! Reading only what a job's files have gained since they were last read.
 
 use std::{
     collections::HashMap,
     fs::File,
     io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
-    os::unix::fs::FileExt,
+    path::Path,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use rustix::io::Errno;
 
-use super::Progress;
-use crate::domain::ids::JobId;
+use super::{
+    Progress,
+    events::{Effort, Events},
+    fingerprint,
+};
+use crate::{
+    domain::{ids::JobId, time::Timestamp},
+    storage::Folder,
+};
 
 pub(super) const MAX_LINE_BYTES: u64 = 1024 * 1024;
 const MAX_CACHE_BYTES: usize = 64 * 1024 * 1024;
-const FINGERPRINT_BYTES: u64 = 512;
+/// Between two looks at the event files of a running job, if one look was not enough.
+const PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Files<'a> {
+    pub status: Option<File>,
+    /// The offsets in it at which the job's later attempts began.
+    pub resumes: &'a [u64],
+    /// The job's results, and the notes on where their event files came from.
+    pub events: Option<(&'a Folder, &'a Path)>,
+}
+
+/// How far to go with results that are too large to look through while a client waits.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Look {
+    /// A bounded step further.
+    Brief,
+    /// To the end.
+    Whole,
+    /// To the end, but only once, since the job has been at rest from this time on.
+    Once(Timestamp),
+}
 
 /// Forgets the jobs read longest ago; that costs only a second reading.
 #[derive(Default)]
@@ -25,12 +53,22 @@ pub struct Cache {
 }
 
 struct Entry {
-    /// Locked while the file is read, so that requests which come meanwhile share the one reading.
-    reading: Arc<Mutex<Reading>>,
+    /// Locked while the files are read, so that requests which come meanwhile share the one reading.
+    readings: Arc<Mutex<Readings>>,
     weight: usize,
     read_at: Instant,
 }
 
+#[derive(Default)]
+struct Readings {
+    status: Reading,
+    events: Events,
+    looked_at: Option<Instant>,
+    /// The look that went through large results to their end.
+    finished: Option<Look>,
+}
+
+/// Of a status file.
 #[derive(Default)]
 struct Reading {
     progress: Arc<Progress>,
@@ -49,20 +87,36 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Cache {
-    /// `resumes` are the offsets at which the job's later attempts began. Blocks.
-    pub fn read(&self, job: JobId, file: File, resumes: &[u64]) -> io::Result<Arc<Progress>> {
+    /// `None` if the job has reported nothing. Blocks.
+    pub fn read(&self, job: JobId, files: Files, look: Look) -> io::Result<Option<Arc<Progress>>> {
         let shared = {
             let (mut entries, read_at) = (lock(&self.entries), Instant::now());
-            let entry = entries.entry(job).or_insert_with(|| Entry { reading: Arc::default(), weight: 0, read_at });
+            let entry = entries.entry(job).or_insert_with(|| Entry { readings: Arc::default(), weight: 0, read_at });
             entry.read_at = read_at;
-            entry.reading.clone()
+            entry.readings.clone()
         };
-        let mut reading = lock(&shared);
-        reading.learn_of(resumes);
-        if reading.catch_up(&file)? {
-            self.weigh(job, reading.progress.weight());
+        let readings = &mut *lock(&shared);
+        let mut has_changed = readings.looked_at.is_none();
+        if let Some((results, notes)) = files.events {
+            readings.look_at_events(results, notes, look);
         }
-        Ok(reading.progress.clone())
+        let Readings { status, events, .. } = readings;
+        match &files.status {
+            Some(file) => {
+                status.learn_of(files.resumes);
+                has_changed |= status.catch_up(file)?;
+            }
+            None if status.fingerprint.is_some() => *status = Reading::default(),
+            None => {}
+        }
+        if !Arc::ptr_eq(&status.progress.scalars, &events.curves) {
+            Arc::make_mut(&mut status.progress).scalars = events.curves.clone();
+            has_changed = true;
+        }
+        if has_changed || events.is_behind() {
+            self.weigh(job, status.progress.weight() + events.weight());
+        }
+        Ok((files.status.is_some() || !events.curves.is_empty()).then(|| status.progress.clone()))
     }
 
     pub fn forget(&self, job: JobId) {
@@ -80,6 +134,27 @@ impl Cache {
             weight -= entry.weight;
             entries.remove(&oldest);
         }
+    }
+}
+
+impl Readings {
+    fn look_at_events(&mut self, results: &Folder, notes: &Path, look: Look) {
+        let is_pausing = self.events.is_behind() && self.looked_at.is_some_and(|at| at.elapsed() < PAUSE);
+        match look {
+            Look::Brief if is_pausing => return,
+            Look::Once(_) if self.finished == Some(look) => return,
+            Look::Brief => self.events.look(results, notes, Effort::BRIEF),
+            Look::Whole | Look::Once(_) => {
+                self.events.start_again();
+                self.events.look(results, notes, Effort::BRIEF);
+                if self.events.is_behind() {
+                    self.events.start_again();
+                    self.events.look(results, notes, Effort::WHOLE);
+                    self.finished = Some(look);
+                }
+            }
+        }
+        self.looked_at = Some(Instant::now());
     }
 }
 
@@ -139,11 +214,4 @@ impl Reading {
             }
         }
     }
-}
-
-fn fingerprint(file: &File, offset: u64) -> io::Result<u32> {
-    let length = offset.min(FINGERPRINT_BYTES);
-    let mut bytes = vec![0; length as usize];
-    file.read_exact_at(&mut bytes, offset - length)?;
-    Ok(crc32fast::hash(&bytes))
 }

@@ -168,9 +168,46 @@ impl Curve {
         let at = if self.axis == Axis::Line { number as f64 } else { place.at };
         self.samples.push(Sample { at, step: place.step, number, value });
         self.last_is_guess = !place.is_stated;
-        if self.samples.len() > MAX_POINTS {
-            self.thin();
+        self.thin_to(MAX_POINTS);
+    }
+
+    /// For an event file, in which every value has its step and none is a repeat.
+    pub(super) fn add_step(&mut self, step: i64, value: f64) {
+        let (number, furthest) = self.samples.last().map_or((0, BEFORE_TRAINING), |last| (last.number + 1, last.at));
+        self.axis = Axis::Step;
+        self.samples.push(Sample { at: furthest.max(step as f64), step: None, number, value });
+    }
+
+    /// One curve by step from each attempt's parts. An attempt replaces the earlier ones from its first step on.
+    pub(super) fn join<'a>(attempts: impl Iterator<Item = Vec<&'a Self>>) -> Self {
+        let mut all: Vec<Sample> = Vec::new();
+        for parts in attempts {
+            let mut own: Vec<_> = parts.iter().flat_map(|part| &part.samples).copied().collect();
+            own.sort_by(|a, b| a.at.total_cmp(&b.at));
+            all.truncate(all.partition_point(|sample| own.first().is_none_or(|first| sample.at < first.at)));
+            all.append(&mut own);
         }
+        if !all.is_sorted_by(|a, b| a.number < b.number) {
+            all.iter_mut().zip(0..).for_each(|(sample, number)| sample.number = number);
+        }
+        // A writer that is given no step writes 0.
+        let has_no_steps = all.len() > 1 && all.iter().all(|sample| sample.at == 0.0);
+        if has_no_steps {
+            all.iter_mut().for_each(|sample| sample.at = sample.number as f64);
+        }
+        let mut curve =
+            Self { axis: if has_no_steps { Axis::Line } else { Axis::Step }, samples: all, ..Self::default() };
+        curve.thin_to(MAX_POINTS);
+        curve
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.samples.len()
+    }
+
+    /// The furthest step, if it runs by step.
+    pub(super) fn last_step(&self) -> Option<i64> {
+        self.samples.last().filter(|_| self.axis == Axis::Step).map(|last| last.at as i64)
     }
 
     /// Takes out the samples that a report at this place supersedes.
@@ -196,14 +233,18 @@ impl Curve {
     }
 
     /// Keeps one sample in each of many equal spans, so that early and late parts stay equally dense.
-    fn thin(&mut self) {
+    pub(super) fn thin_to(&mut self, most: usize) {
+        if self.samples.len() <= most {
+            return;
+        }
         let reports = self.samples.last().map_or(0, |last| last.number);
-        let width = (reports / (MAX_POINTS as u64 / 2)).next_power_of_two() * 2;
+        let width = (reports / (most as u64 / 2)).next_power_of_two() * 2;
         let (landmarks, mut previous_span) = (self.landmarks(), None);
         self.samples.retain(|sample| {
             let span = Some(sample.number / width);
             std::mem::replace(&mut previous_span, span) != span || landmarks.contains(&sample.number)
         });
+        self.samples.shrink_to(most);
     }
 
     /// The numbers of the samples that no thinning may take: the last, the extremes, and where it first diverged.

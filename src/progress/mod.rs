@@ -1,10 +1,11 @@
-//! A job's progress and curves, folded from the `status.json` that its program appends to.
+//! A job's progress and curves, from the `status.json` that its program appends to and from its event files.
 //!
-//! The file is TAO's: one JSON object per line. A program may write anything there, so whatever is not
+//! The status file is TAO's: one JSON object per line. A program may write anything in either, so whatever is not
 //! understood is passed over and everything kept has a bound.
 
 mod cache;
 mod curve;
+mod events;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +13,8 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io::{self, Read, Seek, SeekFrom},
+    os::unix::fs::FileExt,
+    sync::Arc,
 };
 
 use serde::{Deserialize, Serialize};
@@ -20,8 +23,9 @@ use serde_json::{Map, Value};
 use self::curve::Place;
 use crate::domain::search::Goal;
 
-pub use cache::Cache;
+pub use cache::{Cache, Files, Look};
 pub use curve::{Axis, Curve};
+pub use events::{SENT, note_origin};
 
 const MAX_METRICS: usize = 256;
 const MAX_CATEGORY_VALUES: usize = 20_000;
@@ -29,6 +33,9 @@ const MAX_NAME_BYTES: usize = 200;
 const MAX_TEXT_BYTES: usize = 8 * 1024;
 /// Over all of a summary's curves, and again over its classes.
 const SUMMARY_VALUES: usize = 100;
+/// The keys of a status line that are never a metric's name.
+const NO_METRICS: &str =
+    "status message date time eta time_per_epoch time_per_iter epoch max_epoch step max_step cur_iter";
 
 /// Each scalar is the last one that the program reported. Only a [`Self::summary`] is ever stored.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -51,15 +58,41 @@ pub struct Progress {
     /// Curves by metric.
     pub kpi: BTreeMap<String, Curve>,
     pub graphical: BTreeMap<String, Curve>,
+    /// The curves of event files. They count steps, so they name no epoch and no checkpoint.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    scalars: Arc<BTreeMap<String, Curve>>,
     /// The latest values by metric and class.
     pub categorical: BTreeMap<String, BTreeMap<String, f64>>,
     counts_epochs_from_zero: bool,
     /// `step` and `max_step` are those of the epoch, and not of the run.
     restarts_steps: bool,
+    /// The summary of a job that reported nothing, which saves lists from searching its results again.
+    pub is_blank: bool,
 }
 
 impl Progress {
-    /// The curve of this name, whichever section reported it.
+    pub fn blank() -> Self {
+        Self { is_blank: true, ..Self::default() }
+    }
+
+    /// The curves of event files, but for those whose names the status file has too.
+    pub fn scalars(&self) -> impl Iterator<Item = (&String, &Curve)> {
+        self.scalars.iter().filter(|(name, _)| self.curve(name).is_none())
+    }
+
+    /// The epoch and the step: the status file's if it gives either, or else those of the event files.
+    pub fn position(&self) -> (Option<f64>, Option<i64>) {
+        match (self.epoch, self.step.or(self.cur_iter)) {
+            (None, None) => (
+                // Lightning's name.
+                self.scalars.get("epoch").and_then(Curve::latest).filter(|epoch| (0.0..1e15).contains(epoch)),
+                self.scalars.values().filter_map(Curve::last_step).max().filter(|step| *step >= 0),
+            ),
+            given => given,
+        }
+    }
+
+    /// The status file's curve of this name, whichever section reported it.
     pub fn curve(&self, metric: &str) -> Option<&Curve> {
         self.kpi.get(metric).or_else(|| self.graphical.get(metric))
     }
@@ -76,9 +109,10 @@ impl Progress {
 
     /// How much of the run is done, from 0 to 1, if the program has said how long it is.
     pub fn share_done(&self) -> Option<f64> {
-        let steps = self.step.or(self.cur_iter).zip(self.max_step.filter(|last| *last > 0));
+        let (epoch, step) = self.position();
+        let steps = step.zip(self.max_step.filter(|last| *last > 0));
         let by_step = steps.map(|(step, last)| (step as f64 / last as f64).min(1.0));
-        let share = match (self.epoch.zip(self.max_epoch.filter(|last| *last > 0.0)), by_step) {
+        let share = match (epoch.zip(self.max_epoch.filter(|last| *last > 0.0)), by_step) {
             (None, by_step) => by_step.filter(|_| !self.restarts_steps)?,
             (Some((epoch, last)), None) => epoch / last,
             (Some((epoch, last)), Some(_)) if epoch.fract() != 0.0 => epoch / last,
@@ -99,6 +133,8 @@ impl Progress {
         for curve in summary.kpi.values_mut().chain(summary.graphical.values_mut()) {
             *curve = curve.outline(epochs);
         }
+        let steps = (SUMMARY_VALUES / self.scalars.len().max(1)).max(1);
+        summary.scalars = Arc::new(self.scalars().map(|(name, curve)| (name.clone(), curve.outline(steps))).collect());
         if self.categorical.values().map(BTreeMap::len).sum::<usize>() > SUMMARY_VALUES {
             summary.categorical.clear();
         }
@@ -136,7 +172,8 @@ impl Progress {
             if section == "kpi" && repeats_kpi {
                 continue;
             }
-            for (metric, value) in entries(line.get(section)) {
+            let flat = flat_metrics(&line).filter(|_| section == "kpi");
+            for (metric, value) in entries(line.get(section)).chain(flat) {
                 if let Some(value) = number(value)
                     && (curves.len() < MAX_METRICS || curves.contains_key(metric))
                 {
@@ -188,7 +225,7 @@ impl Progress {
 
     /// Roughly the bytes that this takes in memory.
     fn weight(&self) -> usize {
-        let curves = self.kpi.values().chain(self.graphical.values());
+        let curves = self.kpi.values().chain(self.graphical.values()).chain(self.scalars.values());
         let points: usize = curves.map(|curve| MAX_NAME_BYTES + curve.weight()).sum();
         let classes: usize = self.categorical.values().map(|classes| classes.len() * 100).sum();
         MAX_TEXT_BYTES + points + classes
@@ -197,6 +234,26 @@ impl Progress {
 
 fn entries(section: Option<&Value>) -> impl Iterator<Item = (&String, &Value)> {
     section.and_then(Value::as_object).into_iter().flatten().filter(|(name, _)| name.len() <= MAX_NAME_BYTES)
+}
+
+/// The numbers beside a line's counters, as in `{"epoch": 1, "val_loss": 0.3}`.
+fn flat_metrics(line: &Map<String, Value>) -> impl Iterator<Item = (&String, &Value)> {
+    // TAO's trainers, whose every line has a `verbosity`, put their metrics in sections and other figures here.
+    let is_tao = line.contains_key("verbosity");
+    line.iter().filter(move |(name, value)| {
+        let is_number = value.is_number() || value.as_str().is_some_and(|text| NOT_FINITE.contains(&text));
+        let is_in = |section| line.get(section).is_some_and(|metrics: &Value| metrics.get(name).is_some());
+        let is_taken = || NO_METRICS.split(' ').any(|key| key == *name) || is_in("kpi") || is_in("graphical");
+        is_number && !is_tao && name.len() <= MAX_NAME_BYTES && !is_taken()
+    })
+}
+
+/// Of the bytes just before `offset`, to notice a file that was written anew. That of no bytes is 0.
+fn fingerprint(file: &File, offset: u64) -> io::Result<u32> {
+    let length = offset.min(512);
+    let mut bytes = vec![0; length as usize];
+    file.read_exact_at(&mut bytes, offset - length)?;
+    Ok(crc32fast::hash(&bytes))
 }
 
 /// TensorFlow 1 trainers write numbers as text, and some wrap them as `{"value": ...}`.

@@ -13,7 +13,11 @@ fn folded(lines: &str) -> Progress {
     progress
 }
 
-fn pairs(curve: &Curve) -> Vec<(f64, f64)> {
+fn read_status(cache: &Cache, job: JobId, file: File, resumes: &[u64]) -> Arc<Progress> {
+    cache.read(job, Files { status: Some(file), resumes, events: None }, Look::Brief).unwrap().unwrap()
+}
+
+pub(super) fn pairs(curve: &Curve) -> Vec<(f64, f64)> {
     curve.points().iter().map(|point| (point.x, point.value)).collect()
 }
 
@@ -65,6 +69,18 @@ fn numbers_come_in_every_form_that_trainers_write() {
     assert!(progress.graphical["loss"].latest() == Some(f64::NEG_INFINITY) && !progress.kpi.contains_key("c"));
     assert_eq!(progress.message.as_deref(), Some("loss is \"NaN\\"));
     assert_eq!(progress.categorical["ap"], BTreeMap::from([("car".to_owned(), 0.5)]));
+}
+
+#[test]
+fn numbers_beside_the_counters_are_metrics_unless_tao_wrote_the_line() {
+    let progress = folded(
+        r#"{"epoch": 1, "max_epoch": 3, "time": 5.5, "val_loss": 0.3, "run": "7", "done": false, "list": [1]}
+        {"epoch": 2, "step": 9, "val_loss": NaN, "acc": 1, "kpi": {"acc": 2}}
+        {"epoch": 3, "verbosity": "INFO", "val_loss": 9, "memory": 512}"#,
+    );
+    assert!(progress.kpi.keys().eq(["acc", "val_loss"]) && progress.graphical.is_empty());
+    assert_eq!((pairs(&progress.kpi["acc"]), progress.kpi["val_loss"].by_epoch()), (vec![(2.0, 2.0)], vec![(1, 0.3)]));
+    assert!(progress.kpi["val_loss"].latest().unwrap().is_nan());
 }
 
 #[test]
@@ -126,7 +142,7 @@ fn a_resume_that_is_heard_of_late_still_counts() {
     let lines = [(2, 1), (1, 7)].map(|(epoch, value)| format!("{{\"epoch\": {epoch}, \"kpi\": {{\"a\": {value}}}}}\n"));
     let (cache, job, mut file) = (Cache::default(), JobId::random(), tempfile::tempfile().unwrap());
     file.write_all(lines.concat().as_bytes()).unwrap();
-    let read = |resumes: &[u64]| pairs(&cache.read(job, file.try_clone().unwrap(), resumes).unwrap().kpi["a"]);
+    let read = |resumes: &[u64]| pairs(&read_status(&cache, job, file.try_clone().unwrap(), resumes).kpi["a"]);
     assert_eq!(read(&[]).len(), 2);
     assert_eq!([read(&[lines[0].len() as u64]), read(&[])], [[(1.0, 7.0)]; 2]);
 }
@@ -164,7 +180,7 @@ fn a_file_of_any_length_is_read_from_its_start() {
     file.write_all(b"{\"kpi\": {\"a\": 1}}\n").unwrap();
     std::os::unix::fs::FileExt::write_all_at(&file, b"\n{\"kpi\": {\"a\": 2}}\n", 1 << 38).unwrap();
     file.set_len(1 << 39).unwrap();
-    assert_eq!(pairs(&Cache::default().read(JobId::random(), file, &[]).unwrap().kpi["a"]), [(0.0, 1.0), (1.0, 2.0)]);
+    assert_eq!(pairs(&read_status(&Cache::default(), JobId::random(), file, &[]).kpi["a"]), [(0.0, 1.0), (1.0, 2.0)]);
 }
 
 #[test]
@@ -185,7 +201,7 @@ fn a_file_is_read_through_half_lines_rubbish_and_rewrites() {
     let (cache, job) = (Cache::default(), JobId::random());
     let mut file = tempfile::NamedTempFile::new().unwrap();
     let path = file.path().to_owned();
-    let read = || pairs(&cache.read(job, std::fs::File::open(&path).unwrap(), &[]).unwrap().kpi["a"]);
+    let read = || pairs(&read_status(&cache, job, File::open(&path).unwrap(), &[]).kpi["a"]);
     file.write_all(b"\xff\x00rubbish\n[1]\n{\"kpi\": {\"a\": 1}}\n{\"kpi\": {\"a\"").unwrap();
     assert_eq!(read(), [(0.0, 1.0)]);
     file.write_all(b": 2}}").unwrap();

@@ -145,6 +145,11 @@ impl Layout {
         self.job_folder(job).join("plan.json")
     }
 
+    /// Which attempt wrote each of the event files in the results.
+    pub fn event_origins(&self, job: JobId) -> PathBuf {
+        self.job_folder(job).join("event-origins.json")
+    }
+
     pub fn attempt_ref(&self, attempt: &Attempt) -> AttemptRef {
         AttemptRef {
             id: attempt.id,

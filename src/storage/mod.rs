@@ -5,6 +5,7 @@
 pub mod archive;
 mod bundle;
 mod checkpoint;
+mod finder;
 mod folder;
 mod in_place;
 mod layout;
@@ -14,6 +15,7 @@ mod walk;
 
 pub use bundle::{Bundle, TOO_MANY_FILES};
 pub use checkpoint::Extent;
+pub use finder::Finder;
 pub use folder::Folder;
 pub use in_place::Roots;
 pub use layout::Layout;

@@ -113,3 +113,55 @@ async fn a_models_goal_picks_its_best_checkpoint() {
     server.patch(&tao, json!({"metric": "quality", "goal": "min"})).await.json();
     assert_eq!(server.get(&path).await.json()["goal"], "min");
 }
+
+/// Shell text that copies what a real writer made into the job's folder.
+fn copy_of(sample: &str, to: &str) -> String {
+    format!("cp -r {}/src/progress/events/samples/{sample} {to}", env!("CARGO_MANIFEST_DIR"))
+}
+
+#[tokio::test]
+async fn event_files_give_curves_while_the_job_runs_and_in_lists_afterwards() {
+    let mut server = Server::start().await;
+    let job =
+        server.submit(script(&format!("{}; echo written; {}", copy_of("lightning", "."), server.gate("go")))).await;
+    server.logs_line(&job, "written").await;
+    let points = json!([{"x": 1, "value": 1.0}, {"x": 3, "value": 0.5}]);
+    assert_eq!(curve(&server, &job, "val_loss").await["points"], points);
+    let progress = listed(&server, &job).await;
+    assert_eq!(
+        [&progress["epoch"], &progress["step"], &progress["metrics"]["val_loss"]],
+        [&json!(1), &json!(3), &json!(0.5)]
+    );
+    server.open("go");
+    server.reaches(&job, "succeeded").await;
+    let silent = server.run(script("true")).await;
+    for _ in 0..2 {
+        assert_eq!([listed(&server, &job).await, listed(&server, &silent).await], [progress.clone(), Value::Null]);
+        server.restart().await;
+    }
+}
+
+#[tokio::test]
+async fn a_resumed_job_goes_on_with_its_curves_in_a_new_folder() {
+    let server = Server::start().await;
+    let job = server.run(script(&copy_of("keras3", "run$TAOD_ATTEMPT"))).await;
+    let metrics = async || server.get(&format!("jobs/{}/metrics", id(&job))).await.json();
+    let first = metrics().await;
+    assert_eq!(first["kpi"]["validation/epoch_loss"]["latest"], 4.0);
+    server.steer(&job, "resume").await.json();
+    server.reaches(&job, "succeeded").await;
+    assert_eq!(metrics().await, first);
+}
+
+#[tokio::test]
+async fn a_search_ranks_its_trials_by_a_tag() {
+    let server = Server::start().await;
+    let search = |metric: &str| {
+        let search =
+            json!({"algorithm": "random", "metric": metric, "max_trials": 1, "space": {"x": {"min": 0, "max": 1}}});
+        with(script(&copy_of("torch", ".")), json!({"search": search}))
+    };
+    assert_eq!(server.run(search("acc/val")).await["search"]["best"]["value"], 0.5);
+    let failed = server.reaches(&server.submit(search("val_acc")).await, "failed").await;
+    assert!(failed["failure"]["evidence"].as_str().unwrap().contains("`acc/val`"), "{failed}");
+}

@@ -57,14 +57,15 @@ pub struct ProgressView {
 
 impl ProgressView {
     pub fn new(progress: &Progress, state: State) -> Self {
-        let curves = progress.graphical.iter().chain(&progress.kpi);
+        let curves = progress.graphical.iter().chain(&progress.kpi).chain(progress.scalars());
         let latest: BTreeMap<_, _> = curves.filter_map(|(name, curve)| Some((name, curve.latest()?))).collect();
         // A run may count its epochs from 0, or stop early.
         let share = progress.share_done().map(|share| if state == State::Succeeded { 1.0 } else { share });
+        let (epoch, step) = progress.position();
         Self {
-            epoch: progress.epoch.map(plain),
+            epoch: epoch.map(plain),
             max_epoch: progress.max_epoch.map(plain),
-            step: progress.step.or(progress.cur_iter),
+            step,
             max_step: progress.max_step,
             percent: share.map(|share| (share * 1000.0).round() / 10.0),
             eta: progress.eta.clone(),
@@ -98,7 +99,7 @@ pub struct MetricsView {
     eta: Option<String>,
     time_per_epoch: Option<String>,
     time_per_iter: Option<String>,
-    /// Curves by metric.
+    /// Curves by metric, from `status.json` and from TensorBoard event files.
     kpi: BTreeMap<String, CurveView>,
     graphical: BTreeMap<String, CurveView>,
     /// The latest values by metric and class.
@@ -149,24 +150,23 @@ impl From<&Curve> for CurveView {
 
 impl From<&Progress> for MetricsView {
     fn from(progress: &Progress) -> Self {
-        let views = |curves: &BTreeMap<String, Curve>| {
-            curves.iter().map(|(name, curve)| (name.clone(), curve.into())).collect()
-        };
+        let view = |(name, curve): (&String, &Curve)| (name.clone(), curve.into());
+        let (epoch, step) = progress.position();
         Self {
             status: progress.status.clone(),
             message: progress.message.clone(),
             date: progress.date.clone(),
             time: progress.time.clone(),
-            epoch: progress.epoch.map(plain),
+            epoch: epoch.map(plain),
             max_epoch: progress.max_epoch.map(plain),
-            step: progress.step,
+            step: if progress.cur_iter.is_some() { progress.step } else { step },
             max_step: progress.max_step,
             cur_iter: progress.cur_iter,
             eta: progress.eta.clone(),
             time_per_epoch: progress.time_per_epoch.clone(),
             time_per_iter: progress.time_per_iter.clone(),
-            kpi: views(&progress.kpi),
-            graphical: views(&progress.graphical),
+            kpi: progress.kpi.iter().chain(progress.scalars()).map(view).collect(),
+            graphical: progress.graphical.iter().map(view).collect(),
             categorical: progress.categorical.clone(),
         }
     }

@@ -21,7 +21,7 @@ use crate::{
     service::{Access, Result},
 };
 
-/// A job's progress and curves, from its `status.json`
+/// A job's progress and curves, from its `status.json` and its TensorBoard event files
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/metrics", tag = "jobs", params(("id" = JobId, Path)),
     responses((status = 200, body = MetricsView)))]
 pub async fn metrics(access: Access, Path(id): Path<JobId>) -> Result<Json<MetricsView>> {

@@ -19,7 +19,7 @@ use crate::{
 pub struct SearchFields {
     /// `bayesian` (the default), `hyperband`, `asha` or `random`.
     algorithm: Option<String>,
-    /// As `status.json` names it. A model's own metric, or its network's, by default.
+    /// The name of one of a trial's curves. A model's own metric, or its network's, by default.
     metric: Option<String>,
     /// Needed unless the metric is the network's main one, or has the name of a usual measure.
     goal: Option<Goal>,

@@ -146,6 +146,8 @@ impl Engine {
     fn stage(&self, stored: Stored, work: &Work) -> Refusable<Launch> {
         let attempt = self.layout.attempt_ref(&stored.attempt);
         self.layout.create_attempt(&attempt).map_err(|error| unwritable(&attempt.dir, &error))?;
+        self.note_event_files(&stored.job, stored.attempt.number - 1)
+            .map_err(|error| unwritable(&attempt.dir, &error))?;
         self.set_aside_cut_checkpoints(&stored.job, &work.task).map_err(rejected)?;
         let inputs = self.gather(stored, work, false)?;
         let (Rendered { launch, files, .. }, job) = (self.render(&inputs, work)?, &inputs.stored.job);
@@ -164,6 +166,7 @@ impl Engine {
                     results.write(name, text.as_bytes())?;
                 }
             }
+            self.note_event_files(job, crate::progress::SENT)?;
             draft::Draft::new(&self.layout.plan(job.id), &mut &*serde_json::to_vec(&plan)?)?.replace_unflushed()
         };
         write().map_err(|error| unwritable(&launch.results_dir, &error))?;

@@ -14,6 +14,7 @@ use crate::{
     progress::Progress,
     queue::{NextStep, QueueSnapshot},
     service::{Jobs, Result, SearchReport},
+    sys::shortage,
 };
 
 pub struct JobReport {
@@ -39,7 +40,7 @@ impl Jobs<'_> {
         Ok(reports.into_iter().next().expect("there is one report for each job"))
     }
 
-    /// For a list. The status file of a job at rest is read only by the first list that shows it.
+    /// For a list. The files of a job at rest are read only by the first list that shows it.
     pub async fn reports(&self, jobs: Vec<Job>) -> Result<Vec<JobReport>> {
         let is_over = |job: &Job| job.status.started_at.is_some() && job.status.state.is_at_rest();
         let over: Vec<_> = jobs.iter().filter(|job| is_over(job)).collect();
@@ -48,11 +49,20 @@ impl Jobs<'_> {
         for report in &mut reports {
             report.progress = summaries.get(&report.job.id).cloned();
         }
-        let reports = self.read_files(reports, true).await?;
+        let mut reports = self.read_files(reports, true).await?;
+        let mut new = Vec::new();
         for JobReport { job, progress, .. } in &reports {
-            if let Some(summary) = progress.as_ref().filter(|_| is_over(job) && !summaries.contains_key(&job.id)) {
-                self.engine.keep_summary(job, summary).await;
-            }
+            new.extend(
+                progress.as_deref().filter(|_| is_over(job) && !summaries.contains_key(&job.id)).map(|it| (job, it)),
+            );
+        }
+        // In order, so that two lists take the rows' locks alike.
+        new.sort_by_key(|(job, _)| job.id);
+        for some in new.chunks(200) {
+            self.engine.keep_summaries(some).await;
+        }
+        for report in &mut reports {
+            report.progress.take_if(|progress| progress.is_blank);
         }
         Ok(reports)
     }
@@ -90,7 +100,14 @@ impl Jobs<'_> {
                 for report in reports.iter_mut().filter(|report| is_unread(report)) {
                     let is_summed_up = is_list && report.job.status.state.is_at_rest();
                     let progress = engine.read_progress(&report.job);
-                    report.progress = progress.map(|all| if is_summed_up { Arc::new(all.summary()) } else { all });
+                    report.progress = match progress {
+                        Some(all) if is_summed_up => Some(Arc::new(all.summary())),
+                        // A server that is out of descriptors sees no files, which says nothing of the job.
+                        None if is_summed_up && shortage::check_spare_descriptors().is_ok() => {
+                            Some(Arc::new(Progress::blank()))
+                        }
+                        progress => progress,
+                    };
                     report.silent_for = silence(engine, &report.job);
                 }
                 Ok(reports)

@@ -39,7 +39,7 @@ export function comparePage(page) {
     charts.show(metrics.map(plot));
     update(
       none,
-      !metrics.length && empty("No curves", "A job gets curves by appending metrics to status.json in its folder."),
+      !metrics.length && empty("No curves", "A job gets curves from TensorBoard event files or status.json in its folder."),
     );
 
     const keys = [...new Set(jobs.flatMap((job) => [...job.settings.keys()]))];
