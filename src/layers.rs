@@ -12,7 +12,7 @@ use regex::Regex;
 /// Lowest first. A module imports from earlier lines, or from the left of a `<` in its own.
 const LAYERS: [&str; 9] = [
     "sys<domain",
-    "store storage<remote logs diagnosis catalog",
+    "store storage<remote logs diagnosis datasets<catalog",
     "runtime<supervisor<executor progress<automl",
     "config<queue",
     "engine",

@@ -5,6 +5,7 @@ mod automl;
 mod catalog;
 mod cli;
 mod config;
+mod datasets;
 mod diagnosis;
 mod domain;
 mod engine;

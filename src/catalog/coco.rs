@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    io::{self, BufRead, BufReader, Read},
+    io::{BufRead, BufReader, Read},
     os::unix::fs::MetadataExt,
     path::Path,
 };
@@ -12,6 +12,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::layout;
+use crate::datasets::python_json::PythonJson;
 
 /// Four times COCO's own training annotations.
 const MAX_BYTES: u64 = 2 << 30;
@@ -55,7 +56,7 @@ fn parse(file: impl Read) -> Ids {
         id: Value,
     }
 
-    let mut text = BufReader::new(WithoutNan { file, place: Place::Outside });
+    let mut text = BufReader::new(PythonJson::new(file));
     if matches!(text.fill_buf(), Ok([0xEF | 0xFE | 0xFF, ..])) {
         return Err("it begins with a byte-order mark, which the trainer refuses; save it as plain UTF-8".to_owned());
     }
@@ -67,37 +68,6 @@ fn parse(file: impl Read) -> Ids {
             .ok_or_else(|| format!("the category id {:.40} is not a number from 0 up", id.to_string()))
     };
     if categories.len() > MAX_CATEGORIES { Ok(Vec::new()) } else { categories.into_iter().map(whole).collect() }
-}
-
-/// Turns the `NaN` and `Infinity` that Python writes into a 0 of the same length.
-struct WithoutNan<R> {
-    file: R,
-    place: Place,
-}
-
-#[derive(Clone, Copy)]
-enum Place {
-    Outside,
-    InWord,
-    InString,
-    AfterBackslash,
-}
-
-impl<R: Read> Read for WithoutNan<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.file.read(buffer)?;
-        for byte in &mut buffer[..count] {
-            (self.place, *byte) = match (self.place, *byte) {
-                (Place::InString, b'\\') => (Place::AfterBackslash, *byte),
-                (Place::InString, b'"') => (Place::Outside, *byte),
-                (Place::InString | Place::AfterBackslash, _) | (_, b'"') => (Place::InString, *byte),
-                (Place::Outside, b'N' | b'I') => (Place::InWord, b'0'),
-                (Place::InWord, letter) if letter.is_ascii_alphabetic() => (Place::InWord, b' '),
-                _ => (Place::Outside, *byte),
-            };
-        }
-        Ok(count)
-    }
 }
 
 #[cfg(test)]

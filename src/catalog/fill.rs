@@ -10,10 +10,9 @@ use serde_json::Value;
 use super::{
     Action, Ancestor, Context, DatasetInput, Role,
     artefacts::{self, TRAININGS},
-    class_list,
     definition::{Family, Table, Variant},
 };
-use crate::domain::spec_path;
+use crate::{datasets::class_list, domain::spec_path};
 
 const SOURCES: [&str; 22] = [
     "results",
@@ -325,14 +324,18 @@ impl<'a> Filler<'a> {
     fn joined(&self, name: &str, target: Target, value: &Value, rest: &str) -> String {
         let copied = self.dataset(name, target).filter(|dataset| target.nth == 0 && dataset.clean_classes.is_some());
         match (copied, rest.strip_prefix('/').and_then(|rest| rest.strip_prefix(class_list::FILE))) {
-            (Some(dataset), Some(rest)) => self.context.results.path(&class_list::copy_name(dataset.role)) + rest,
+            (Some(dataset), Some(rest)) => {
+                self.context.results.path(&class_list::copy_name(dataset.role.source())) + rest
+            }
             _ => as_text(value) + rest,
         }
     }
 
     /// The clean copies that [`Self::joined`] may name.
     pub fn class_lists(&self) -> impl Iterator<Item = (String, String)> {
-        let copy = |role| Some((class_list::copy_name(role), self.datasets(role).next()?.clean_classes.clone()?));
+        let copy = |role: Role| {
+            Some((class_list::copy_name(role.source()), self.datasets(role).next()?.clean_classes.clone()?))
+        };
         Role::ALL.into_iter().filter_map(copy)
     }
 

@@ -11,12 +11,11 @@ use std::{
 use cap_std::fs::{Dir, File, OpenOptions, OpenOptionsExt};
 use serde::Deserialize;
 
-use super::{
-    Role,
-    class_list::{self, FILE as CLASSES_FILE, comparable},
-    tree,
+use super::{Role, tree};
+use crate::{
+    datasets::class_list::{self, FILE as CLASSES_FILE, comparable},
+    sys::text,
 };
-use crate::sys::text;
 
 /// Several times ImageNet's 21,000 classes, with their descriptions.
 const MAX_CLASS_LIST_BYTES: usize = 4 << 20;

@@ -6,7 +6,6 @@
 
 mod action;
 mod artefacts;
-mod class_list;
 mod classes;
 mod coco;
 mod context;

@@ -18,6 +18,9 @@ pub struct Dataset {
     pub about: About,
     pub kind: String,
     pub format: String,
+    /// If it [finds its kind](Self::finds_its_kind), what its labels were for when they were last read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub found_kind: Option<String>,
     /// The TAO release that defines its formats and actions.
     pub release: String,
     /// Whether any data has ever arrived.
@@ -44,6 +47,19 @@ impl Dataset {
         }
     }
 
+    pub fn is_auto(&self) -> bool {
+        self.format == AUTO
+    }
+
+    /// It was given no type, so its labels say what it is.
+    pub fn finds_its_kind(&self) -> bool {
+        self.is_auto() && self.kind == PLAIN_FILES
+    }
+
+    pub fn shown_kind(&self) -> &str {
+        self.found_kind.as_deref().unwrap_or(&self.kind)
+    }
+
     /// Its folder, if that is not the server's own.
     pub fn in_place(&self) -> Option<&Path> {
         if let Place::Folder(path) = &self.source.as_ref()?.place { Some(path) } else { None }
@@ -56,3 +72,7 @@ impl Dataset {
 
 /// The type of a dataset that is just files, with no expected layout and no actions.
 pub const PLAIN_FILES: &str = "files";
+/// The format of a dataset whose layout is recognised by its contents.
+pub const AUTO: &str = "auto";
+/// The types that such a dataset may be given.
+pub const AUTO_KINDS: [&str; 3] = ["image_classification", "object_detection", "semantic_segmentation"];

@@ -5,6 +5,7 @@ pub mod capacity;
 pub mod checkpoints;
 mod classes;
 mod error;
+pub mod labels;
 pub mod launch;
 pub mod metrics;
 mod networks;

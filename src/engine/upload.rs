@@ -13,6 +13,7 @@ use std::{
 use super::{Engine, Error, Result, turns::Turns};
 use crate::{
     catalog,
+    datasets::{self, index::Task},
     domain::{
         dataset::Dataset,
         ids::{UploadId, UserId},
@@ -25,6 +26,9 @@ use crate::{
         tasks,
     },
 };
+
+/// In a classification dataset of the format `auto`, a folder of images that is uploaded into one of these is a class.
+const CLASS_PARENTS: [&str; 7] = ["train", "val", "valid", "test", "images_train", "images_val", "images_test"];
 
 pub struct Upload {
     engine: Arc<Engine>,
@@ -161,12 +165,19 @@ impl Engine {
     /// For a dataset's archives, or else for weights. The one place that says which folders are never stripped.
     pub fn unpack_rules(&self, dataset: Option<&Dataset>) -> Rules {
         let limits = &self.config.limits;
+        let plain =
+            Rules::new(Limits { max_bytes: limits.max_unpacked_bytes, max_entries: limits.max_archive_entries });
+        if let Some(dataset) = dataset.filter(|dataset| dataset.is_auto()) {
+            let has_classes = Task::named(&dataset.kind) == Some(Task::Classification);
+            let class_parents = CLASS_PARENTS.into_iter().filter(|_| has_classes).map(str::to_owned).collect();
+            return Rules { is_layout_folder: datasets::is_layout_folder, class_parents, ..plain };
+        }
         Rules {
             kept: dataset.map(|dataset| catalog::layout::expected_names(&dataset.kind)).unwrap_or_default(),
             class_parents: dataset
                 .map(|set| catalog::layout::class_parents(&set.kind, &set.format))
                 .unwrap_or_default(),
-            ..Rules::new(Limits { max_bytes: limits.max_unpacked_bytes, max_entries: limits.max_archive_entries })
+            ..plain
         }
     }
 

@@ -258,7 +258,9 @@ impl Pulls {
 /// Only what every use of the dataset needs; a job checks the rest. Blocks.
 fn check_layout(dataset: &Dataset, dir: &Path, check: bool) -> Outcome<()> {
     let Dataset { kind, format, .. } = dataset;
-    let Some(message) = check.then(|| layout::check(kind, format, Role::Own, dir).err()).flatten() else {
+    let Some(message) =
+        (check && !dataset.is_auto()).then(|| layout::check(kind, format, Role::Own, dir).err()).flatten()
+    else {
         return Ok(());
     };
     let expected: Vec<_> = layout::expected(kind, format, Role::Own).into_iter().map(str::to_owned).collect();

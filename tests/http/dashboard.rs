@@ -100,6 +100,7 @@ async fn a_summary_counts_the_images_of_each_class() {
     ];
     let dataset = server.dataset(json!({"type": "image_classification"}), tar_gz(&files)).await;
     let classes = [("dog", 1), ("cat", 2), ("emu", 0)].map(|(name, images)| json!({"name": name, "images": images}));
-    let summary = server.get(&format!("datasets/{}/summary", id(&dataset))).await.json();
+    let mut summary = server.get(&format!("datasets/{}/summary", id(&dataset))).await.json();
+    summary.as_object_mut().unwrap().remove("labels");
     assert_eq!(summary, json!({"files": 5, "bytes": 15, "images": 3, "classes": classes}));
 }

@@ -14,6 +14,7 @@ mod datasets;
 mod doctor;
 mod images;
 mod jobs;
+mod labels;
 mod limits;
 mod lists;
 mod local;

@@ -16,7 +16,7 @@ async fn upload(client: &Client, dataset: &Value, query: &str, files: &[(&str, &
 }
 
 /// Each file as `PATH=TEXT`.
-async fn contents(client: &Client, dataset: &Value) -> Vec<String> {
+pub async fn contents(client: &Client, dataset: &Value) -> Vec<String> {
     let (files, mut contents) = (format!("datasets/{}/files", id(dataset)), Vec::new());
     for file in client.get(&files).await.json()["files"].as_array().unwrap() {
         let path = file["path"].as_str().unwrap();
@@ -25,14 +25,14 @@ async fn contents(client: &Client, dataset: &Value) -> Vec<String> {
     contents
 }
 
-fn write(server: &Server, name: &str, content: impl AsRef<[u8]>) {
+pub fn write(server: &Server, name: &str, content: impl AsRef<[u8]>) {
     let path = server.site.path(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, content).unwrap();
 }
 
 /// What the command printed, and then its remarks. They are an `Err` if it failed.
-async fn taod(server: &Server, arguments: &str) -> Result<(String, String), String> {
+pub async fn taod(server: &Server, arguments: &str) -> Result<(String, String), String> {
     let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_taod"));
     command.args(arguments.split(' ')).current_dir(server.site.path("")).kill_on_drop(true);
     command.env_clear().env("TAOD_URL", &server.url).env("TAOD_KEY", ADMIN_KEY);

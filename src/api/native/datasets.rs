@@ -79,10 +79,10 @@ pub fn view(access: &Access, dataset: Dataset) -> DatasetView {
         source: source.map(Source::uri),
         workspace: source.and_then(Source::workspace),
         progress: dataset.pull.as_ref().map(|pull| pull.progress.into()),
+        kind: dataset.shown_kind().to_owned(),
         id: dataset.id,
         name: dataset.about.name,
         description: dataset.about.description,
-        kind: dataset.kind,
         format: dataset.format,
         release: Some(dataset.release).filter(|release| !release.is_empty()),
         state: match (dataset.arriving, dataset.filled) {
@@ -109,6 +109,8 @@ pub struct DatasetFields {
     /// A TAO dataset type, such as `image_classification`. By default `files`, which may hold anything.
     #[serde(rename = "type")]
     kind: Option<String>,
+    /// One of the type's formats, or `auto` for labelled images in any known layout. With `auto`, a dataset of no
+    /// type takes that of its labels.
     format: Option<String>,
     release: Option<String>,
     public: Option<bool>,
@@ -204,7 +206,7 @@ async fn show(access: Access, ids: Vec<Uuid>) -> Result<Items> {
 #[utoipa::path(get, path = "/taod/v1/datasets/{id}", tag = "datasets", params(("id" = DatasetId, Path)),
     responses((status = 200, body = DatasetView)))]
 pub async fn get(access: Access, Path(id): Path<DatasetId>) -> Result<Json<DatasetView>> {
-    Ok(Json(view(&access, access.datasets().get(id).await?)))
+    Ok(Json(view(&access, access.datasets().with_kind(id).await?)))
 }
 
 /// Change some of a dataset's fields; a `source` is pulled, and replaces its files
@@ -241,7 +243,7 @@ pub async fn delete(access: Access, Path(id): Path<DatasetId>) -> Result<Json<Da
     Ok(Json(view(&access, access.datasets().delete(id).await?)))
 }
 
-/// Count a dataset's files, and its images in each class
+/// Count a dataset's files, and say what its labels hold and what is wrong with them
 #[utoipa::path(get, path = "/taod/v1/datasets/{id}/summary", tag = "datasets", params(("id" = DatasetId, Path)),
     responses((status = 200, body = DatasetSummary)))]
 pub async fn summary(access: Access, Path(id): Path<DatasetId>) -> Result<Json<DatasetSummary>> {

@@ -154,9 +154,9 @@ impl DatasetView {
         let actions = call.networks().of_dataset(&dataset).map(|kind| kind.action_names_for(&dataset.format));
         Self {
             id: dataset.id,
+            kind: dataset.shown_kind().to_owned(),
             about: AboutView::new(call, &dataset.about, dataset.owner, dataset.created_at, dataset.updated_at),
             use_for: label(&dataset.about.labels, "use_for", Vec::new()),
-            kind: dataset.kind,
             format: dataset.format,
             status,
             validation_details,
@@ -189,7 +189,7 @@ fn status(dialect: Dialect, dataset: &Dataset) -> &'static str {
 impl Listed for Dataset {
     fn facets(&self, dialect: Dialect) -> Facets<'_> {
         Facets {
-            data_type: Some(&self.kind),
+            data_type: Some(self.shown_kind()),
             format: Some(&self.format),
             status: Some(status(dialect, self)),
             ..Facets::new(self.id.0, &self.about, self.owner, self.created_at, self.updated_at)

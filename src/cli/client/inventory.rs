@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{
     http::{Client, Connection, Group, read},
+    labels,
     output::{ago, print_json, print_line, print_table, short_id},
 };
 use crate::{domain::time::Timestamp, sys::names::check_relative_name};
@@ -25,6 +26,8 @@ pub struct Dataset {
 
 #[derive(clap::Subcommand)]
 pub enum DatasetCommand {
+    /// Say what a dataset holds: its layout, classes, splits and problems
+    Show { dataset: String },
     /// Delete a dataset that nothing uses, with its files
     Delete { dataset: String },
     /// Delete a file of a dataset, or a folder with all that is in it
@@ -34,6 +37,9 @@ pub enum DatasetCommand {
 pub async fn datasets(args: Group<DatasetCommand>) -> Result<()> {
     let client = args.connection.open()?;
     match args.command {
+        Some(DatasetCommand::Show { dataset }) => {
+            return labels::show(&client, &client.dataset_id(&dataset).await?).await;
+        }
         Some(DatasetCommand::Delete { dataset }) => {
             return delete(&client, "datasets", &client.dataset_id(&dataset).await?).await;
         }

@@ -6,6 +6,7 @@ mod download;
 mod http;
 mod inventory;
 mod jobs;
+mod labels;
 mod logs;
 mod names;
 mod output;

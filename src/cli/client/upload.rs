@@ -16,11 +16,12 @@ use tokio::{sync::mpsc, task::spawn_blocking};
 use super::{
     http::{Client, Connection, Interrupted, REPLY_TIMEOUT, read},
     inventory::Dataset,
+    labels,
     output::{print_json, print_line, progress_bar, remark},
     pack::{Source, own_name},
 };
 use crate::{
-    domain::dataset::PLAIN_FILES,
+    domain::dataset::{AUTO, AUTO_KINDS, PLAIN_FILES},
     sys::names::{archive_stem, names_an_archive},
 };
 
@@ -38,10 +39,10 @@ pub struct Args {
     /// The new dataset's name [default: that of the folder or archive]
     #[arg(long)]
     name: Option<String>,
-    /// A TAO dataset type, such as image_classification
-    #[arg(long = "type", value_name = "TYPE", default_value = PLAIN_FILES)]
-    kind: String,
-    /// One of that type's formats
+    /// A TAO dataset type, such as image_classification, or `files` for anything [default: that of its labels]
+    #[arg(long = "type", value_name = "TYPE")]
+    kind: Option<String>,
+    /// One of that type's formats [default: auto, which recognises labelled images]
     #[arg(long)]
     format: Option<String>,
     /// Put the files in this folder of the dataset
@@ -91,6 +92,14 @@ pub async fn run(args: Args) -> Result<()> {
         remark(&format!("the empty dataset {dataset} is left: {error}"));
     }
     let reply = sent?;
+    if reply["format"] == AUTO && !client.json {
+        let described = match args.dataset {
+            Some(_) => labels::describe_if_small(&client, &dataset).await,
+            None => labels::describe(&client, &dataset).await.map(drop),
+        };
+        // The files are there, so the upload has not failed.
+        described.unwrap_or_else(|error| remark(&format!("cannot say what the dataset holds: {error}")));
+    }
     if client.json {
         return print_json(&reply);
     }
@@ -161,16 +170,19 @@ async fn unfilled_dataset(client: &Client, args: &Args) -> Result<(String, bool)
         let name = own_name(&args.path);
         archive_stem(&name).unwrap_or(&name).to_owned()
     });
+    let may_be_auto = args.kind.as_deref().is_none_or(|kind| AUTO_KINDS.contains(&kind));
+    let (kind, format) =
+        (args.kind.as_deref().unwrap_or(PLAIN_FILES), args.format.as_deref().or(may_be_auto.then_some(AUTO)));
     let me = client.get("me", &[]).await?;
     let datasets: Vec<Dataset> = read(&client.get("datasets", &[]).await?["datasets"])?;
     let earlier = datasets.into_iter().find(|dataset| {
-        (dataset.state == "empty" && me["id"] == dataset.owner && dataset.name == name && dataset.kind == args.kind)
-            && args.format.as_ref().is_none_or(|format| *format == dataset.format)
+        (dataset.state == "empty" && me["id"] == dataset.owner && dataset.name == name && dataset.kind == kind)
+            && format.map_or(dataset.format != AUTO, |format| format == dataset.format)
     });
     if let Some(dataset) = earlier {
         return Ok((dataset.id, false));
     }
-    let fields = json!({ "name": name, "type": args.kind, "format": args.format });
+    let fields = json!({ "name": name, "type": kind, "format": format });
     Ok((read(&client.change(Method::POST, "datasets", &fields).await?["id"])?, true))
 }
 

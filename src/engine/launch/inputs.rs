@@ -19,8 +19,8 @@ use crate::{
         launch::{Mount, MountKind},
         model::CheckpointMethod,
     },
-    engine::{Engine, Error, Pool, Result, checkpoints, search},
-    sys::files::{holds_files, is_gone},
+    engine::{Engine, Error, Pool, Result, checkpoints, labels::holds_converted, search},
+    sys::files::is_gone,
 };
 
 /// The part that is in the store.
@@ -201,7 +201,7 @@ impl Engine {
             role,
             label: dataset.label(),
             format: dataset.format.clone(),
-            is_converted: will_be_converted || holds_files(&derived),
+            is_converted: will_be_converted || holds_converted(&derived),
             entries: catalog::layout::entries(&dir),
             clean_classes: catalog::layout::clean_class_list(&dir),
             dir,

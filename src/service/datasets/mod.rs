@@ -11,7 +11,7 @@ use super::{
 use crate::{
     domain::{
         about::About,
-        dataset::{Dataset, PLAIN_FILES},
+        dataset::{AUTO, AUTO_KINDS, Dataset, PLAIN_FILES},
         ids::DatasetId,
         job::Subject,
         model::Model,
@@ -66,6 +66,7 @@ impl Datasets<'_> {
             about: new.about,
             kind: new.kind,
             format,
+            found_kind: None,
             release,
             filled: false,
             arriving: false,
@@ -79,8 +80,12 @@ impl Datasets<'_> {
 
     /// The release and the format.
     fn resolve_dataset_type(&self, new: &NewDataset) -> std::result::Result<(String, String), String> {
+        let is_auto = new.format.as_deref() == Some(AUTO);
         if new.kind == PLAIN_FILES {
-            return Ok((String::new(), "raw".to_owned()));
+            return Ok((String::new(), if is_auto { AUTO } else { "raw" }.to_owned()));
+        }
+        if is_auto && !AUTO_KINDS.contains(&&*new.kind) {
+            return Err(format!("with `format` {AUTO}, `type` must be left out or one of: {}", AUTO_KINDS.join(", ")));
         }
         let releases =
             new.release.clone().map_or_else(|| self.engine.catalog.releases_by_preference(), |release| vec![release]);
@@ -94,7 +99,7 @@ impl Datasets<'_> {
                 }
             };
             match new.format.as_ref().or(formats.first()) {
-                Some(format) if formats.contains(format) => return Ok((release, format.clone())),
+                Some(format) if is_auto || formats.contains(format) => return Ok((release, format.clone())),
                 _ => wrong_format.get_or_insert(format!(
                     "`format` of {} must be one of: {}",
                     new.kind,
@@ -135,6 +140,10 @@ impl Datasets<'_> {
         let before = visible(self.caller, id, session.lock_dataset(id).await?)?;
         let mut dataset = Dataset { updated_at: Timestamp::now(), ..before.clone() };
         edit(&mut dataset)?;
+        // A client may send back the type that it was shown.
+        if dataset.kind == before.shown_kind() {
+            dataset.kind.clone_from(&before.kind);
+        }
         if (&dataset.kind, &dataset.format, &dataset.release) != (&before.kind, &before.format, &before.release) {
             return Err(Error::Invalid(
                 "a dataset's type, format and release cannot change; create a new dataset".to_owned(),

@@ -1,116 +1,106 @@
-//! What a dataset holds, in numbers. They are counted once, and kept in a file until the dataset changes.
+//! What a dataset holds, in numbers.
 
-use std::{collections::BTreeMap, fs, io, path::Path, time::Duration};
-
-use serde::{Deserialize, Serialize};
+use serde::{Serialize, Serializer};
 
 use crate::{
-    catalog,
-    domain::{ids::DatasetId, time::Timestamp},
+    datasets::{Problem, Summary, index::Task},
+    domain::{dataset::Dataset, ids::DatasetId},
+    engine::labels::Contents,
     service::{Datasets, Result},
-    storage::Folder,
-    sys::draft::Draft,
 };
-
-/// The files of a dataset that is used in place can change without the server's knowing.
-const IN_PLACE_KEPT_FOR: Duration = Duration::from_secs(60);
-const IMAGE_EXTENSIONS: [&str; 10] = ["bmp", "gif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"];
 
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct DatasetSummary {
     files: usize,
     bytes: u64,
+    /// Every file that is named as an image, with a label or without.
     images: usize,
     classes: Vec<ClassSummary>,
+    /// Left out for a type whose labels are not read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    labels: Option<LabelSummary>,
 }
 
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 struct ClassSummary {
     name: String,
-    /// Null unless the dataset has a folder for each class.
+    /// Null unless each image has one class.
     images: Option<usize>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
-struct Counts {
-    files: usize,
-    bytes: u64,
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+struct LabelSummary {
+    /// `image_classification`, `object_detection` or `semantic_segmentation`; null if no labels were read.
+    #[serde(rename = "type")]
+    kind: Option<&'static str>,
+    /// `class_folders`, `csv`, `voc`, `coco`, `yolo`, `kitti` or `masks`.
+    layout: Option<String>,
+    /// Those with a label.
     images: usize,
-    /// Each with its images.
-    classes: Vec<(String, Option<usize>)>,
+    unlabelled: usize,
+    /// In the order of their numbers. It counts boxes for detection, and otherwise images.
+    #[serde(serialize_with = "as_object")]
+    #[schema(value_type = BTreeMap<String, usize>)]
+    classes: Vec<(String, usize)>,
+    /// The images of `train`, `val` and `test`, where it has any.
+    #[serde(serialize_with = "as_object")]
+    #[schema(value_type = BTreeMap<String, usize>)]
+    splits: Vec<(String, usize)>,
+    /// How many of `val` the server chose, because the data has no such split.
+    held_out: usize,
+    /// The gravest 100.
+    problems: Vec<LabelProblem>,
+    problem_count: usize,
+    /// Why nothing can be trained on it. It is the first of `problems` too.
+    refusal: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Kept {
-    /// Of the dataset and of the code that counted it.
-    version: String,
-    counted_at: Timestamp,
-    counts: Counts,
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+struct LabelProblem {
+    /// `.` for the dataset as a whole.
+    file: String,
+    problem: String,
 }
 
-impl From<Counts> for DatasetSummary {
-    fn from(Counts { files, bytes, images, classes }: Counts) -> Self {
+fn as_object<S: Serializer>(pairs: &[(String, usize)], serializer: S) -> std::result::Result<S::Ok, S::Error> {
+    serializer.collect_map(pairs.iter().map(|(name, count)| (name, count)))
+}
+
+impl From<Summary> for LabelSummary {
+    fn from(summary: Summary) -> Self {
+        let Summary { task, layout, images, unlabelled, classes, held_out, problem_count, refusal, .. } = summary;
+        let splits = summary.splits.into_iter().map(|(split, images)| (split.name().to_owned(), images)).collect();
+        let problems = summary.problems.into_iter().map(|Problem { file, problem }| LabelProblem { file, problem });
+        let (kind, problems) = (task.map(Task::name), problems.collect());
+        Self { kind, layout, images, unlabelled, classes, splits, held_out, problems, problem_count, refusal }
+    }
+}
+
+impl From<Contents> for DatasetSummary {
+    fn from(Contents { files, bytes, images, listed_classes, labels, .. }: Contents) -> Self {
+        let (header, labels) = labels.unzip();
+        let classes = match labels.as_ref().map(|labels| &labels.files_by_class).filter(|counts| !counts.is_empty()) {
+            Some(counts) => counts.iter().map(|(name, images)| (name.clone(), Some(*images))).collect(),
+            None if listed_classes.is_empty() => {
+                header.into_iter().flat_map(|it| it.classes).map(|name| (name, None)).collect()
+            }
+            None => listed_classes.into_iter().map(|name| (name, None)).collect::<Vec<_>>(),
+        };
         let classes = classes.into_iter().map(|(name, images)| ClassSummary { name, images }).collect();
-        Self { files, bytes, images, classes }
+        Self { files, bytes, images, classes, labels: labels.map(LabelSummary::from) }
     }
 }
 
 impl Datasets<'_> {
     pub async fn summary(&self, id: DatasetId) -> Result<DatasetSummary> {
-        let (dataset, folder) = (self.get(id).await?, self.folder(id).await?);
-        let summary = self.engine.blocking(move |engine| {
-            let (dir, outputs) = (engine.layout.dataset(&dataset), engine.layout.dataset_outputs(dataset.owner, id));
-            let (file, top_changed) = (outputs.join("summary.json"), Timestamp::from(dir.metadata()?.modified()?));
-            let version = format!("{} {} {top_changed}", env!("CARGO_PKG_VERSION"), dataset.updated_at);
-            let is_current = |kept: &Kept| {
-                kept.version == version
-                    && (dataset.in_place().is_none() || Timestamp::now().since(kept.counted_at) < IN_PLACE_KEPT_FOR)
-            };
-            let kept = fs::read(&file).ok().and_then(|json| serde_json::from_slice(&json).ok());
-            if let Some(kept) = kept.filter(is_current) {
-                return Ok(kept.counts.into());
-            }
-            let kept = Kept { counts: count(&folder, &dir)?, version, counted_at: Timestamp::now() };
-            // Not for a dataset that has been deleted meanwhile. A full disk only has it counted again.
-            if !dataset.arriving && dir.exists() {
-                let _ = fs::create_dir_all(&outputs)
-                    .and_then(|()| Draft::new(&file, &mut &*serde_json::to_vec(&kept)?)?.replace_unflushed());
-            }
-            Ok(kept.counts.into())
-        });
-        summary.await
+        Ok(self.engine.contents(&self.get(id).await?).await?.into())
     }
-}
 
-fn count(folder: &Folder, dir: &Path) -> io::Result<Counts> {
-    let mut counts = Counts::default();
-    let names = catalog::layout::classes(dir);
-    let mut in_class: BTreeMap<&str, usize> = names.iter().map(|name| (name.as_str(), 0)).collect();
-    for entry in folder.entries() {
-        let entry = entry?;
-        if entry.is_dir {
-            continue;
-        }
-        counts.files += 1;
-        counts.bytes = counts.bytes.saturating_add(entry.version.size);
-        if is_image(&entry.path) {
-            counts.images += 1;
-            if let Some(images) = class_of(&entry.path).and_then(|class| in_class.get_mut(class)) {
-                *images += 1;
-            }
-        }
+    /// As [`Self::get`], but one that was given no type has its labels read, if they never have been.
+    pub async fn with_kind(&self, id: DatasetId) -> Result<Dataset> {
+        let dataset = self.get(id).await?;
+        let is_unread = dataset.finds_its_kind() && dataset.found_kind.is_none() && dataset.filled && !dataset.arriving;
+        // Its summary says why it cannot be read.
+        if is_unread && self.engine.contents(&dataset).await.is_ok() { self.get(id).await } else { Ok(dataset) }
     }
-    let has_folders = in_class.values().any(|images| *images > 0);
-    counts.classes = names.iter().map(|name| (name.clone(), has_folders.then(|| in_class[name.as_str()]))).collect();
-    Ok(counts)
-}
-
-fn is_image(path: &str) -> bool {
-    path.rsplit_once('.').is_some_and(|(_, extension)| IMAGE_EXTENSIONS.contains(&extension.to_lowercase().as_str()))
-}
-
-/// From `images*/CLASS/…`.
-fn class_of(path: &str) -> Option<&str> {
-    let (_, below) = path.strip_prefix("images")?.split_once('/')?;
-    Some(below.split_once('/')?.0)
 }

@@ -86,7 +86,7 @@ impl Uploads<'_> {
     /// The work goes on even if the client has gone.
     async fn complete(&self, id: DatasetId, work: BoxFuture<'static, Result<Changes>>) -> Result<Changed> {
         let changes = tasks::spawn(work).await.map_err(anyhow::Error::from)??;
-        Ok(Changed { dataset: self.access.datasets().get(id).await?, changes })
+        Ok(Changed { dataset: self.access.datasets().with_kind(id).await?, changes })
     }
 
     /// Streams a body to a file.

@@ -43,6 +43,8 @@ pub struct Rules {
     pub limits: Limits,
     /// The names that may stand at the dataset's top. A folder with one of them is never taken for a wrapper.
     pub kept: Vec<String>,
+    /// For a dataset of any layout: a folder whose name passes this is never taken for a wrapper either.
+    pub is_layout_folder: fn(&str) -> bool,
     /// Those of `kept` that hold a folder for each class.
     pub class_parents: Vec<String>,
     /// Of the names in the archive, if the user has said.
@@ -55,7 +57,8 @@ pub struct Rules {
 impl Rules {
     pub fn new(limits: Limits) -> Self {
         let (kept, class_parents) = Default::default();
-        Self { limits, kept, class_parents, encoding: None, may_repeat: false, may_lack_end: false }
+        let is_layout_folder = |_: &str| false;
+        Self { limits, kept, is_layout_folder, class_parents, encoding: None, may_repeat: false, may_lack_end: false }
     }
 }
 

@@ -228,7 +228,7 @@ impl Staging {
             replacing(&place, || symlink(relative_link(Path::new(path), Path::new(target)), &place))
                 .map_err(|error| blame(path, error))?;
         }
-        let wrapper = wrapper(&self.root, &self.rules.kept)?;
+        let wrapper = wrapper(&self.root, &self.rules)?;
         if let Some(wrapper) = &wrapper {
             if let Some((path, _)) = self.links.iter().find(|(_, target)| !Path::new(target).starts_with(wrapper)) {
                 return Err(link_leaves(path));
@@ -332,9 +332,11 @@ pub fn blame(path: &str, error: io::Error) -> UnpackError {
 
 /// The folder that holds the dataset, if that is not the root: the first of a chain of lone folders that has a
 /// kept name in it, or else the one outermost folder.
-fn wrapper(root: &Path, kept: &[String]) -> io::Result<Option<PathBuf>> {
+fn wrapper(root: &Path, Rules { kept, is_layout_folder, .. }: &Rules) -> io::Result<Option<PathBuf>> {
     let mut inner = PathBuf::new();
-    while let Some(name) = lone_folder(&root.join(&inner))?.filter(|name| !kept.contains(name)) {
+    while let Some(name) =
+        lone_folder(&root.join(&inner))?.filter(|name| !kept.contains(name) && !is_layout_folder(name))
+    {
         inner.push(name);
     }
     let outermost = inner.iter().next().map(PathBuf::from);

@@ -84,11 +84,15 @@ impl Staged {
         (rules.may_repeat, rules.may_lack_end) = (staged.may_replace, options.may_lack_end);
         // The names of the dataset's top mean nothing further down.
         let top_names = if options.into.is_some() { std::mem::take(&mut rules.kept) } else { Vec::new() };
+        let is_layout_folder = rules.is_layout_folder;
+        if options.into.is_some() {
+            rules.is_layout_folder = |_| false;
+        }
         let mut unpacked = unpack(archive, &place, &rules)?;
         staged.origin = origin(options.from.as_deref(), unpacked.wrapper.as_deref());
         if rules.class_parents.iter().any(|parent| Some(&**parent) == options.folder()) && !has_folders(&place)? {
             // A folder of images is a class there, and its name is their label.
-            if let Some(class) = unpacked.wrapper.take_if(|name| !top_names.contains(name)) {
+            if let Some(class) = unpacked.wrapper.take_if(|name| !top_names.contains(name) && !is_layout_folder(name)) {
                 wrap(&place, &class)?;
                 unpacked.kept_folder = Some(class);
             }

@@ -4,7 +4,6 @@ use std::collections::{HashMap, HashSet};
 
 use unicode_normalization::UnicodeNormalization;
 
-use super::Role;
 use crate::sys::text;
 
 pub const FILE: &str = "classes.txt";
@@ -26,9 +25,9 @@ const HEADER_WORDS: [&str; 13] = [
     "id",
 ];
 
-/// Of the clean copy in a job's results.
-pub fn copy_name(role: Role) -> String {
-    format!("classes-{}.txt", role.source())
+/// Of the clean copy in a job's results, for its dataset in this role.
+pub fn copy_name(role: &str) -> String {
+    format!("classes-{role}.txt")
 }
 
 /// macOS writes an accent as a character of its own, and a pasted space may be a no-break one.
@@ -67,27 +66,27 @@ pub fn parse(bytes: &[u8], folders: &[String]) -> Result<List, String> {
 }
 
 /// A blank line, a rule under a header, a Markdown fence, or Excel's note of its separator.
-fn is_decoration(line: &str) -> bool {
+pub(super) fn is_decoration(line: &str) -> bool {
     let is_rule = line.len() >= 3 && line.chars().all(|c| "-=".contains(c));
     line.is_empty() || is_rule || line.starts_with("```") || (line.starts_with("sep=") && line.len() == 5)
 }
 
 /// What is not Unicode is read as Western Windows writes it, which takes in Latin-1. If that is wrong, the names
 /// match no folder, and a training is refused for that.
-fn decode(bytes: &[u8]) -> Result<String, String> {
+pub(super) fn decode(bytes: &[u8]) -> Result<String, String> {
     text::decode(bytes)
         .or_else(|_| text::decode(encoding_rs::WINDOWS_1252.decode_without_bom_handling(bytes).0.as_bytes()))
 }
 
 /// `C#` and `size #2` are names.
-fn without_comment(line: &str) -> &str {
+pub(super) fn without_comment(line: &str) -> &str {
     let starts_comment = |&(at, _): &(usize, &str)| {
         at == 0 || (line[..at].ends_with(char::is_whitespace) && line[at + 1..].starts_with(char::is_whitespace))
     };
     line[..line.match_indices('#').find(starts_comment).map_or(line.len(), |(at, _)| at)].trim_end()
 }
 
-fn is_header(line: &str) -> bool {
+pub(super) fn is_header(line: &str) -> bool {
     let line = line.to_lowercase();
     let mut words = line.split([' ', '_', '-', '"']).filter(|word| !word.is_empty()).peekable();
     line.ends_with(':') || (words.peek().is_some() && words.all(|word| HEADER_WORDS.contains(&word)))

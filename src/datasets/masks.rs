@@ -1,0 +1,140 @@
+//! Images with a mask each, in a folder of masks or beside them.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use foldhash::{HashMap, HashSet};
+
+use super::{
+    found::{Found, Frame, Label, Labelled},
+    index::Task,
+    lists, mask_classes,
+    pairing::ByStem,
+    parallel, paths,
+    pixels::{self, Pixels, Storage},
+    summary::{Gravity, counted},
+    tree::Tree,
+};
+
+const SEPARATORS: [char; 4] = ['_', '-', '.', ' '];
+
+pub fn read<'a>(tree: &Tree<'a>) -> Option<Found<'a>> {
+    let mut found = Found::new(Task::Segmentation, "masks");
+    let pairs = pair(tree, &mut found);
+    if pairs.is_empty() {
+        return found.masks.first().copied().map(|_| found);
+    }
+    // `face/1.jpg` and `mask/1.jpg` may be two classes of photographs.
+    found.is_doubtful = pairs.iter().all(|(image, mask)| {
+        !tree.folder_of(*image).is_named_images && tree.folder_of(*image).path != tree.folder_of(*mask).path
+    });
+    let decoded = parallel::map(&pairs, |(image, mask)| decode(tree, *image, *mask));
+    let mut sound = Vec::new();
+    for ((image, mask), decoded) in pairs.into_iter().zip(decoded) {
+        match decoded {
+            Ok((pixels, frame)) => sound.push((image, mask, pixels, frame)),
+            Err(why) => found.leave_out(tree.images[mask].path, &[image], &why),
+        }
+    }
+    let Some(folder) = sound.first().map(|(_, mask, ..)| tree.folder_of(*mask).path) else { return Some(found) };
+    let all: Vec<_> = sound.iter().map(|(_, _, pixels, _)| pixels).collect();
+    match mask_classes::decide(tree, folder, &all, &mut found) {
+        Ok(values) => {
+            let class_of: HashMap<_, _> = values.classes.iter().copied().collect();
+            for (image, mask, pixels, frame) in sound {
+                let raw = mask_classes::raw_values(&pixels, values.kind);
+                let label = Label::Mask(mask, raw.iter().filter_map(|raw| class_of.get(raw).copied()).collect());
+                found.labelled.push(Labelled { image, source: tree.images[mask].path, split: None, label, frame });
+            }
+            found.mask_values = Some(values);
+            lists::apply(tree, &mut found);
+        }
+        Err(why) => (found.refusal, found.unused) = (Some(why), found.unused + sound.len()),
+    }
+    Some(found)
+}
+
+fn decode(tree: &Tree, image: usize, mask: usize) -> Result<(Pixels, Frame), String> {
+    let (image, mask) = (&tree.images[image], &tree.images[mask]);
+    let (width, height) = mask.picture.as_ref().map_err(|why| format!("the mask cannot be read: {why}"))?.stored;
+    if let Ok(picture) = &image.picture
+        && ![picture.upright(), picture.stored].contains(&(width, height))
+    {
+        let (own_width, own_height) = picture.upright();
+        return Err(format!("the mask's size is {width} by {height}, and its image's is {own_width} by {own_height}"));
+    }
+    let pixels = pixels::read(tree.open(mask.path)?)?;
+    if pixels.storage == Storage::Jpeg && !pixels.is_two_toned {
+        return Err(
+            "the mask is a JPEG with more than black and white, and JPEG blurs classes; save it as PNG".to_owned()
+        );
+    }
+    Ok((pixels, Frame::Sized(width, height)))
+}
+
+/// The stem without an ending such as `_mask`, or else a start such as `mask_`.
+fn without_mark(stem: &str) -> Option<&str> {
+    let ending = stem.rsplit_once(SEPARATORS).filter(|(_, last)| paths::names_labels(last)).map(|(rest, _)| rest);
+    ending.or_else(|| stem.split_once(SEPARATORS).filter(|(first, _)| paths::names_labels(first)).map(|(_, rest)| rest))
+}
+
+/// Each image with its mask. A mask's path says so more often than its image's does, which holds even in a folder
+/// named `face-masks`.
+fn pair<'a>(tree: &Tree<'a>, found: &mut Found<'a>) -> Vec<(usize, usize)> {
+    let stem = |image: usize| paths::stem(tree.images[image].path);
+    let marks: Vec<_> = (0..tree.images.len())
+        .map(|image| tree.folder_of(image).label_parts + usize::from(without_mark(stem(image)).is_some()))
+        .collect();
+    let candidates: Vec<_> = (0..marks.len()).filter(|image| marks[*image] > 0).collect();
+    let by_stem = ByStem::new(tree, candidates.iter().map(|mask| tree.images[*mask].path));
+    let images = parallel::map(&candidates, |&mask| {
+        let (folder, own) = (tree.folder_of(mask), stem(mask));
+        let find = |stem: &str, is_beside_ok: bool| {
+            let may_be = |image: usize| {
+                let theirs = tree.folder_of(image);
+                theirs.label_parts < folder.label_parts
+                    || (is_beside_ok && theirs.path == folder.path && marks[image] < marks[mask])
+            };
+            Some(by_stem.find_as(tree.images[mask].path, stem, &may_be)).filter(|images| !images.is_empty())
+        };
+        // In a folder of masks, any ending will do: `_L`, `_1stHO`.
+        find(own, false)
+            .or_else(|| find(without_mark(own)?, true))
+            .or_else(|| find(own.rsplit_once(SEPARATORS)?.0, false))
+    });
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for (mask, images) in candidates.into_iter().zip(images) {
+        groups.entry((tree.folder_of(mask).path, marks[mask])).or_default().push((mask, images.unwrap_or_default()));
+    }
+    let paired = |group: &[(usize, Vec<usize>)]| group.iter().filter(|(_, images)| !images.is_empty()).count();
+    let has_only_masks = marks.iter().all(|marks| *marks > 0)
+        && tree.folders.iter().all(|folder| {
+            folder.path.split('/').any(|part| paths::names_labels(part) && paths::is_layout_folder(part))
+        })
+        && tree.folders.iter().all(|folder| {
+            !folder.is_named_images && (folder.split.is_some() || paths::names_labels(paths::name(folder.path)))
+        });
+    let mut groups: Vec<_> = groups.into_iter().filter(|(_, group)| has_only_masks || paired(group) > 0).collect();
+    groups.sort_by_key(|(_, group)| Reverse(paired(group)));
+    found.masks = groups.iter().flat_map(|(_, group)| group).map(|(mask, _)| *mask).collect();
+    found.is_doubtful = has_only_masks;
+    let masks: HashSet<_> = found.masks.iter().copied().collect();
+    let (mut pairs, mut taken) = (Vec::new(), HashSet::default());
+    for ((folder, _), group) in groups {
+        let mut repeats = 0;
+        for (mask, mut images) in group {
+            images.retain(|image| !masks.contains(image));
+            match found.only(tree, tree.images[mask].path, without_mark(stem(mask)).unwrap_or(stem(mask)), &images) {
+                Some(image) if taken.insert(image) => pairs.push((image, mask)),
+                Some(_) => repeats += 1,
+                None => {}
+            }
+        }
+        if repeats > 0 {
+            let problem =
+                format!("{} for images that have one already; an image's first is used", counted(repeats, "mask"));
+            found.note(Gravity::Choice, folder, problem);
+        }
+    }
+    pairs.sort_unstable();
+    pairs
+}
