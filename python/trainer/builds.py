@@ -1,5 +1,7 @@
 """Which of PyTorch's builds run on this job's GPUs."""
 
+from __future__ import annotations
+
 import os
 import platform
 from dataclasses import dataclass

@@ -4,6 +4,8 @@ Its library is asked, not nvidia-smi: that ignores CUDA_VISIBLE_DEVICES, and bef
 compute capability.
 """
 
+from __future__ import annotations
+
 import ctypes
 from dataclasses import dataclass
 

@@ -1,5 +1,7 @@
 """Makes a virtual environment for each build of PyTorch, once, however many jobs race for it."""
 
+from __future__ import annotations
+
 import fcntl
 import hashlib
 import os
