@@ -10,6 +10,7 @@ use super::{
     ids::{AttemptId, DatasetId, JobId, ModelId, UserId},
     lifecycle::{State, Status},
     model::{CheckpointChoice, ModelDatasets},
+    project::Project,
     resources::{Device, Resources},
     search::Search,
     secret::Secret,
@@ -130,13 +131,19 @@ pub struct EarlyClasses {
     pub datasets: Vec<DatasetId>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct CommandTask {
     pub argv: Vec<String>,
     pub image: Option<String>,
     /// Written into the results folder before the first attempt.
     pub files: BTreeMap<String, String>,
     pub datasets: BTreeMap<String, DatasetId>,
+    /// Copied into the results folder before each attempt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub project: Option<Project>,
+    /// The text of a pip requirements file.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requirements: Option<String>,
 }
 
 impl CommandTask {

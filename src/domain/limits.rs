@@ -22,6 +22,7 @@ pub const COMMAND: Limit = Limit::bytes(MIB, "pass long input in `files`");
 /// Linux starts no program with a longer argument or variable.
 pub const ARGUMENT: Limit = Limit::bytes(128 * KIB - 1, "pass long input in a file");
 pub const FILES: Limit = Limit::entries(10_000, "upload them as a dataset");
+pub const REQUIREMENTS: Limit = Limit::bytes(MIB, "send the file in the project, and give `-r FILE`");
 pub const FILE_NAME: Limit = Limit::bytes(KIB, "shorten it");
 /// For the datasets, models or jobs that one field names.
 pub const IDS: Limit = Limit::entries(1000, "name fewer");

@@ -4,6 +4,7 @@
 pub mod capacity;
 pub mod checkpoints;
 mod classes;
+mod command_advice;
 mod error;
 pub mod labels;
 pub mod launch;
@@ -11,6 +12,7 @@ pub mod metrics;
 mod networks;
 mod pool;
 mod progress;
+mod projects;
 mod quota;
 mod rights;
 pub mod search;

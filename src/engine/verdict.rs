@@ -9,7 +9,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::{Engine, Error, Result};
+use super::{Engine, Error, Result, command_advice};
 use crate::{
     diagnosis::{self, Hints},
     domain::{
@@ -22,6 +22,7 @@ use crate::{
         spec_path,
         time::Timestamp,
     },
+    storage::Folder,
     sys::{files::is_gone, shortage},
 };
 
@@ -115,7 +116,10 @@ impl Engine {
                 self.explain_finding(Finding::new(cause::DISK_FULL, "the data folder was full when the job failed")),
             );
         }
-        Some(failure)
+        Some(match (task, Folder::open(&self.layout.results(job))) {
+            (Task::Command(task), Ok(folder)) => command_advice::improve(failure, task, &folder, ending.exit_code),
+            _ => failure,
+        })
     }
 
     /// The job's spec, with a null for a main parameter that it leaves to the trainer, so that a remedy can name it.

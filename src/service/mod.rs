@@ -14,6 +14,7 @@ mod networks;
 mod outputs;
 mod pools;
 mod probes;
+mod projects;
 mod results;
 mod rules;
 mod sources;
@@ -37,6 +38,7 @@ pub use self::{
     models::NewModel,
     outputs::{Log, LogRequest},
     pools::{GpuUsage, PoolStatus},
+    projects::StoredProject,
     sources::SourceRequest,
     submissions::{JobRequest, TaskRequest},
     uploads::{Changed, resumable::UploadProgress},
@@ -108,6 +110,7 @@ resources! {
     networks: Networks {}
     outputs: Outputs { access }
     pools: Pools { caller, access }
+    projects: Projects { caller, access }
     sources: Sources { caller, access }
     specs: Specs { caller, access }
     submissions: Submissions { caller, access }

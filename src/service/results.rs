@@ -9,16 +9,24 @@ use std::{
 use super::{Error, Outputs, Result};
 use crate::{
     domain::{ids::JobId, job::Task},
-    engine::checkpoints,
+    engine::{Engine, checkpoints},
     storage::{Entry, Folder, Found},
     sys::{files::if_present, names::check_relative_name},
 };
 
 impl Outputs<'_> {
-    /// `None` until the job has started.
+    /// `None` until the job has started. Its walks pass over the project's files that the job has not changed.
     pub async fn results(&self, id: JobId) -> Result<Option<Folder>> {
-        let dir = self.engine.layout.results(&self.access.jobs().get(id).await?);
-        let opened = self.engine.blocking(move |_| match Folder::open(&dir) {
+        self.folder(id, false).await
+    }
+
+    pub async fn folder(&self, id: JobId, with_project: bool) -> Result<Option<Folder>> {
+        let job = self.access.jobs().get(id).await?;
+        let open = move |engine: &Engine| match with_project {
+            true => Folder::open(&engine.layout.results(&job)),
+            false => engine.open_results(&job),
+        };
+        let opened = self.engine.blocking(move |engine| match open(engine) {
             // The job has put something else in its folder's place.
             Err(error) if error.kind() == ErrorKind::NotADirectory => Ok(None),
             opened => Ok(if_present(opened)?),

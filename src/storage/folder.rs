@@ -5,11 +5,12 @@
 //! if it leads back inside, so links are first resolved here; a wrong answer to that still cannot lead outside.
 
 use std::{
+    fmt,
     fs::{self, File},
     io::{self, ErrorKind, Read},
     os::fd::AsRawFd,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use cap_std::fs::{Dir, OpenOptions, OpenOptionsExt};
@@ -18,11 +19,14 @@ use rustix::{
     io::Errno,
 };
 
-use crate::sys::{
-    draft::{Draft, sync_parent},
-    files::{if_present, remove_tree},
-    names::check_relative_name,
-    nfs,
+use crate::{
+    domain::time::Timestamp,
+    sys::{
+        draft::{Draft, sync_parent},
+        files::{if_present, remove_tree},
+        names::check_relative_name,
+        nfs,
+    },
 };
 
 /// As in Linux.
@@ -31,11 +35,20 @@ const MAX_LINKS: usize = 40;
 #[derive(Clone, Debug)]
 pub struct Folder(Arc<Opened>);
 
-#[derive(Debug)]
 struct Opened {
     dir: Dir,
     path: PathBuf,
+    hidden: OnceLock<Hidden>,
 }
+
+impl fmt::Debug for Opened {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.path.fmt(f)
+    }
+}
+
+/// Whether to pass over a path, given whether it is a folder and when it was modified.
+type Hidden = Box<dyn Fn(&str, bool, Timestamp) -> bool + Send + Sync>;
 
 /// Where a path leads.
 pub(super) enum Target {
@@ -54,7 +67,20 @@ impl Folder {
     }
 
     fn new(handle: File, path: PathBuf) -> Self {
-        Self(Arc::new(Opened { dir: Dir::from_std_file(handle), path }))
+        Self(Arc::new(Opened { dir: Dir::from_std_file(handle), path, hidden: OnceLock::new() }))
+    }
+
+    pub(super) fn dir(&self) -> &Dir {
+        &self.0.dir
+    }
+
+    /// Keeps entries out of this folder's walks. They can still be opened.
+    pub(super) fn hide(&self, hidden: Hidden) {
+        self.0.hidden.get_or_init(|| hidden);
+    }
+
+    pub(super) fn hides(&self, path: &str, is_dir: bool, modified: Timestamp) -> bool {
+        self.0.hidden.get().is_some_and(|hidden| hidden(path, is_dir, modified))
     }
 
     pub fn subfolder(&self, path: &str) -> io::Result<Self> {

@@ -59,7 +59,7 @@ impl Layout {
     /// Whether a backup takes this relative path. The state may lie in this folder too, and caches can be made again.
     pub fn is_backed_up(path: &Path) -> bool {
         match path.iter().map(|part| part.to_str().unwrap_or_default()).collect::<Vec<_>>()[..] {
-            ["jobs", _, name] => matches!(name, "log" | "plan.json"),
+            ["jobs", _, name] => matches!(name, "log" | "plan.json" | "project.json"),
             ["uploads", _, name] => name == "ready",
             [top] => matches!(top, "installation" | "users" | "weights" | "jobs" | "uploads"),
             _ => true,
@@ -116,6 +116,25 @@ impl Layout {
     /// Where each of a dataset's files came from, and an upload that is being moved into it.
     pub fn upload_records(&self, dataset: &Dataset) -> PathBuf {
         self.dataset_outputs(dataset.owner, dataset.id).join("uploads")
+    }
+
+    /// Holds a folder for each user, named by their id.
+    pub fn users(&self) -> PathBuf {
+        self.root.join("users")
+    }
+
+    pub fn projects(&self, owner: UserId) -> PathBuf {
+        self.users().join(format!("{owner}/projects"))
+    }
+
+    /// The Python environments that a user's jobs have made.
+    pub fn environments(&self, owner: UserId) -> PathBuf {
+        self.cache().join(format!("environments/{owner}"))
+    }
+
+    /// Which of its project's files were put in the job's results.
+    pub fn project_record(&self, job: JobId) -> PathBuf {
+        self.job_folder(job).join("project.json")
     }
 
     pub fn model(&self, owner: UserId, id: ModelId) -> PathBuf {

@@ -9,6 +9,7 @@ mod finder;
 mod folder;
 mod in_place;
 mod layout;
+pub mod project;
 mod reading;
 mod streaming;
 mod walk;

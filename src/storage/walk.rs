@@ -174,7 +174,9 @@ impl Walk {
             if let Some((prefix, real_prefix)) = inside {
                 self.push(prefix, real_prefix);
             }
-            if found.is_some() && position > self.start {
+            let is_hidden =
+                matches!(&found, Some(Found::Entry(it)) if self.folder.hides(&it.path, it.is_dir, it.version.modified));
+            if found.is_some() && !is_hidden && position > self.start {
                 self.position = position;
                 return Ok(found);
             }

@@ -16,6 +16,7 @@ mod memo;
 mod models;
 mod open;
 mod pools;
+mod projects;
 mod queue;
 mod searches;
 mod sql;

@@ -27,6 +27,7 @@ impl Cleanup {
                 self.remove_stale_pieces().await,
                 self.expire_results().await,
                 self.engine.empty_trash().await,
+                self.engine.remove_unused_projects().await,
             ] {
                 if let Err(error) = done {
                     tracing::warn!(error = format!("{error:#}"), "cannot tidy the data folder; will try again");

@@ -22,26 +22,26 @@ use crate::support::*;
 const MEBIBYTE: u64 = 1 << 20;
 
 /// `arguments` are parted by spaces. It runs in the test's own folder.
-fn taod(server: &Server, arguments: &str) -> Command {
+pub fn taod(server: &Server, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_taod"));
     command.args(arguments.split(' ')).current_dir(server.site.path("")).kill_on_drop(true);
     command.env_clear().env("TAOD_URL", &server.url).env("TAOD_KEY", ADMIN_KEY);
     command
 }
 
-struct Outcome {
-    code: i32,
-    out: String,
-    err: String,
+pub struct Outcome {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
 }
 
-async fn outcome(command: &mut Command) -> Outcome {
+pub async fn outcome(command: &mut Command) -> Outcome {
     let output = tokio::time::timeout(DEADLINE, command.output()).await.unwrap().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     Outcome { code: output.status.code().unwrap(), out, err }
 }
 
-async fn succeeds(command: &mut Command) -> String {
+pub async fn succeeds(command: &mut Command) -> String {
     let Outcome { code, out, err } = outcome(command).await;
     assert_eq!(code, 0, "{err}");
     out.trim_end().to_owned()
@@ -55,12 +55,12 @@ async fn run_json(server: &Server, arguments: &str) -> Value {
     serde_json::from_str(&run(server, &format!("{arguments} --json")).await).unwrap()
 }
 
-async fn fails(command: &mut Command, words: &str) {
+pub async fn fails(command: &mut Command, words: &str) {
     let Outcome { code, err, .. } = outcome(command).await;
     assert!(code == 1 && err.contains(words), "{code}: expected {words:?} in: {err}");
 }
 
-fn write(server: &Server, name: &str, content: impl AsRef<[u8]>) {
+pub fn write(server: &Server, name: &str, content: impl AsRef<[u8]>) {
     let path = server.site.path(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, content).unwrap();

@@ -21,6 +21,7 @@ mod local;
 mod logs;
 mod networks;
 mod openapi;
+mod projects;
 mod queue;
 mod results;
 mod resuming;

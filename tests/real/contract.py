@@ -6,16 +6,18 @@ data folder. It adds `RunsImages` and `LimitsMemory` where they apply.
 """
 
 import contextlib
+import io
 import os
 import re
 import secrets
 import signal
+import tarfile
 import time
 from pathlib import Path
 
 import pytest
 
-from harness import wait_for
+from harness import wait_for, write_archive
 
 # Text that a shell, a batch script, a manifest, an env file or a template would be tempted to read.
 HOSTILE = "a 'b' \"c\" $(touch owned) `touch owned` ${HOME} $(HOME) $$ \\n %j ; & # é,=*\n#SBATCH --nodes=9\n last "
@@ -186,6 +188,32 @@ class Contract:
         assert api.file(job, "output").decode() == f"{HOSTILE}||--help|{HOSTILE}||{HOSTILE}"
         assert job["name"] == fields["name"]
         assert api.request("GET", f"/jobs/{job['id']}/files/owned").status_code == 404
+
+    def test_a_project_arrives_with_its_bytes_modes_and_links(self, api, fields):
+        files = {"bin/run": b'#!/bin/sh\ncat alias >copy; stat -c %a "$1" >mode', "-a 'b' $(c)": bytes(range(256))}
+        with tarfile.open(mode="w", fileobj=(content := io.BytesIO())) as archive:
+            for (name, data), mode in zip(files.items(), (0o755, 0o640), strict=True):
+                entry = tarfile.TarInfo(name)
+                entry.size, entry.mode = len(data), mode
+                archive.addfile(entry, io.BytesIO(data))
+            link = tarfile.TarInfo("alias")
+            link.type, link.linkname = tarfile.SYMTYPE, name
+            archive.addfile(link)
+        project = {"id": api.checked("POST", "/projects", data=content.getvalue()).json()["id"]}
+        job = api.wait_succeeded(api.submit(command=["./bin/run", f"./{name}"], project=project, **fields))
+        assert (api.file(job, "copy"), api.file(job, "mode")) == (bytes(range(256)), b"640\n")
+        assert [file["path"] for file in api.get(f"/jobs/{job['id']}/files")["files"]] == ["copy", "mode"]
+
+    def test_placeholders_are_filled_within_one_argument(self, api, jobs, tmp_path):
+        dataset = api.post("/datasets", {"name": "files"})["id"]
+        api.checked("PUT", f"/datasets/{dataset}/archive", data=write_archive(tmp_path / "a", {"a": b"1"}).read_bytes())
+        parent = api.wait_succeeded(jobs.submit("printf 2 >b"))
+        script = 'cat "${1#--data=}" "$FROM" >"$2"; printf "|%s" "$3" "$4" >>"$2"; echo "$5" >status.json'
+        words = ["--data={{datasets.data}}/a", "{{results}}/output", "{{params.text}}", "{{.Id}} {{ results }}"]
+        request = {"datasets": {"data": dataset}, "after": parent["id"], "env": {"FROM": "{{parent}}/b"}}
+        search = {"metric": "loss", "algorithm": "random", "space": {"text": {"options": [HOSTILE]}}}
+        job = api.wait_succeeded(jobs.submit(script, *words, '{"kpi": {"loss": 1}}', search=search, **request))
+        assert api.file(job, "best_model/output").decode() == f"12|{HOSTILE}|{words[3]}"
 
     def test_a_missing_program_is_named(self, api, fields):
         job = api.wait_ended(api.submit(command=["no-such-trainer", "train"], **fields))

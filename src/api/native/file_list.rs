@@ -30,9 +30,9 @@ const LARGEST_PAGE: usize = 1000;
 pub struct Page {
     /// The most entries in `files` and `skipped` together. With none, all are given.
     #[param(minimum = 1, maximum = 1000)]
-    limit: Option<usize>,
+    pub limit: Option<usize>,
     /// The `next` of the page before.
-    cursor: Option<String>,
+    pub cursor: Option<String>,
 }
 
 #[derive(Default, Serialize, ToSchema)]

@@ -7,6 +7,7 @@ use utoipa::ToSchema;
 use super::{
     failure_view::FailureView,
     metrics_view::ProgressView,
+    projects::ProjectField,
     search_view::{SearchView, TrialPlaceView},
 };
 use crate::{
@@ -77,6 +78,10 @@ struct WorkView {
     #[serde(skip_serializing_if = "Option::is_none")]
     image: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    project: Option<ProjectField>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    requirements: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     network: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     release: Option<String>,
@@ -130,7 +135,14 @@ impl JobView {
         let work = access.jobs().work(&job).await?;
         let env = variables(&work.env, &access.caller, job.owner);
         let work = match work.task {
-            Task::Command(task) => WorkView { command: Some(task.argv), image: task.image, env, ..WorkView::default() },
+            Task::Command(task) => WorkView {
+                command: Some(task.argv),
+                image: task.image,
+                project: task.project.map(Into::into),
+                requirements: task.requirements,
+                env,
+                ..WorkView::default()
+            },
             Task::Action(task) => {
                 let (network, release, spec) = (Some(task.network), Some(task.release), Some(task.spec));
                 WorkView { network, release, spec, env, ..WorkView::default() }

@@ -13,6 +13,7 @@ mod outputs;
 mod paging;
 mod plan_view;
 mod pools;
+mod projects;
 mod search_fields;
 mod search_view;
 mod session;
@@ -47,6 +48,8 @@ pub fn routes() -> Routes {
         .with(routes!(outputs::files))
         .with(routes!(outputs::file, outputs::delete_file))
         .with(routes!(outputs::archive))
+        .with(routes!(projects::create))
+        .with(routes!(projects::get))
         .with(routes!(datasets::create, datasets::list))
         .with(routes!(datasets::get, datasets::update, datasets::delete))
         .with(routes!(uploads::archive))

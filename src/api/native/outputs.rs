@@ -5,6 +5,8 @@ use axum::{
     http::{HeaderMap, Method, StatusCode},
     response::Response,
 };
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use super::{
     file_list::{self, FileList, Page},
@@ -35,11 +37,29 @@ pub async fn plan(access: Access, Path(id): Path<JobId>) -> Result<Json<PlanView
     access.outputs().plan(id).await.map(|plan| Json(plan.into()))
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Scope {
+    /// Also the project's files that the job has not changed.
+    project: Option<bool>,
+}
+
+/// A [`Page`] and a [`Scope`].
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ResultsPage {
+    limit: Option<usize>,
+    cursor: Option<String>,
+    project: Option<bool>,
+}
+
 /// List a job's results
-#[utoipa::path(get, path = "/taod/v1/jobs/{id}/files", tag = "jobs", params(("id" = JobId, Path), Page),
+#[utoipa::path(get, path = "/taod/v1/jobs/{id}/files", tag = "jobs", params(("id" = JobId, Path), Page, Scope),
     responses((status = 200, body = FileList)))]
-pub async fn files(access: Access, Path(id): Path<JobId>, Query(page): Query<Page>) -> Result<Response> {
-    file_list::reply(access.outputs().results(id).await?, page).await
+pub async fn files(access: Access, Path(id): Path<JobId>, Query(page): Query<ResultsPage>) -> Result<Response> {
+    let ResultsPage { limit, cursor, project } = page;
+    file_list::reply(access.outputs().folder(id, project == Some(true)).await?, Page { limit, cursor }).await
 }
 
 /// Download one result; takes HEAD and Range
@@ -51,7 +71,7 @@ pub async fn file(
     method: Method,
     headers: HeaderMap,
 ) -> Result<Response> {
-    let file = access.outputs().file_in(access.outputs().results(id).await?, path.clone()).await?;
+    let file = access.outputs().file_in(access.outputs().folder(id, true).await?, path.clone()).await?;
     transfer::file(file, &path, &method, &headers).await
 }
 
@@ -63,11 +83,17 @@ pub async fn delete_file(access: Access, Path((id, path)): Path<(JobId, String)>
 }
 
 /// Download all of a job's results as a tar.gz; takes HEAD and Range
-#[utoipa::path(get, path = "/taod/v1/jobs/{id}/archive", tag = "jobs", params(("id" = JobId, Path)),
+#[utoipa::path(get, path = "/taod/v1/jobs/{id}/archive", tag = "jobs", params(("id" = JobId, Path), Scope),
     responses((status = "2XX", content((Binary = "application/gzip")))))]
-pub async fn archive(access: Access, Path(id): Path<JobId>, method: Method, headers: HeaderMap) -> Result<Response> {
+pub async fn archive(
+    access: Access,
+    Path(id): Path<JobId>,
+    Query(scope): Query<Scope>,
+    method: Method,
+    headers: HeaderMap,
+) -> Result<Response> {
     let may_grow = !access.jobs().get(id).await?.status.state.is_at_rest();
-    let results = access.outputs().results(id).await?;
+    let results = access.outputs().folder(id, scope.project == Some(true)).await?;
     let bundle = transfer::build_bundle(move |bundle| {
         results.map_or(Ok(()), |results| bundle.add_folder(&results, &id.to_string(), may_grow, &|_| true))
     });

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use utoipa::{IntoParams, ToSchema};
 
 use super::search_fields::SearchFields;
-use super::{job_view::JobView, plan_view::PlanView};
+use super::{job_view::JobView, plan_view::PlanView, projects::ProjectField};
 use crate::{
     api::extract::{Query, parse_json, read_text},
     domain::{
@@ -48,6 +48,9 @@ struct NewJob {
     image: Option<String>,
     /// Text files for the command's working folder, by relative name.
     files: Option<BTreeMap<String, String>>,
+    project: Option<ProjectField>,
+    /// The text of a pip requirements file. The command runs in a cached environment that has them.
+    requirements: Option<String>,
     /// Each becomes the variable `TAOD_DATASET_<NAME>`.
     datasets: Option<BTreeMap<String, DatasetId>>,
 
@@ -144,7 +147,7 @@ impl NewJob {
     }
 
     fn take_task(&mut self) -> std::result::Result<TaskRequest, String> {
-        let refuse = |fields: [(&str, bool); 3], belongs_with: &str| match fields.iter().find(|(_, given)| *given) {
+        let refuse = |fields: &[(&str, bool)], belongs_with: &str| match fields.iter().find(|(_, given)| *given) {
             Some((field, _)) => Err(format!("`{field}` goes only with {belongs_with}")),
             None => Ok(()),
         };
@@ -157,16 +160,23 @@ impl NewJob {
                     ("spec", self.spec.is_some()),
                     ("spec_text", self.spec_text.is_some()),
                 ];
-                refuse(of_actions, "`model` or `dataset`")?;
+                refuse(&of_actions, "`model` or `dataset`")?;
                 let (files, datasets) =
                     (self.files.take().unwrap_or_default(), self.datasets.take().unwrap_or_default());
-                return Ok(TaskRequest::Command(CommandTask { argv, image: self.image.take(), files, datasets }));
+                let (image, requirements) = (self.image.take(), self.requirements.take());
+                let project = self.project.take().map(Into::into);
+                return Ok(TaskRequest::Command(CommandTask { argv, image, files, datasets, project, requirements }));
             }
             _ => return Err("give exactly one of `model`, `dataset` and `command`".to_owned()),
         };
-        let of_commands =
-            [("image", self.image.is_some()), ("files", self.files.is_some()), ("datasets", self.datasets.is_some())];
-        refuse(of_commands, "`command`")?;
+        let of_commands = [
+            ("image", self.image.is_some()),
+            ("files", self.files.is_some()),
+            ("datasets", self.datasets.is_some()),
+            ("project", self.project.is_some()),
+            ("requirements", self.requirements.is_some()),
+        ];
+        refuse(&of_commands, "`command`")?;
         if self.spec.is_some() && self.spec_text.is_some() {
             return Err("give `spec` or `spec_text`, not both".to_owned());
         }

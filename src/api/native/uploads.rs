@@ -84,7 +84,7 @@ fn reply(access: &Access, Changed { dataset, changes }: Changed) -> Json<Changed
 }
 
 /// A body that is the file itself. A form would be taken for the file, boundaries and all.
-pub struct FileBody(Body);
+pub struct FileBody(pub Body);
 
 impl<S: Send + Sync> FromRequest<S> for FileBody {
     type Rejection = Error;

@@ -33,7 +33,7 @@ const NO_LOSS: [&str; 4] = ["outside-link", "broken-link", "repeating-link", "sp
 pub struct Args {
     /// Its id, the start of its id, or its name
     job: String,
-    /// Files or folders among its results [default: all]
+    /// Files or folders in its folder, or . for all [default: what the job made or changed]
     #[arg(value_name = "PATH")]
     paths: Vec<String>,
     /// The folder to save into [default: a new one, named by the start of the id]
@@ -86,7 +86,7 @@ pub async fn run(args: Args) -> Result<()> {
         ("jobs", client.job_id(&args.job).await?)
     };
     let owner = format!("{kind}/{id}");
-    let listing = select(list(&client, &owner).await?, &args.paths)?;
+    let listing = select(list(&client, &owner, !args.dataset && !args.paths.is_empty()).await?, &args.paths)?;
     if args.list && client.json {
         return print_json(&json!(listing));
     }
@@ -131,16 +131,19 @@ pub async fn run(args: Args) -> Result<()> {
     }
 }
 
-async fn list(client: &Client, owner: &str) -> Result<Listing> {
+/// A project's files are left out unless they are asked for by name.
+async fn list(client: &Client, owner: &str, with_project: bool) -> Result<Listing> {
     let read = async || {
-        let response = client.send(client.request(Method::GET, &format!("{owner}/files"))).await?;
+        let request = client.request(Method::GET, &format!("{owner}/files"));
+        let response = client.send(if with_project { request.query(&[("project", true)]) } else { request }).await?;
         Ok(serde_json::from_slice(&response.bytes().await.map_err(Interrupted::from)?)?)
     };
     client.persist(read).await
 }
 
 fn select(mut listing: Listing, paths: &[String]) -> Result<Listing> {
-    let is_in = |name: &String, path: &String| Path::new(name).starts_with(path.trim_start_matches("./"));
+    let is_in =
+        |name: &String, path: &String| path == "." || Path::new(name).starts_with(path.trim_start_matches("./"));
     let names = || listing.files.iter().map(|file| &file.path).chain(listing.skipped.iter().map(|other| &other.path));
     if let Some(path) = paths.iter().find(|path| !names().any(|name| is_in(name, path))) {
         bail!("there is no file or folder {path:?}; --list shows what there is");

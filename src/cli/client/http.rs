@@ -62,6 +62,11 @@ pub struct Client {
 #[error("{0}")]
 pub struct Interrupted(pub String);
 
+/// The server's word that it has no such thing.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Missing(String);
+
 impl From<reqwest::Error> for Interrupted {
     fn from(error: reqwest::Error) -> Self {
         Self(anyhow!(error).root_cause().to_string())
@@ -148,6 +153,7 @@ impl Client {
                 bail!(Interrupted(message.unwrap_or_else(|| status.to_string())))
             }
             (StatusCode::UNAUTHORIZED, Some(message)) => bail!("{message}; check TAOD_KEY"),
+            (StatusCode::NOT_FOUND, Some(message)) => bail!(Missing(message)),
             (_, Some(message)) => bail!(message),
             (_, None) => bail!("{} answered {status}, and not as taod would; check TAOD_URL", self.root),
         }

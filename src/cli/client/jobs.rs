@@ -10,9 +10,10 @@ use serde_json::{Map, Value, json};
 use super::{
     http::{Client, Connection, read},
     output::{ago, columns, number, print_json, print_line, print_table, remark, shell_words, short_id, span},
+    project,
     spec::{Assignment, assign},
 };
-use crate::domain::{failure::Failure, lifecycle::State, time::Timestamp};
+use crate::domain::{failure::Failure, lifecycle::State, project::Project, time::Timestamp};
 
 const LARGEST_PAGE: usize = 1000;
 
@@ -66,6 +67,7 @@ struct Work {
     command: Option<Vec<String>>,
     image: Option<String>,
     network: Option<String>,
+    project: Option<Project>,
 }
 
 #[derive(Deserialize)]
@@ -165,6 +167,7 @@ impl Job {
                 best.map(|best| format!("{} by {} with {}", number(best.value), short_id(&best.job), best.params)),
             ),
             ("Command", work.and_then(|work| Some(shell_words(work.command.as_ref()?)))),
+            ("Project", work.and_then(|work| work.project.as_ref()).map(project::describe)),
             ("Image", work.and_then(|work| work.image.clone())),
             ("Network", work.and_then(|work| work.network.clone())),
             ("Action", self.action.clone()),

@@ -12,6 +12,7 @@ mod names;
 mod output;
 mod pack;
 mod pools;
+mod project;
 mod spec;
 mod submit;
 mod upload;

@@ -2,13 +2,13 @@
 
 use std::{
     collections::BTreeMap,
-    env, fs,
+    env,
     io::{self, Write},
-    path::{Component, PathBuf},
+    path::PathBuf,
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use clap::ArgGroup;
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -18,22 +18,21 @@ use super::{
     jobs::Job,
     logs,
     output::{print_json, print_line, remark, shell_words, short_id},
-    pack,
+    project,
     spec::{Assignment, assign, read_document, read_text},
 };
 use crate::domain::lifecycle::State;
 
 const INTERRUPTED: u8 = 130;
-/// The server takes no larger request.
-const MAX_FILE_BYTES: u64 = 16 << 20;
 
 /// clap waives `requires = "command"` beside an option that the command conflicts with, so those are named again.
 const FOR_ACTIONS: [&str; 5] = ["model", "action", "spec", "spec_text", "set"];
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("task").required(true).args(["command", "action", "model"]).multiple(true)))]
+#[command(mut_group("project", |group| group.requires("command").conflicts_with_all(FOR_ACTIONS)))]
 #[command(after_help = "Examples:
-  taod submit --gpus 2 --file train.py -f -- python train.py
+  taod submit --gpus 2 --file . --requirements requirements.txt -f -- python train.py
   taod submit --model digits --action train --spec train.yaml --set train.lr=0.01")]
 pub struct Args {
     /// A program and its arguments
@@ -57,9 +56,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     search: Option<PathBuf>,
 
-    /// A text file, or a folder of them, to put in the command's working folder
-    #[arg(long, value_name = "PATH", requires = "command", conflicts_with_all = FOR_ACTIONS, help_heading = "For a command")]
-    file: Vec<PathBuf>,
+    #[command(flatten)]
+    project: project::Args,
     /// The container image to run it in
     #[arg(long, requires = "command", conflicts_with_all = FOR_ACTIONS, help_heading = "For a command")]
     image: Option<String>,
@@ -157,7 +155,6 @@ async fn job_request(client: &Client, args: &Args) -> Result<Value> {
     if !args.command.is_empty() {
         request["command"] = json!(args.command);
         request["image"] = json!(args.image);
-        request["files"] = json!(read_files(&args.file)?);
         for text in &args.dataset {
             let (name, dataset) = text.split_once('=').unwrap_or(("data", text));
             if !request["datasets"][name].is_null() {
@@ -165,6 +162,7 @@ async fn job_request(client: &Client, args: &Args) -> Result<Value> {
             }
             request["datasets"][name] = client.dataset_id(dataset).await?.into();
         }
+        args.project.add_to(client, &mut request).await?;
         return Ok(request);
     }
 
@@ -245,33 +243,6 @@ fn seconds(text: &str) -> Result<f64, &'static str> {
         units.iter().find_map(|(suffix, unit)| Some((text.strip_suffix(*suffix)?, *unit))).unwrap_or((text, 1.0));
     let seconds = amount.parse::<f64>().ok().map(|amount| amount * unit).filter(|seconds| seconds.is_finite());
     seconds.ok_or("write it like 90s, 30m, 12h or 2d")
-}
-
-/// A path below the current folder keeps its place, so that the command can name it as it would here.
-fn read_files(paths: &[PathBuf]) -> Result<BTreeMap<String, String>> {
-    let (mut files, mut total) = (BTreeMap::new(), 0);
-    for path in paths {
-        let is_below = path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        let top: PathBuf = match path.file_name() {
-            Some(name) if !is_below => name.into(),
-            _ => path.components().filter(|part| is_below && *part != Component::CurDir).collect(),
-        };
-        for file in pack::files_in(path, &top, |name| name.starts_with('.') || name == "__pycache__")? {
-            let shown = file.path.display();
-            total += file.size;
-            if total > MAX_FILE_BYTES {
-                bail!("with {shown}, the files are over {} MiB; send data with `taod upload`", MAX_FILE_BYTES >> 20);
-            }
-            let bytes = fs::read(&file.path).with_context(|| format!("cannot read {shown}"))?;
-            let text = String::from_utf8(bytes)
-                .map_err(|_| anyhow!("{shown} is not UTF-8 text; send it with `taod upload`"))?;
-            let name = file.name.to_string_lossy().into_owned();
-            if files.insert(name.clone(), text.clone()).is_some_and(|other| other != text) {
-                bail!("two different files would both be called {name}; rename one");
-            }
-        }
-    }
-    Ok(files)
 }
 
 #[cfg(test)]

@@ -225,7 +225,7 @@ impl Write for Measure {
     }
 }
 
-struct Pieces(mpsc::Sender<Vec<u8>>);
+pub struct Pieces(pub mpsc::Sender<Vec<u8>>);
 
 impl Write for Pieces {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {

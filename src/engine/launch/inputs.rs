@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Draft, Refusable, rejected};
+use super::{Draft, Refusable, rejected, requirements::Requirements};
 use crate::{
     catalog::{self, Ancestor, DatasetInput, Files, Network, Role, Weights},
     domain::{
@@ -40,6 +40,7 @@ pub struct Inputs {
     pub(super) stored: Stored,
     pub(super) mounts: Vec<Mount>,
     pub(super) action: Option<ActionInputs>,
+    pub(super) requirements: Option<Requirements>,
 }
 
 pub(super) struct ActionInputs {
@@ -107,11 +108,13 @@ impl Engine {
             return Err(Finding::new(cause::PARENT_FAILED, evidence));
         }
         self.check_layouts(&stored, work)?;
+        self.find_project(stored.job.owner, &work.task).map_err(|why| Finding::new(cause::STAGING_FAILED, why))?;
+        let requirements = Requirements::of(&self.layout, stored.job.owner, &work.task).map_err(rejected)?;
         let action = match &work.task {
             Task::Action(task) => Some(self.gather_for_action(&stored, task, is_dry_run)?),
             Task::Command(_) => None,
         };
-        Ok(Inputs { mounts: self.mounts(&stored, is_dry_run), stored, action })
+        Ok(Inputs { mounts: self.mounts(&stored, is_dry_run), stored, action, requirements })
     }
 
     fn gather_for_action(&self, stored: &Stored, task: &ActionTask, is_dry_run: bool) -> Refusable<ActionInputs> {

@@ -4,6 +4,7 @@
 
 mod inputs;
 mod render;
+mod requirements;
 
 use std::{fs, io, path::Path, sync::Arc};
 
@@ -158,6 +159,8 @@ impl Engine {
             for folder in own.map(|mount| &mount.path).chain([&launch.results_dir]) {
                 fs::create_dir_all(folder)?;
             }
+            self.stage_project(job, inputs.stored.attempt.number, &work.task)?;
+            inputs.requirements.iter().try_for_each(|requirements| requirements.stage())?;
             let results = Folder::open(&launch.results_dir)?;
             for (name, text) in &files {
                 // A command may have edited its own files in an earlier attempt.

@@ -1,6 +1,6 @@
 //! Turns a job's inputs and work into a launch, with no I/O.
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
 use super::{
     Plan, Refusable,
@@ -8,11 +8,14 @@ use super::{
     rejected, without_secrets,
 };
 use crate::{
+    automl::PARAMS_FILE,
     catalog::{Context, Invocation},
     domain::{
         job::{ActionTask, CommandTask, Task, Work},
         launch::{Launch, Mount, MountKind},
+        placeholders::Placeholders,
         program::Program,
+        search::Params,
     },
     engine::Engine,
 };
@@ -43,15 +46,25 @@ impl Engine {
     pub fn render(&self, inputs: &Inputs, work: &Work) -> Refusable<Rendered> {
         let Stored { job, attempt, ancestors, .. } = &inputs.stored;
         let (results_dir, mut mounts) = (self.layout.results(job), inputs.mounts.clone());
+        let placeholders = self.placeholders(&inputs.stored, &work.task);
+        let fill = |field: &str, text: &str| placeholders.fill(text).map_err(|why| rejected(format!("{field}: {why}")));
         let Invocation { mut program, files, spec_text } = match (&work.task, &inputs.action) {
             (Task::Command(task), _) => self.command(&inputs.stored, task),
             (Task::Action(task), Some(gathered)) => self.action(&inputs.stored, gathered, task, &mut mounts)?,
             (Task::Action(_), None) => return Err(rejected("the inputs were gathered for a command")),
         };
+        if matches!(work.task, Task::Command(_)) {
+            program.argv = program.argv.iter().map(|word| fill("`command`", word)).collect::<Refusable<_>>()?;
+        }
+        if let Some(requirements) = &inputs.requirements {
+            // A pod has its pool's image if the job names none.
+            let is_in_image = program.image.is_some() || inputs.stored.pool.executor.surroundings(None).confined;
+            requirements.wrap(&mut program, &mut mounts, is_in_image);
+        }
         for (name, value) in &work.env {
             // A trainer's launch depends on the catalogue's variables; its NCCL settings are only defaults.
             if name.starts_with("NCCL_") || !program.env.contains_key(name) {
-                program.env.insert(name.clone(), value.expose().to_owned());
+                program.env.insert(name.clone(), fill(&format!("{name} in `env`"), value.expose())?);
             }
         }
         let own = [
@@ -74,6 +87,22 @@ impl Engine {
             stop_grace: work.stop_grace,
         };
         Ok(Rendered { launch, files, spec_text })
+    }
+
+    fn placeholders(&self, Stored { job, ancestors, datasets, .. }: &Stored, task: &Task) -> Placeholders {
+        let mut values = BTreeMap::from([("results".to_owned(), text(&self.layout.results(job)))]);
+        values.extend(ancestors.first().map(|(parent, _)| ("parent".to_owned(), text(&self.layout.results(parent)))));
+        if let Task::Command(task) = task {
+            for (name, id) in &task.datasets {
+                values
+                    .extend(datasets.get(id).map(|set| (format!("datasets.{name}"), text(&self.layout.dataset(set)))));
+            }
+            let params = task.files.get(PARAMS_FILE).and_then(|json| serde_json::from_str::<Params>(json).ok());
+            for (name, value) in params.into_iter().flatten() {
+                values.insert(format!("params.{name}"), value.as_str().map_or_else(|| value.to_string(), Into::into));
+            }
+        }
+        Placeholders(values)
     }
 
     fn command(&self, stored: &Stored, task: &CommandTask) -> Invocation {

@@ -53,6 +53,7 @@ fn check_sizes(request: &JobRequest) -> std::result::Result<(), TooLarge> {
             command.argv.iter().try_for_each(|word| limits::ARGUMENT.check("one argument of `command`", word.len()))?;
             limits::TEXT.check("`image`", command.image.as_ref().map_or(0, String::len))?;
             limits::FILES.check("`files`", command.files.len())?;
+            limits::REQUIREMENTS.check("`requirements`", command.requirements.as_ref().map_or(0, String::len))?;
             limits::IDS.check("`datasets`", command.datasets.len())?;
             let mut names = command.files.keys().chain(command.datasets.keys());
             names.try_for_each(|name| limits::FILE_NAME.check("a name in `files` or `datasets`", name.len()))
@@ -70,6 +71,9 @@ pub(super) fn check_command(command: &CommandTask) -> std::result::Result<(), St
     let is_odd = |c: char| c.is_whitespace() || c.is_control();
     if let Some(image) = command.image.as_ref().filter(|i| i.is_empty() || i.starts_with('-') || i.contains(is_odd)) {
         return Err(format!("`image` {image:?} is not an image name or path"));
+    }
+    if command.requirements.as_ref().is_some_and(|text| text.contains('\0')) {
+        return Err("`requirements` holds NUL characters, as UTF-16 does when it is read as UTF-8".to_owned());
     }
     for name in command.files.keys() {
         check_relative_name(name).map_err(|why| format!("`files`: {why}"))?;

@@ -52,13 +52,24 @@ pub struct Rules {
     /// A later entry may replace an earlier one with other bytes, as `tar --update` intends.
     pub may_repeat: bool,
     pub may_lack_end: bool,
+    /// Every entry is kept, in its place and with its mode.
+    pub is_project: bool,
 }
 
 impl Rules {
     pub fn new(limits: Limits) -> Self {
         let (kept, class_parents) = Default::default();
         let is_layout_folder = |_: &str| false;
-        Self { limits, kept, is_layout_folder, class_parents, encoding: None, may_repeat: false, may_lack_end: false }
+        Self {
+            limits,
+            kept,
+            is_layout_folder,
+            class_parents,
+            encoding: None,
+            may_repeat: false,
+            may_lack_end: false,
+            is_project: false,
+        }
     }
 }
 
@@ -96,6 +107,11 @@ pub fn unpack(archive: File, staging: &Path, rules: &Rules) -> Result<Unpacked, 
     let mut staging = staging::Staging::create(staging, rules)?;
     formats::read(archive, rules.encoding, &mut staging)?;
     staging.finish()
+}
+
+/// As [`unpack`], but nothing is dropped.
+pub fn unpack_project(archive: File, staging: &Path, limits: Limits) -> Result<(), UnpackError> {
+    unpack(archive, staging, &Rules { is_project: true, ..Rules::new(limits) }).map(drop)
 }
 
 fn damaged(cause: impl Display) -> UnpackError {

@@ -20,7 +20,7 @@ use super::{
     names::shortened,
     unreadable,
 };
-use crate::sys::files::relative_link;
+use crate::{domain::project, sys::files::relative_link};
 
 const MAX_DEPTH: usize = 64;
 /// Half of what Linux allows, which leaves room for the dataset's own path.
@@ -34,7 +34,7 @@ const LARGE_FILE: u64 = 64 << 20;
 pub enum Member {
     Folder,
     File {
-        executable: bool,
+        mode: u32,
     },
     /// To a path relative to the link.
     Symlink(String),
@@ -58,6 +58,8 @@ pub struct Staging {
     /// Each link, and its target as a path from the root.
     links: BTreeMap<String, String>,
     link_bytes: usize,
+    /// Of a project's entries, for the refusal of one that is too large.
+    sizes: Vec<(u64, String)>,
     buffer: Vec<u8>,
 }
 
@@ -75,18 +77,22 @@ impl Staging {
             last_folder: String::new(),
             links: BTreeMap::new(),
             link_bytes: 0,
+            sizes: Vec::new(),
             buffer: vec![0; 256 << 10],
         })
     }
 
     /// Reads `data` to its end, whether or not the entry is kept.
     pub fn add(&mut self, name: &str, member: Member, size: u64, data: &mut dyn Read) -> Result<(), UnpackError> {
+        if self.rules.is_project && size > 0 {
+            self.sizes.push((size, shortened(name.trim_start_matches("./")).to_owned()));
+        }
         self.count(1, size)?;
         check_length(name)?;
         let file = match (&member, inner_path(name)) {
             (Member::Ignored, _) => None,
             (_, Err(refusal)) => return Err(refusal),
-            (_, Ok(path)) if path.is_empty() || path.split('/').any(is_litter) => None,
+            (_, Ok(path)) if path.is_empty() || (!self.rules.is_project && path.split('/').any(is_litter)) => None,
             (_, Ok(path)) => self.place(&path, member)?,
         };
         match file {
@@ -115,14 +121,18 @@ impl Staging {
         self.bytes = self.bytes.saturating_add(bytes);
         let excess = if self.entries > self.rules.limits.max_entries {
             format!("{} entries", self.rules.limits.max_entries)
+        } else if self.bytes > self.rules.limits.max_bytes && self.rules.is_project {
+            return Err(TooLarge(project::too_large(std::mem::take(&mut self.sizes), self.rules.limits.max_bytes)));
         } else if self.bytes > self.rules.limits.max_bytes {
             format!("{} bytes", self.rules.limits.max_bytes)
         } else {
             return Ok(());
         };
-        Err(TooLarge(format!(
-            "the archive unpacks to more than {excess}, this server's limit; send it in parts, or ask the admin to raise the limit"
-        )))
+        let advice = match self.rules.is_project {
+            true => "send data as a dataset",
+            false => "send it in parts, or ask the admin to raise the limit",
+        };
+        Err(TooLarge(format!("the archive unpacks to more than {excess}, this server's limit; {advice}")))
     }
 
     /// Makes the entry, and returns it if it is a file that is still to be filled.
@@ -156,8 +166,13 @@ impl Staging {
                 self.count(0, metadata.len())?;
                 replacing(&place, || fs::hard_link(&original, &place)).map(|()| None)
             }
-            Member::File { executable } => {
-                let mode = if executable { 0o777 } else { 0o666 };
+            Member::File { mode } => {
+                let mode = match mode & 0o100 {
+                    // The server must be able to copy it.
+                    _ if self.rules.is_project => mode & 0o777 | 0o400,
+                    0 => 0o666,
+                    _ => 0o777,
+                };
                 let create = || File::options().write(true).create_new(true).mode(mode).open(&place);
                 match create() {
                     Err(error)
@@ -228,7 +243,7 @@ impl Staging {
             replacing(&place, || symlink(relative_link(Path::new(path), Path::new(target)), &place))
                 .map_err(|error| blame(path, error))?;
         }
-        let wrapper = wrapper(&self.root, &self.rules)?;
+        let wrapper = if self.rules.is_project { None } else { wrapper(&self.root, &self.rules)? };
         if let Some(wrapper) = &wrapper {
             if let Some((path, _)) = self.links.iter().find(|(_, target)| !Path::new(target).starts_with(wrapper)) {
                 return Err(link_leaves(path));
@@ -271,7 +286,7 @@ fn inner_path(name: &str) -> Result<String, UnpackError> {
     let parts: Vec<&str> = name.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
     let has_drive = matches!(name.as_bytes(), [b'A'..=b'Z', b':', b'/', ..]);
     let fault = if (name.starts_with('/') && !parts.is_empty()) || has_drive || parts.contains(&"..") {
-        "leads outside the dataset; make the archive from inside the dataset's folder"
+        "leads outside its folder; make the archive from inside the folder that holds the files"
     } else if parts.len() > MAX_DEPTH {
         "is more than 64 folders deep; move it higher"
     } else if name.contains('\0') {
@@ -305,7 +320,9 @@ fn resolve(folder: &str, target: &str) -> Option<String> {
 }
 
 fn link_leaves(path: &str) -> UnpackError {
-    Invalid(format!("the link {path:?} points outside the dataset; pack the file itself (`tar --dereference`)"))
+    Invalid(format!(
+        "the link {path:?} points outside the archive's folder; pack the file itself (`tar --dereference`)"
+    ))
 }
 
 /// A later entry replaces an earlier one of the same name.

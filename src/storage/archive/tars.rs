@@ -73,7 +73,7 @@ pub fn read(input: &mut dyn Read, encoding: Option<Encoding>, staging: &mut Stag
         let overhead_left = allowance.replace(u64::MAX);
         let name = names::of_tar(&entry.path_bytes(), encoding)?;
         let target = entry.link_name_bytes().map(|target| names::of_tar(&target, encoding)).transpose()?;
-        let executable = entry.header().mode().is_ok_and(|mode| mode & 0o100 != 0);
+        let mode = entry.header().mode().unwrap_or(0o666);
         let size = entry.size();
         let refused = |why: &str| Err(Invalid(format!("{:?} {why}", names::shortened(&name))));
         let sparse = "is stored as a sparse file; pack it without `tar -S`, or with `bsdtar --no-read-sparse`";
@@ -82,7 +82,7 @@ pub fn read(input: &mut dyn Read, encoding: Option<Encoding>, staging: &mut Stag
             EntryType::Regular if name.ends_with('/') => Member::Folder,
             EntryType::Regular if has_sparse_map(&mut entry).map_err(damaged)? => return refused(sparse),
             EntryType::GNUSparse if granted - overhead_left > MAX_SPARSE_MAP => return refused(sparse),
-            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Member::File { executable },
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => Member::File { mode },
             EntryType::Symlink => Member::Symlink(target.unwrap_or_default()),
             EntryType::Link => Member::HardLink(target.unwrap_or_default()),
             // `git archive` puts the commit id in one.

@@ -56,7 +56,7 @@ pub fn read(file: &File, encoding: Option<Encoding>, staging: &mut Staging) -> R
             size = 0;
             Member::Symlink(names::of_zip(&target, encoding)?)
         } else {
-            Member::File { executable: entry.unix_mode().is_some_and(|mode| mode & 0o100 != 0) }
+            Member::File { mode: entry.unix_mode().unwrap_or(0o666) }
         };
         staging.add(&name, member, size, &mut entry)?;
     }

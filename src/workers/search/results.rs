@@ -24,7 +24,7 @@ use crate::{
         search::{BEST, SearchReport},
     },
     progress::Progress,
-    storage::{Entry, Folder, Found, Reason, Skipped},
+    storage::{Entry, Folder, Found, Reason, Skipped, project::WorkingCopy},
     sys::files::if_present,
 };
 
@@ -83,21 +83,26 @@ impl SearchFiles<'_> {
             .await
     }
 
-    /// Of the trials with these numbers. Spares the best, and any that another job still waits to read.
+    /// Of the trials with these numbers, and with them their unchanged copies of the project, which go even if
+    /// checkpoints are kept. Spares the best, and any that another job still waits to read.
     pub(super) async fn remove_losers_checkpoints(
         &self,
         report: &SearchReport,
         mut numbers: BTreeSet<usize>,
     ) -> Result<()> {
-        let Some((_, best)) = report.best().filter(|_| !report.search.keep_checkpoints) else { return Ok(()) };
+        let Some((_, best)) = report.best() else { return Ok(()) };
         numbers.remove(&best.number);
         for trial in numbers.into_iter().map(|number| &report.jobs[number]) {
             if self.engine.store.read().unended_descendant(trial.id).await?.is_some() {
                 continue;
             }
-            let dir = self.engine.layout.results(trial);
-            let removed = self.engine.blocking(move |_| {
-                let Some(folder) = if_present(Folder::open(&dir))? else { return Ok(()) };
+            let (loser, keeps_checkpoints) = (trial.clone(), report.search.keep_checkpoints);
+            let removed = self.engine.blocking(move |engine| {
+                let Some(folder) = if_present(Folder::open(&engine.layout.results(&loser)))? else { return Ok(()) };
+                WorkingCopy::open(&engine.layout, &loser)?.clear()?;
+                if keeps_checkpoints {
+                    return Ok(());
+                }
                 for entry in checkpoints::among(&folder)? {
                     // It may have gone already, under its name in a linked folder.
                     if_present(folder.remove_file(&entry.path))?;
@@ -137,7 +142,7 @@ fn link_best(engine: &Engine, job: &Job, task: &Task, report: &SearchReport) -> 
     own.write(CONTROLLER, &list)?;
     let Some((trial, stored)) = report.best() else { return Ok(()) };
     let dir = engine.layout.results(trial);
-    let source = Folder::open(&dir)?;
+    let source = engine.open_results(trial)?;
     let chosen = match task {
         Task::Action(task) => {
             let network = engine.network_of_task(task).map_err(io::Error::other)?;

@@ -183,6 +183,13 @@ function overview(job, names) {
       ["After", related("jobs", job.after, names.after)],
       ["Search", job.trial && link("jobs", job.trial.search, `trial ${job.trial.number}`)],
       ["Command", job.work?.command && h("code", {}, abridged(commandLine(job.work.command)))],
+      [
+        "Commit",
+        job.work?.project?.commit && [
+          h("code", {}, job.work.project.commit.slice(0, 12)),
+          job.work.project.changed ? " with changes" : "",
+        ],
+      ],
       ["User", names.owner],
       ["Pool", job.pool],
       [

@@ -209,8 +209,7 @@ impl Rig {
     }
 
     pub async fn submit_after(&self, gpus: u32, after: Option<JobId>) -> JobId {
-        let (argv, (image, files, datasets)) = (vec!["train".to_owned()], Default::default());
-        let task = TaskRequest::Command(CommandTask { argv, image, files, datasets });
+        let task = TaskRequest::Command(CommandTask { argv: vec!["train".to_owned()], ..CommandTask::default() });
         let request = JobRequest { gpus: Some(gpus), after, ..task.into() };
         self.admin.submissions().submit(request, None).await.unwrap().id
     }

@@ -1,0 +1,72 @@
+//! What a failed command's own files say about its failure, which its log alone does not.
+
+use std::io::Read;
+
+use crate::{
+    diagnosis::NO_CAUSE,
+    domain::{cause, failure::Failure, job::CommandTask},
+    storage::Folder,
+};
+
+/// Of a command's words, only the first are looked up as files.
+const MOST_WORDS: usize = 32;
+const CRLF_REMEDY: &str = "Convert it with `dos2unix`, or have git check it out with LF (`* text=auto eol=lf` in \
+                           .gitattributes), and send it again.";
+
+/// Blocks.
+pub fn improve(mut failure: Failure, task: &CommandTask, folder: &Folder, exit_code: Option<i32>) -> Failure {
+    let program = task.argv.first().map_or("", String::as_str);
+    let is_not_found = failure.cause == cause::PROGRAM_NOT_FOUND || exit_code == Some(127);
+    let is_unexplained = is_not_found || failure.cause == NO_CAUSE;
+    let lacks_python = ["`python` is not", "named `python`", "found: python", " python: ", "'python':", "‘python’:"]
+        .iter()
+        .any(|words| failure.evidence.contains(words) && !failure.evidence.contains("python3"));
+
+    if let Some(script) = is_unexplained.then(|| script_with_crlf(task, folder)).flatten() {
+        failure.remedy = format!("{script} has Windows line ends (CRLF), which Linux reads as text. {CRLF_REMEDY}");
+    } else if is_unexplained && ["\\r'", "\\r’", "^M"].iter().any(|sign| failure.evidence.contains(sign)) {
+        failure.remedy = format!("A script has Windows line ends (CRLF), which Linux reads as text. {CRLF_REMEDY}");
+    } else if is_not_found && lacks_python {
+        failure.remedy = "There is no program named `python` where the job runs. Write `python3`, or give the job \
+                          `--requirements FILE`, whose environment has both."
+            .to_owned();
+    } else if failure.cause == cause::PROGRAM_NOT_FOUND && folder.open_file(within(program)).is_ok() {
+        failure.remedy = format!(
+            "The file is in the job's folder. Name its interpreter first, as in `python3 {0}`; or make it executable, \
+             give it a `#!` line that names a program of the job's machine, and write `./{0}`.",
+            within(program)
+        );
+    } else if failure.evidence.contains("No module named") {
+        if task.requirements.is_some() {
+            failure.remedy = "Add the package that has this module to the job's requirements. If it is a module of \
+                              your own, check that `--file` sends it and that no ignore file names it."
+                .to_owned();
+        } else if folder.open_file("requirements.txt").is_ok() {
+            failure.remedy = "The job has a requirements.txt, but nothing installed it. Add `--requirements \
+                              requirements.txt`, or give its text in the `requirements` field."
+                .to_owned();
+        }
+    }
+    failure
+}
+
+fn within(word: &str) -> &str {
+    word.trim_start_matches("./")
+}
+
+/// A script that the kernel or a shell was to read. Python itself takes any line ends.
+fn script_with_crlf<'a>(task: &'a CommandTask, folder: &Folder) -> Option<&'a str> {
+    let words = task.argv.iter().flat_map(|argument| argument.split([' ', '\n', ';', '&'])).filter(|w| !w.is_empty());
+    let words: Vec<&str> = words.take(MOST_WORDS).collect();
+    let is_shell = |word: &str| matches!(word.rsplit('/').next(), Some("sh" | "bash" | "dash" | "zsh"));
+    let is_run = |at: usize| match at.checked_sub(1).map(|before| words[before]) {
+        Some(before) => is_shell(before) || (is_shell(words[0]) && words[at].starts_with("./") && before == "-c"),
+        None => words[at].contains('/'),
+    };
+    let has_crlf = |word: &str| {
+        let mut start = Vec::new();
+        let read = folder.open_file(within(word)).and_then(|file| file.take(4096).read_to_end(&mut start));
+        read.is_ok() && !start.contains(&0) && start.windows(2).any(|pair| pair == b"\r\n")
+    };
+    (0..words.len()).filter(|at| is_run(*at) || words[*at].ends_with(".sh")).map(|at| words[at]).find(|w| has_crlf(w))
+}
