@@ -4,19 +4,18 @@ use std::fmt::Write;
 
 use crate::domain::{
     ids::JobId,
-    search::{Domain, Goal, Params, Search, StoredTrial},
+    search::{Algorithm, Domain, Goal, Params, Search, StoredTrial},
 };
 
 pub fn opening(search: &Search) -> String {
     let searcher = &search.searcher;
-    let mut text = format!(
-        "{} search for the {} {}: at most {} trials, seed {}\n",
-        searcher.algorithm.name(),
-        if searcher.goal == Goal::Min { "lowest" } else { "highest" },
-        search.metric(),
-        searcher.max_trials,
-        searcher.seed,
-    );
+    let way = if searcher.goal == Goal::Min { "lowest" } else { "highest" };
+    let aim = search.metrics.first().map(|metric| format!(" for the {way} {metric}")).unwrap_or_default();
+    let length = match searcher.algorithm {
+        Algorithm::Grid => format!("{} trials", searcher.max_trials),
+        _ => format!("at most {} trials, seed {}", searcher.max_trials, searcher.seed),
+    };
+    let mut text = format!("{} search{aim}: {length}\n", searcher.algorithm.name());
     for dimension in &searcher.space.dimensions {
         let range = match &dimension.domain {
             Domain::Range { min, max, log, step } => {
@@ -47,6 +46,7 @@ pub fn ended(search: &Search, stored: &StoredTrial, best: Option<&StoredTrial>) 
     let outcome = match &stored.failure {
         Some(failure) if failure.cause == "none" => format!("failed: {}", failure.evidence),
         Some(failure) => format!("failed ({}): {}", failure.cause, failure.evidence),
+        None if search.metrics.is_empty() => "succeeded".to_owned(),
         None => format!("gave {}", result(search, stored)),
     };
     let best = best.map(|best| format!("; best so far: trial {} with {}", best.number, result(search, best)));

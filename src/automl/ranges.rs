@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::goals::metric_name;
 use crate::{
-    catalog::{Action, Kind, Network, Parameter},
+    catalog::{Action, Kind, Network, Parameter, is_training},
     domain::{
         search::{Domain, Goal, SearchRange},
         spec_path,
@@ -36,11 +36,15 @@ impl Spec<'_> {
     pub fn parameter(&self, name: &str) -> Result<&Parameter, String> {
         let shown = || self.action.parameters().iter().filter(|parameter| parameter.kind != Kind::Hidden);
         shown().find(|parameter| parameter.path == name).ok_or_else(|| {
-            let distance = |parameter: &&Parameter| strsim::levenshtein(&parameter.path, name);
-            let nearest = shown().filter(|_| name.len() < 200).min_by_key(distance);
-            let hint = nearest.map(|nearest| format!("; the nearest is `{}`", nearest.path)).unwrap_or_default();
+            let nearest = spec_path::nearest(name, shown().map(|parameter| parameter.path.as_str()));
+            let hint = nearest.map(|nearest| format!("; the nearest is `{nearest}`")).unwrap_or_default();
             format!("{} has no parameter `{name}`{hint}", self.action)
         })
+    }
+
+    /// Whether the job is sure to report a metric that trials can be ranked by, though the search names none.
+    pub(super) fn has_usual_metric(&self) -> bool {
+        self.network.automl && is_training(&self.action.name)
     }
 
     /// The names that a trial may report the metric under, in order of preference, and which way it is better.

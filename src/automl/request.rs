@@ -91,8 +91,8 @@ impl From<&Search> for SearchRequest {
         let Searcher { algorithm, goal, max_trials, seed, ladder, .. } = search.searcher;
         Self {
             algorithm: Some(algorithm.name().to_owned()),
-            metric: Some(search.metric().to_owned()),
-            goal: Some(goal),
+            metric: search.metrics.first().cloned(),
+            goal: search.metrics.first().map(|_| goal),
             max_trials: max_trials.try_into().ok(),
             parallel: search.parallel,
             seed: Some(seed),
@@ -106,20 +106,60 @@ impl From<&Search> for SearchRequest {
 }
 
 impl SearchRequest {
+    /// These changes laid over the settings of an `old` search, less what only followed from a setting that changes.
+    pub fn over(self, old: &Search) -> Self {
+        let (searcher, mut kept) = (&old.searcher, Self::from(old));
+        let algorithm = self.algorithm.as_deref();
+        let is_other_algorithm = algorithm.is_some_and(|name| name.parse::<Algorithm>() != Ok(searcher.algorithm));
+        if is_other_algorithm {
+            (kept.max_epochs, kept.keep_checkpoints) = (None, None);
+        }
+        if is_other_algorithm || searcher.space.grid_size(MAX_TRIALS as usize) == Ok(searcher.max_trials) {
+            kept.max_trials = None;
+        }
+        if self.metric.is_some() && self.metric != kept.metric {
+            kept.goal = None;
+        }
+        Self {
+            algorithm: self.algorithm.or(kept.algorithm),
+            metric: self.metric.or(kept.metric),
+            goal: self.goal.or(kept.goal),
+            max_trials: self.max_trials.or(kept.max_trials),
+            parallel: self.parallel.or(kept.parallel),
+            seed: self.seed.or(kept.seed),
+            space: Some(kept.space.into_iter().chain(self.space).flatten().collect()),
+            max_epochs: self.max_epochs.or(kept.max_epochs),
+            reduction_factor: self.reduction_factor.or(kept.reduction_factor),
+            epoch_multiplier: self.epoch_multiplier.or(kept.epoch_multiplier),
+            keep_checkpoints: self.keep_checkpoints.or(kept.keep_checkpoints),
+        }
+    }
+
+    pub fn is_grid(&self) -> bool {
+        self.algorithm.as_deref().is_some_and(|name| name.parse() == Ok(Algorithm::Grid))
+    }
+
     /// `spec` is `None` for a command. `resources` are each trial's.
     pub fn resolve(self, spec: Option<&Spec>, resources: Resources, spare_seed: u64) -> Result<Search, String> {
         let algorithm = self.algorithm.as_deref().map_or(Ok(Algorithm::Bayesian), str::parse)?;
         let ladder = self.ladder(algorithm, spec)?;
+        let space = self.space(spec, algorithm.promotes().then(|| ladder.epochs(0)));
+        let is_grid = algorithm == Algorithm::Grid;
         let usual_trials = match algorithm {
+            Algorithm::Grid => space.as_ref().map_err(String::clone)?.grid_size(MAX_TRIALS as usize)?,
             Algorithm::Bayesian | Algorithm::Random => DEFAULT_TRIALS as usize,
             Algorithm::Hyperband => ladder.full_round(),
             Algorithm::Asha => ladder.max_epochs.max(DEFAULT_TRIALS) as usize,
         };
         let max_trials = within("max_trials", self.max_trials, 1, MAX_TRIALS)?;
         let max_trials = max_trials.map_or(usual_trials.min(MAX_TRIALS as usize), |count| count as usize);
+        let max_trials = if is_grid { max_trials.min(usual_trials) } else { max_trials };
         let (metrics, goal) = match (spec, &self.metric) {
             (_, Some(metric)) if metric.trim().is_empty() || metric.len() > MAX_NAME_BYTES => {
                 return Err(format!("`metric` must be a name of 1 to {MAX_NAME_BYTES} bytes"));
+            }
+            (_, None) if is_grid && self.goal.is_none() && !spec.is_some_and(Spec::has_usual_metric) => {
+                (Vec::new(), Goal::Min)
             }
             (Some(spec), metric) => spec.metrics(metric.as_deref(), self.goal)?,
             (None, Some(metric)) => (vec![metric.clone()], Goal::for_metric(metric, self.goal, None)?),
@@ -127,9 +167,8 @@ impl SearchRequest {
                 return Err("give a `metric`, as the command names it in status.json or to TensorBoard".to_owned());
             }
         };
-        let space = self.space(spec, algorithm.promotes().then(|| ladder.epochs(0)))?;
         let seed = self.seed.unwrap_or(spare_seed);
-        let searcher = Searcher { algorithm, goal, max_trials, seed, ladder, space };
+        let searcher = Searcher { algorithm, goal, max_trials, seed, ladder, space: space? };
         if searcher.space.draw(&mut searcher.rng(0)).is_none() {
             let pairs: Vec<_> = searcher.space.orderings.iter().map(|(a, b)| format!("`{a}` below `{b}`")).collect();
             return Err(format!("the space is empty: its ranges leave no room for {}", pairs.join(" and ")));
@@ -138,7 +177,7 @@ impl SearchRequest {
             searcher,
             metrics,
             parallel: within("parallel", self.parallel, 1, MAX_TRIALS)?,
-            keep_checkpoints: self.keep_checkpoints.unwrap_or(spec.is_none()),
+            keep_checkpoints: self.keep_checkpoints.unwrap_or(spec.is_none() || is_grid),
             keys: spec.map(|spec| spec.network.keys.clone()).unwrap_or_default(),
             epochs: spec.and_then(Spec::epochs),
             resources,
@@ -225,10 +264,10 @@ impl Automl {
             spec.parameter(name)?;
             space.remove(name);
         }
-        let promotes = self.algorithm.is_some_and(Algorithm::promotes);
+        let is_counted = matches!(self.algorithm, None | Some(Algorithm::Bayesian | Algorithm::Random));
         Ok(SearchRequest {
             algorithm: self.algorithm.map(|algorithm| algorithm.name().to_owned()),
-            max_trials: self.max_trials.or(self.max_recommendations.filter(|_| !promotes)),
+            max_trials: self.max_trials.or(self.max_recommendations.filter(|_| is_counted)),
             parallel: self.parallel,
             space: Some(space),
             max_epochs: self.max_epochs.or(Some(DEFAULT_LADDER.max_epochs)),

@@ -80,6 +80,9 @@ impl Search {
         if stored_trials.iter().any(|stored| stored.trial.value().is_some()) {
             return None;
         }
+        if self.searcher.algorithm == Algorithm::Grid {
+            return self.failure_of_grid(stored_trials);
+        }
         let failures: Vec<&Failure> = stored_trials.iter().map_while(|stored| stored.failure.as_ref()).collect();
         let alike = |failure: &Failure| failures.iter().filter(|other| other.cause == failure.cause).count();
         let commonest = *failures.iter().rev().max_by_key(|failure| alike(failure))?;
@@ -88,6 +91,19 @@ impl Search {
         // A user who cancels trials one by one is not reporting a fault.
         let is_telling = began_alike && commonest.cause != CANCELED;
         (is_telling || failures.len() >= self.searcher.max_trials).then(|| commonest.clone())
+    }
+
+    /// A grid's first trials share a value, which may be what fails them, so it is judged only once all have run.
+    /// With no result to show, it has succeeded only if each of them has.
+    fn failure_of_grid(&self, stored_trials: &[StoredTrial]) -> Option<Failure> {
+        if stored_trials.len() < self.searcher.max_trials || stored_trials.iter().any(StoredTrial::is_running) {
+            return None;
+        }
+        let mut failed = stored_trials.iter().filter_map(|stored| Some((stored.number, stored.failure.as_ref()?)));
+        let (number, first) = failed.next()?;
+        let (count, all) = (1 + failed.count(), stored_trials.len());
+        let evidence = format!("{count} of {all} trials failed; trial {number}: {}", first.evidence);
+        Some(Failure { evidence, ..first.clone() })
     }
 
     /// A job that does not count epochs is taken to have one.
@@ -106,7 +122,9 @@ impl Search {
         let planned = match algorithm {
             Algorithm::Hyperband => ladder.hyperband_epochs(*max_trials),
             Algorithm::Asha => ladder.halving_epochs(*max_trials, 0),
-            Algorithm::Bayesian | Algorithm::Random => *max_trials as u64 * u64::from(self.epochs.unwrap_or(1).max(1)),
+            Algorithm::Bayesian | Algorithm::Random | Algorithm::Grid => {
+                *max_trials as u64 * u64::from(self.epochs.unwrap_or(1).max(1))
+            }
         };
         (done.sum(), planned)
     }
@@ -134,9 +152,10 @@ impl StoredTrial {
         }
     }
 
-    pub fn finish(&mut self, value: f64, best_epoch: Option<u32>) {
+    /// There is no `value` in a grid without a metric.
+    pub fn finish(&mut self, value: Option<f64>, best_epoch: Option<u32>) {
         self.trial.state = TrialState::Finished;
-        self.trial.results.push(value);
+        self.trial.results.extend(value);
         self.best_epoch = best_epoch;
     }
 

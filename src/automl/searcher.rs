@@ -30,7 +30,7 @@ impl Searcher {
         let promotion = match self.algorithm {
             Algorithm::Hyperband => halving::hyperband(self, trials),
             Algorithm::Asha => halving::asha(self, trials),
-            Algorithm::Bayesian | Algorithm::Random => None,
+            Algorithm::Bayesian | Algorithm::Random | Algorithm::Grid => None,
         };
         if let Some((trial, rung)) = promotion {
             Next::Promote { trial, epochs: self.ladder.epochs(rung) }
@@ -54,15 +54,17 @@ impl Searcher {
         match self.algorithm {
             Algorithm::Hyperband => Some(self.ladder.epochs(self.ladder.first_rung(trial))),
             Algorithm::Asha => Some(self.ladder.epochs(0)),
-            Algorithm::Bayesian | Algorithm::Random => None,
+            Algorithm::Bayesian | Algorithm::Random | Algorithm::Grid => None,
         }
     }
 
     /// Values that no trial has had: the model's choice, or else a draw, or else any that draws are unlikely to find.
+    /// A grid draws nothing, and so takes them in order.
     fn suggest(&self, trials: &[Trial]) -> Option<Params> {
         let mut rng = self.rng(trials.len());
         let modelled = (self.algorithm == Algorithm::Bayesian).then(|| bayesian::suggest(self, trials, &mut rng));
-        let draws = std::iter::from_fn(|| self.space.draw(&mut rng)).take(200);
+        let tries = if self.algorithm == Algorithm::Grid { 0 } else { 200 };
+        let draws = std::iter::from_fn(|| self.space.draw(&mut rng)).take(tries);
         let likely = modelled.flatten().into_iter().chain(draws).map(|point| self.space.params(&point));
         let tried: HashSet<_> = trials.iter().map(|trial| &trial.params).collect();
         likely.chain(self.space.combinations()).find(|params| !tried.contains(params))

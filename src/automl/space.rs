@@ -1,5 +1,7 @@
 //! The values that a search may try, and their places in the unit cube where the searchers work.
 
+use std::collections::HashSet;
+
 use rand::RngExt;
 use serde_json::Value;
 
@@ -85,6 +87,14 @@ impl Domain {
                 (value <= *max).then(|| stepped(value, step))
             }
             Self::Options { options, .. } => options.get(index).cloned(),
+        }
+    }
+
+    /// How many values it has, if they can be counted.
+    fn count(&self) -> Option<f64> {
+        match self {
+            Self::Range { min, max, step, .. } => step.map(|step| ((max - min) / step).round() + 1.0),
+            Self::Options { options, .. } => Some(options.len() as f64),
         }
     }
 
@@ -183,6 +193,19 @@ impl Space {
         };
         let all = std::iter::successors(Some(vec![0; self.dimensions.len()]), following).take(MAX_COMBINATIONS);
         all.map_while(params).filter(|params| self.keeps_orderings(&|name| params.get(name)?.as_f64()))
+    }
+
+    /// How many trials a grid over the space has, which may be at `most` that many.
+    pub(super) fn grid_size(&self, most: usize) -> Result<usize, String> {
+        let mut all = 1.0;
+        for Dimension { name, domain } in &self.dimensions {
+            let endless = || format!("a grid cannot try every value of `{name}`; give it `options`, or a `step`");
+            all *= domain.count().ok_or_else(endless)?;
+        }
+        let distinct = (all <= MAX_COMBINATIONS as f64).then(|| self.combinations().collect::<HashSet<_>>().len());
+        distinct.filter(|size| *size <= most).ok_or_else(|| {
+            format!("the grid has {all} combinations, and may have {most}; give fewer values, or use `random`")
+        })
     }
 
     /// A random point that keeps the orderings, unless they leave next to no room.

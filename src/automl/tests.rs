@@ -188,7 +188,7 @@ fn a_search_is_hopeless_when_its_first_trials_fail_alike_or_all_fail() {
             let mut stored = StoredTrial { search, number, trial, epochs: None, best_epoch: None, failure: None };
             match outcome {
                 '.' => {}
-                '+' => stored.finish(1.0, None),
+                '+' => stored.finish(Some(1.0), None),
                 cause => stored.fail(Some(Failure { cause: cause.into(), evidence: "".into(), remedy: "".into() })),
             }
             stored

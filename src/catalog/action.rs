@@ -1,6 +1,6 @@
 //! One action of a network: what it takes, and what it may follow.
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde_json::Value;
 
@@ -140,6 +140,7 @@ impl Action {
         let others: &[&str] = match self.name.as_str() {
             "evaluate" | "inference" | "infer" => &["prune", "quantize", "export", "gen_trt_engine", "trtexec"],
             "export" => &["prune", "quantize"],
+            "train" if self.continues_trainings() => return vec!["train"],
             "retrain" => &["prune"],
             "quantize" => &["export"],
             "prune" | "distill" | "finetune" => &[],
@@ -147,6 +148,23 @@ impl Action {
             _ => return Vec::new(),
         };
         [&TRAININGS, others].concat()
+    }
+
+    /// Whether it starts from the checkpoint of a parent that trained the same network, in place of pretrained weights.
+    pub fn continues_trainings(&self) -> bool {
+        self.definition.family == Family::Bundled && self.name == "train"
+    }
+
+    /// The settings of such a parent's spec that its checkpoint was made for, with the user's `own` over them.
+    pub fn continuing(&self, parent: &Value, own: &Value) -> Value {
+        let mut spec = Value::Object(Default::default());
+        for key in ["model.backbone", "dataset.image_size"] {
+            if let Some(value) = spec_path::get(parent, key) {
+                spec_path::set(&mut spec, key, value.clone());
+            }
+        }
+        spec_path::merge(&mut spec, own);
+        spec
     }
 
     /// The action has nothing to work on without a parent that it [follows](Self::follows).
@@ -158,7 +176,8 @@ impl Action {
     pub fn takes_pretrained(&self, parent_action: Option<&str>, spec_text: Option<&str>) -> bool {
         let has_parent = parent_action.is_some_and(|parent| self.follows().contains(&parent));
         let names_them = |text: &str| text.contains("{pretrained") || text.contains("{initial");
-        let reads_them = |text: &str| names_them(text) && !(has_parent && text.contains("{checkpoint}"));
+        let gives_way = |text: &str| text.contains("{checkpoint}") || self.continues_trainings();
+        let reads_them = |text: &str| names_them(text) && !(has_parent && gives_way(text));
         spec_text.is_some_and(names_them) || self.templates().any(|template| spec_path::any_text(template, &reads_them))
     }
 
@@ -166,6 +185,19 @@ impl Action {
     pub fn resume_key(&self) -> Option<&str> {
         let resumes = |template: &Value| spec_path::any_text(template, &|text| text.contains("{resume}"));
         self.fills().find(|(_, template)| resumes(template)).map(|(key, _)| key.as_str())
+    }
+
+    /// The keys in which a user's path beats the server's, each with whether it is for what the job has of its own: its
+    /// data, its results, or its parent's. The others are for weights, which a user may take from anywhere.
+    pub fn path_keys(&self, has_parent: bool) -> BTreeMap<&str, bool> {
+        let is_own = |source: &str| match source.split('.').next().unwrap_or(source) {
+            "results" => true,
+            "pretrained" | "initial" | "resume" | "spec" => false,
+            name => has_parent || Role::ALL.iter().any(|role| role.source() == name),
+        };
+        let inputs = self.fills().filter(|(_, template)| fill::is_input(template) && *template != "{results}");
+        let names_own = |text: &str| fill::sources(text).any(is_own);
+        inputs.map(|(key, template)| (key.as_str(), spec_path::any_text(template, &names_own))).collect()
     }
 
     pub(super) fn reads(&self, format: &str) -> bool {

@@ -90,7 +90,7 @@ impl<'a> Filler<'a> {
             context.ancestors.first().is_some_and(|parent| action.follows().contains(&parent.action.as_str()));
         let lineage = if follows { context.ancestors } else { &[] };
         let mut filler = Self { action, context, lineage, spec: context.spec.clone(), variants: Vec::new() };
-        if context.spec_text.is_none() {
+        if context.spec_text.is_none() && !action.continues_trainings() {
             filler.inherit();
             filler.inherit_classes();
         }
@@ -355,6 +355,9 @@ impl<'a> Filler<'a> {
             "key" => Some(context.encryption_key.to_owned()),
             "resume" => self.resume().map(|(_, name)| context.results.path(name)),
             "initial" if self.resumed_epoch().is_some() => None,
+            "initial" if self.action.continues_trainings() && !self.lineage.is_empty() => {
+                self.checkpoint(self.lineage.first())?
+            }
             "pretrained" | "initial" => self.pretrained(detail)?,
             "parent" => self.lineage.first().map(|parent| parent.files.dir.to_string_lossy().into_owned()),
             "checkpoint" if detail == "folder" => match self.nearest(&TRAININGS) {

@@ -39,6 +39,12 @@ impl Action {
         Ok((gpus.max(listed), nodes))
     }
 
+    /// The GPUs and nodes that `changes` ask for, where that is not what `spec` has already.
+    pub fn changed_counts(&self, spec: &Value, changes: &Value) -> Result<(Option<u32>, Option<u32>), String> {
+        let (old, new) = (self.take_counts(&mut spec.clone())?, self.take_counts(&mut changes.clone())?);
+        Ok((new.0.filter(|_| new.0 != old.0), new.1.filter(|_| new.1 != old.1)))
+    }
+
     /// What the action's own keys must say for it to run on these devices.
     pub(super) fn count_settings(&self, ids: &[u32], nodes: u32) -> Vec<(String, Value)> {
         let with = |keys: Vec<String>, value: Value| keys.into_iter().map(move |key| (key, value.clone()));

@@ -121,8 +121,8 @@ impl Checker<'_> {
         if slip.is_none() && !is_complete && !section.is_empty() {
             return Ok(());
         }
-        let hint =
-            slip.or_else(|| self.nearest(key, name)).map(|known| format!("; the nearest known key is `{known}`"));
+        let nearest = slip.or_else(|| spec_path::nearest(key, self.keys()).map(str::to_owned));
+        let hint = nearest.map(|known| format!("; the nearest known key is `{known}`"));
         Err(format!("{} has no spec key `{key}`{}", self.action, hint.unwrap_or_default()))
     }
 
@@ -136,15 +136,6 @@ impl Checker<'_> {
             _ => &None,
         };
         key.clone().filter(|_| self.action.sub_command() == "train")
-    }
-
-    fn nearest(&self, key: &str, name: &str) -> Option<String> {
-        let likeness = |known: &str| {
-            let known_name = known.rsplit('.').next().unwrap_or(known);
-            strsim::normalized_levenshtein(known, key) + 2.0 * strsim::normalized_levenshtein(known_name, name)
-        };
-        let scored = self.keys().map(|known| (likeness(known), known));
-        scored.max_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, known)| known.to_owned())
     }
 
     /// On failure, says what the value should have been.

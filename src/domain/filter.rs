@@ -19,6 +19,7 @@ pub struct JobFilter {
     pub parent: Option<JobId>,
     /// The trials of this search.
     pub search: Option<JobId>,
+    pub without_trials: bool,
     /// Any of these; empty means all.
     pub states: Vec<State>,
     pub pool: Option<String>,

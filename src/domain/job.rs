@@ -29,7 +29,7 @@ pub struct Job {
     /// `None` for a command.
     pub subject: Option<Subject>,
     pub action: Option<String>,
-    /// Must succeed first; its results are this job's input.
+    /// Must succeed first, or [only stop](Status::takes_stopped_parent); its results are this job's input.
     pub parent: Option<JobId>,
     pub pool: String,
     pub priority: i32,
@@ -88,6 +88,9 @@ pub struct Work {
     /// An attempt fails once it has logged and reported nothing for this long.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub silence_limit: Option<Duration>,
+    /// When a resume last gave each of these `files` of a command. A copy from before then is replaced.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub renewed_files: BTreeMap<String, Timestamp>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

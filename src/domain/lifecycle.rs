@@ -79,6 +79,9 @@ pub struct Status {
     pub delivery: Option<Delivery>,
     /// Retention has removed its results.
     pub expired: bool,
+    /// Its parent need only have stopped, and not succeeded.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub takes_stopped_parent: bool,
     pub queued_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
@@ -188,11 +191,17 @@ impl Status {
             failure: None,
             delivery: None,
             expired: false,
+            takes_stopped_parent: false,
             queued_at: now,
             started_at: None,
             ended_at: None,
             updated_at: now,
         }
+    }
+
+    /// Whether a parent in this state lets the job start.
+    pub fn may_follow(&self, parent: State) -> bool {
+        parent == State::Succeeded || (self.takes_stopped_parent && parent.is_at_rest())
     }
 
     pub fn is_delivering(&self) -> bool {
@@ -301,7 +310,8 @@ impl Status {
 
     fn queued_again(&self, at: Timestamp) -> Self {
         let status_offsets = self.status_offsets.clone();
-        Self { attempts: self.attempts, started_at: self.started_at, status_offsets, ..Self::queued(at) }
+        let Self { attempts, started_at, takes_stopped_parent, .. } = *self;
+        Self { attempts, started_at, status_offsets, takes_stopped_parent, ..Self::queued(at) }
     }
 
     fn dispatch(&mut self, attempt: AttemptId, devices: Vec<String>, placed: bool) -> String {

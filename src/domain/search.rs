@@ -10,7 +10,7 @@ use super::{failure::Failure, ids::JobId, resources::Resources, spec_path};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Search {
     pub searcher: Searcher,
-    /// The metric's name, then any other that a trainer may report it under.
+    /// The metric's name, then any other that a trainer may report it under. Empty for a grid that ranks nothing.
     pub metrics: Vec<String>,
     pub parallel: Option<u32>,
     pub keep_checkpoints: bool,
@@ -101,10 +101,11 @@ pub enum Algorithm {
     Hyperband,
     Asha,
     Random,
+    Grid,
 }
 
 impl Algorithm {
-    pub const ALL: [Self; 4] = [Self::Bayesian, Self::Hyperband, Self::Asha, Self::Random];
+    pub const ALL: [Self; 5] = [Self::Bayesian, Self::Hyperband, Self::Asha, Self::Random, Self::Grid];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -112,6 +113,7 @@ impl Algorithm {
             Self::Hyperband => "hyperband",
             Self::Asha => "asha",
             Self::Random => "random",
+            Self::Grid => "grid",
         }
     }
 

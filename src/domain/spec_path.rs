@@ -68,3 +68,21 @@ pub fn any_text(value: &Value, test: &dyn Fn(&str) -> bool) -> bool {
         _ => false,
     }
 }
+
+/// The known key that `key` was most likely meant for, if any is near: one whose last name is the same but for a slip,
+/// or holds all of its words, or is held in it.
+pub fn nearest<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    /// The time that a comparison takes grows with the key.
+    const LONGEST: usize = 256;
+    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase().replace('-', "_");
+    let holds = |long: &str, short: &str| short.len() > 1 && format!("_{long}_").contains(&format!("_{short}_"));
+    let name = (key.len() <= LONGEST).then(|| last(key))?;
+    let likeness = |known: &'a str| {
+        let theirs = last(known);
+        let slips = strsim::damerau_levenshtein(&theirs, &name);
+        let is_near = slips <= (name.len() / 3).min(2) || holds(&theirs, &name) || holds(&name, &theirs);
+        let alike = strsim::normalized_levenshtein;
+        is_near.then(|| (alike(known, key) + 2.0 * alike(&theirs, &name), known))
+    };
+    known.filter_map(likeness).max_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, known)| known)
+}

@@ -25,6 +25,19 @@ impl Timestamp {
     }
 }
 
+/// Reads a number of seconds, or amounts with units such as `90s`, `1.5h` or `1d12h`.
+pub fn parse_seconds(text: &str) -> Result<f64, &'static str> {
+    let amount = |text: &str| text.trim().parse::<f64>().ok().filter(|amount| amount.is_finite());
+    let units = [('s', 1.0), ('m', 60.0), ('h', 3600.0), ('d', 86400.0)];
+    let part = |part: &str| {
+        let (count, unit) = units.iter().find_map(|(name, unit)| Some((amount(part.strip_suffix(*name)?)?, unit)))?;
+        (count >= 0.0).then_some(count * unit)
+    };
+    let in_units = || text.trim().split_inclusive(units.map(|(name, _)| name)).map(part).sum::<Option<f64>>();
+    let seconds = amount(text).or_else(in_units).filter(|seconds| seconds.is_finite() && !text.trim().is_empty());
+    seconds.ok_or("write it like 90s, 30m, 12h or 2d")
+}
+
 fn micros(span: Duration) -> i64 {
     span.as_micros().try_into().unwrap_or(i64::MAX)
 }
@@ -66,5 +79,19 @@ impl Serialize for Timestamp {
 impl<'de> Deserialize<'de> for Timestamp {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         DateTime::<Utc>::deserialize(deserializer).map(|time| Self(time.timestamp_micros()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_take_a_unit() {
+        let seconds = ["90", "1.5m", "2h", "1d", "1h 30m"].map(|text| parse_seconds(text).unwrap());
+        assert_eq!(seconds, [90.0, 90.0, 7200.0, 86400.0, 5400.0]);
+        for text in ["inf", "1:30", "", "h", "1h30", "5ms", "1h-5m"] {
+            assert!(parse_seconds(text).is_err(), "{text}");
+        }
     }
 }

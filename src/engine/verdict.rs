@@ -54,6 +54,7 @@ impl Engine {
             None => None,
         };
         drop(session);
+        let search = search.filter(|search| !search.metrics.is_empty());
         let (job, attempt) = (job.clone(), attempt.clone());
         self.blocking(move |engine| {
             // A trial is run for its metric, so one that has none has failed, whatever its exit code.

@@ -133,8 +133,8 @@ async fn decide_alone(
 fn hold(job: &QueuedJob) -> Option<NextStep> {
     let parent_failed =
         |parent, how: &str| NextStep::Abandon(Finding::new(cause::PARENT_FAILED, format!("job {parent} {how}")));
-    match job.parent {
-        None | Some((_, Some(State::Succeeded))) => match &job.weights {
+    match job.parent.filter(|_| !job.may_follow) {
+        None => match &job.weights {
             None => Some(wait("weights", "the server is fetching its pretrained weights")),
             Some(Err(problem)) => Some(NextStep::Abandon(Finding::new(cause::WEIGHTS_FETCH, problem.as_str()))),
             Some(Ok(())) => hold_for_datasets(job),

@@ -40,7 +40,7 @@ pub use self::{
     pools::{GpuUsage, PoolStatus},
     projects::StoredProject,
     sources::SourceRequest,
-    submissions::{JobRequest, TaskRequest},
+    submissions::{JobRequest, TaskRequest, changes::JobChanges},
     uploads::{Changed, resumable::UploadProgress},
     users::{UserChanges, nullable},
     workspaces::NewBucket,

@@ -14,6 +14,7 @@ use crate::domain::{
     ids::{JobId, UserId},
     job::{Event, Job, MAX_ANCESTORS, Subject, Task, Work},
     lifecycle::{Change, State},
+    resources::Resources,
     time::Timestamp,
 };
 
@@ -122,6 +123,11 @@ impl Session {
 
     pub async fn replace_work(&mut self, id: JobId, work: &Work) -> Result<()> {
         self.run("UPDATE job_work SET work = $2 WHERE job_id = $1", args![id, Json(work)]).await
+    }
+
+    /// Of a job at rest.
+    pub async fn replace_resources(&mut self, id: JobId, resources: &Resources) -> Result<()> {
+        self.run("UPDATE jobs SET resources = $2 WHERE id = $1", args![id, Json(resources)]).await
     }
 
     pub async fn describe_job(&mut self, job: &Job) -> Result<()> {

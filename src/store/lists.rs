@@ -38,6 +38,9 @@ impl Conditions {
         all.equal("pool", filter.pool.as_ref());
         all.equal("action", filter.action.as_ref());
         all.equal("name", filter.name.as_ref());
+        if filter.without_trials {
+            all.terms.push("search_id IS NULL".to_owned());
+        }
         if !filter.states.is_empty() {
             let mut states: Vec<_> = filter.states.iter().map(|state| state.name()).collect();
             states.sort_unstable();

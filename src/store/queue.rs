@@ -28,6 +28,8 @@ pub struct QueuedJob {
     pub handed_over: Option<Option<String>>,
     /// With no state if it has been deleted.
     pub parent: Option<(JobId, Option<State>)>,
+    /// Whether it has no parent, or one that lets it start.
+    pub may_follow: bool,
     pub arriving_dataset: Option<DatasetId>,
     /// Of one of its datasets; one that has failed, if there is any.
     pub pull: Option<Pull>,
@@ -53,7 +55,9 @@ fn queued_job(row: &Row) -> Result<QueuedJob> {
     let status: Status = row.json("status")?;
     let is_answered = row.optional("answered")?.unwrap_or(true);
     let weights = is_answered.then_some(row.optional("problem")?.map_or(Ok(()), Err));
+    let parent = row.optional("parent_id")?.map(|id| (id, parent_state));
     Ok(QueuedJob {
+        may_follow: parent.is_none() || parent_state.is_some_and(|state| status.may_follow(state)),
         weights,
         id: row.get("id")?,
         owner: row.get("owner_id")?,
@@ -62,7 +66,7 @@ fn queued_job(row: &Row) -> Result<QueuedJob> {
         created_at: row.get("created_at")?,
         queued_at: status.queued_at,
         handed_over: status.attempt.map(|_| status.note),
-        parent: row.optional("parent_id")?.map(|id| (id, parent_state)),
+        parent,
         arriving_dataset: row.optional("arriving_dataset")?,
         pull: row.optional("pull")?.map(|Json(pull)| pull),
     })
@@ -100,7 +104,7 @@ impl Session {
         for job in jobs {
             self.lock_job(job.id).await?;
             if let Some(parent) = job.parent
-                && self.job(parent).await?.is_some_and(|parent| parent.status.state != State::Succeeded)
+                && self.job(parent).await?.is_some_and(|parent| !job.status.may_follow(parent.status.state))
             {
                 waiting.push(job.id);
             }

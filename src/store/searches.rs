@@ -15,6 +15,11 @@ impl Session {
         self.all(sql, args![], |row| row.get("id")).await
     }
 
+    /// Of a search at rest. Only its worker may change one that is not.
+    pub async fn replace_search(&mut self, id: JobId, search: &Search) -> Result<()> {
+        self.run("UPDATE jobs SET search = $2 WHERE id = $1", args![id, Json(search)]).await
+    }
+
     /// In order of their numbers.
     pub async fn trials(&mut self, search: JobId) -> Result<Vec<(Job, StoredTrial)>> {
         let sql = "SELECT * FROM jobs WHERE search_id = $1";
@@ -27,7 +32,7 @@ impl Session {
 
 impl Fenced {
     pub async fn save_search(&mut self, id: JobId, search: &Search) -> Result<()> {
-        self.run("UPDATE jobs SET search = $2 WHERE id = $1", args![id, Json(search)]).await
+        self.replace_search(id, search).await
     }
 
     /// Makes the job one of its search's trials, if it is not yet.

@@ -17,6 +17,7 @@ use super::{
     failure_view::{PullFailureView, TransferView},
     file_list::{self, FileList, Page},
     paging,
+    values::EnvValue,
 };
 use crate::{
     api::{
@@ -117,7 +118,7 @@ pub struct DatasetFields {
     /// Guards against deletion.
     read_only: Option<bool>,
     /// For the dataset's own jobs.
-    env: Option<BTreeMap<String, String>>,
+    env: Option<BTreeMap<String, EnvValue>>,
     /// Where to pull its files from: `s3://bucket/folder`, `azure://container/folder`, a path in the workspace's
     /// bucket, an HTTP or HTTPS URL, or `file:///folder` to use a folder in place.
     source: Option<String>,
@@ -182,6 +183,8 @@ pub struct DatasetList {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Filters {
+    /// Only those with exactly this name.
+    name: Option<String>,
     owner: Option<UserId>,
     /// The `next` of the page before.
     cursor: Option<String>,
@@ -193,9 +196,18 @@ pub struct Filters {
 /// List your own and the public datasets, newest first
 #[utoipa::path(get, path = "/taod/v1/datasets", tag = "datasets", params(Filters),
     responses((status = 200, body = DatasetList)))]
-pub async fn list(access: Access, Query(Filters { owner, cursor, limit }): Query<Filters>) -> Result<Response> {
-    let places = access.lists().places(&List::Datasets { owner }, paging::page(cursor.as_deref(), limit)?).await?;
+pub async fn list(access: Access, Query(Filters { name, owner, cursor, limit }): Query<Filters>) -> Result<Response> {
+    let (list, page) = (List::Datasets { owner }, paging::page(cursor.as_deref(), limit)?);
+    let places = match &name {
+        Some(name) => paging::passing(&access, &list, page, |ids| named(&access, ids, name)).await?,
+        None => access.lists().places(&list, page).await?,
+    };
     paging::reply("datasets", &places, limit, move |ids| Box::pin(show(access.clone(), ids))).await
+}
+
+async fn named(access: &Access, ids: Vec<Uuid>, name: &str) -> Result<Vec<Uuid>> {
+    let datasets = access.lists().datasets(Part::These(&ids)).await?;
+    Ok(datasets.iter().filter(|dataset| dataset.about.name == name).map(|dataset| dataset.id.0).collect())
 }
 
 async fn show(access: Access, ids: Vec<Uuid>) -> Result<Items> {

@@ -26,8 +26,11 @@ use crate::{
 const LARGEST_PAGE: usize = 1000;
 
 #[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Page {
+    /// Only the files with exactly this path or this last name.
+    pub name: Option<String>,
     /// The most entries in `files` and `skipped` together. With none, all are given.
     #[param(minimum = 1, maximum = 1000)]
     pub limit: Option<usize>,
@@ -87,7 +90,7 @@ impl From<Skipped> for SkippedEntry {
     }
 }
 
-pub async fn reply(folder: Option<Folder>, Page { limit, cursor }: Page) -> Result<Response> {
+pub async fn reply(folder: Option<Folder>, Page { name, limit, cursor }: Page) -> Result<Response> {
     let position = hex::decode(cursor.unwrap_or_default())
         .map_err(|_| Error::Invalid("`cursor` must be the `next` of an earlier page".to_owned()))?;
     match (folder, limit) {
@@ -95,18 +98,24 @@ pub async fn reply(folder: Option<Folder>, Page { limit, cursor }: Page) -> Resu
             Err(Error::Invalid(format!("`limit` must be from 1 to {LARGEST_PAGE}")))
         }
         (None, _) => Ok(Json(FileList::default()).into_response()),
-        (Some(folder), None) => transfer::json(whole_list(folder, position)).await,
+        (Some(folder), None) => transfer::json(whole_list(folder, position, name)).await,
         (Some(folder), Some(limit)) => {
-            Ok(Json(blocking(move || page(Walk::new(folder, position), limit)).await?).into_response())
+            Ok(Json(blocking(move || page(Walk::new(folder, position), limit, name.as_deref())).await?).into_response())
         }
     }
 }
 
-fn page(mut walk: Walk, limit: usize) -> io::Result<FileList> {
+fn is_named(found: &Found, name: Option<&str>) -> bool {
+    let (Found::Entry(Entry { path, .. }) | Found::Skipped(Skipped { path, .. })) = found;
+    name.is_none_or(|name| path == name || path.rsplit('/').next() == Some(name))
+}
+
+fn page(mut walk: Walk, limit: usize, name: Option<&str>) -> io::Result<FileList> {
     let (mut list, mut end) = (FileList::default(), None);
     while let Some(found) = walk.next().transpose()? {
         match found {
             Found::Entry(Entry { is_dir: true, .. }) => continue,
+            _ if !is_named(&found, name) => continue,
             _ if end.is_some() => return Ok(FileList { next: end, ..list }),
             Found::Entry(entry) => list.files.extend(file_entry(entry)),
             Found::Skipped(skipped) => list.skipped.push(skipped.into()),
@@ -119,7 +128,12 @@ fn page(mut walk: Walk, limit: usize) -> io::Result<FileList> {
 }
 
 /// A [`FileList`]. What is skipped may be as many as the files, so it is not held but found in a second walk.
-fn whole_list(folder: Folder, position: Vec<u8>) -> Text {
+fn whole_list(folder: Folder, position: Vec<u8>, name: Option<String>) -> Text {
+    let walk = move || {
+        let name = name.clone();
+        let is_wanted = move |found: &io::Result<Found>| !found.as_ref().is_ok_and(|it| !is_named(it, name.as_deref()));
+        Walk::new(folder.clone(), position.clone()).filter(is_wanted)
+    };
     let has_skipped = Arc::new(AtomicBool::new(false));
     let witness = has_skipped.clone();
     let file = move |found: Found| {
@@ -127,8 +141,8 @@ fn whole_list(folder: Folder, position: Vec<u8>) -> Text {
         found.entry().and_then(file_entry)
     };
     let skipped = |found| if let Found::Skipped(skipped) = found { Some(SkippedEntry::from(skipped)) } else { None };
-    let files = Walk::new(folder.clone(), position.clone()).filter_map(move |found| found.map(&file).transpose());
-    let again = std::iter::once_with(move || has_skipped.load(Ordering::Relaxed).then(|| Walk::new(folder, position)));
+    let files = walk().filter_map(move |found| found.map(&file).transpose());
+    let again = std::iter::once_with(move || has_skipped.load(Ordering::Relaxed).then(walk));
     let skipped = again.flatten().flatten().filter_map(move |found| found.map(skipped).transpose());
     let parts = [
         literal(r#"{"files":"#),

@@ -43,7 +43,10 @@ pub struct JobView {
     model: Option<ModelId>,
     dataset: Option<DatasetId>,
     action: Option<String>,
+    /// Its parent, whether that was given as `after` or as `from`.
     after: Option<JobId>,
+    /// Set if the parent was given so.
+    from: Option<JobId>,
     /// Set for a search, which holds no GPU itself.
     search: Option<SearchView>,
     /// Set for one of a search's trials.
@@ -64,6 +67,9 @@ pub struct JobView {
     created_at: Timestamp,
     started_at: Option<Timestamp>,
     ended_at: Option<Timestamp>,
+    /// In a list with `metric`: the best value of it that the job, or any of its trials, has reported.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    best: Option<f64>,
     /// Left out of lists.
     #[serde(skip_serializing_if = "Option::is_none")]
     work: Option<WorkView>,
@@ -109,6 +115,7 @@ impl From<JobReport> for JobView {
             owner: job.owner,
             action: job.action,
             after: job.parent,
+            from: job.parent.filter(|_| job.status.takes_stopped_parent),
             search: search.as_ref().map(SearchView::from),
             trial: job.trial.map(TrialPlaceView::from),
             pool: job.pool,
@@ -125,12 +132,17 @@ impl From<JobReport> for JobView {
             created_at: job.created_at,
             started_at: job.status.started_at,
             ended_at: job.status.ended_at,
+            best: None,
             work: None,
         }
     }
 }
 
 impl JobView {
+    pub fn with_best(self, best: Option<f64>) -> Self {
+        Self { best, ..self }
+    }
+
     pub async fn in_full(access: &Access, job: Job) -> Result<Self> {
         let work = access.jobs().work(&job).await?;
         let env = variables(&work.env, &access.caller, job.owner);

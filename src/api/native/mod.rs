@@ -1,5 +1,6 @@
 //! `/taod/v1`: our own API, with everything that TAO's lacks. Made for curl; unknown fields are refused by name.
 
+mod again;
 mod datasets;
 mod failure_view;
 mod file_list;
@@ -20,7 +21,10 @@ mod session;
 mod submit;
 mod uploads;
 mod users;
+mod values;
 mod workspaces;
+
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -28,7 +32,7 @@ use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::{
-    fields::{Variables, set, set_variables},
+    fields::{set, set_variables},
     problem::Problem,
     routes::Routes,
 };
@@ -40,7 +44,8 @@ pub fn routes() -> Routes {
         .with(routes!(jobs::get, jobs::delete))
         .with(routes!(jobs::cancel))
         .with(routes!(jobs::pause))
-        .with(routes!(jobs::resume))
+        .with(routes!(again::resume))
+        .with(routes!(again::rerun))
         .with(routes!(jobs::events))
         .with(routes!(logs::get))
         .with(routes!(outputs::metrics))
@@ -115,7 +120,7 @@ struct AboutChanges {
     description: Option<String>,
     public: Option<bool>,
     read_only: Option<bool>,
-    env: Option<Variables>,
+    env: Option<BTreeMap<String, values::EnvValue>>,
 }
 
 impl AboutChanges {
@@ -124,6 +129,6 @@ impl AboutChanges {
         set(&mut about.description, self.description);
         set(&mut about.public, self.public);
         set(&mut about.read_only, self.read_only);
-        set_variables(&mut about.env, self.env);
+        set_variables(&mut about.env, self.env.map(values::texts));
     }
 }

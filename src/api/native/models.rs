@@ -8,7 +8,7 @@ use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 use uuid::Uuid;
 
-use super::{AboutChanges, paging, search_fields::AutomlFields};
+use super::{AboutChanges, paging, search_fields::AutomlFields, values::EnvValue};
 use crate::{
     api::{
         extract::{JsonBody, Path, Query},
@@ -16,7 +16,7 @@ use crate::{
         long_list::{Items, LongList},
     },
     domain::{
-        filter::{self, Cursor, List, Page, Part},
+        filter::{Cursor, List, Part},
         ids::{DatasetId, JobId, ModelId, UserId, WorkspaceId},
         job::Subject,
         model::{BuiltIn, CheckpointMethod, Model},
@@ -126,7 +126,7 @@ pub struct ModelFields {
     automl: Option<AutomlFields>,
     encryption_key: Option<String>,
     /// For each of the model's jobs.
-    env: Option<BTreeMap<String, String>>,
+    env: Option<BTreeMap<String, EnvValue>>,
     public: Option<bool>,
     /// Guards against deletion.
     read_only: Option<bool>,
@@ -181,6 +181,8 @@ pub struct ModelList {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Filters {
+    /// Only those with exactly this name.
+    name: Option<String>,
     network: Option<String>,
     owner: Option<UserId>,
     release: Option<String>,
@@ -198,24 +200,20 @@ impl Filters {
     fn passes(&self, model: &Model) -> bool {
         self.release.as_ref().is_none_or(|release| *release == model.release)
             && self.network.as_ref().is_none_or(|network| *network == model.network)
+            && self.name.as_ref().is_none_or(|name| *name == model.about.name)
             && self.owner.is_none_or(|owner| owner == model.owner)
     }
 
     async fn places(&self, access: &Access) -> Result<Vec<Cursor>> {
         let (list, page) = (List::Models { owner: self.owner }, paging::page(self.cursor.as_deref(), self.limit)?);
-        if self.network.is_none() && self.release.is_none() {
+        if self.network.is_none() && self.release.is_none() && self.name.is_none() {
             return access.lists().places(&list, page).await;
         }
-        let mut kept = Vec::new();
-        for some in access.lists().places(&list, Page { limit: None, ..page }).await?.chunks(filter::AT_ONCE) {
-            let mut models = access.lists().models(Part::These(&filter::ids(some))).await?;
-            models.retain(|model| self.passes(model));
-            kept.extend(some.iter().filter(|Cursor(_, id)| models.iter().any(|model| model.id.0 == *id)));
-            if page.limit.is_some_and(|limit| kept.len() as u64 >= limit) {
-                break;
-            }
-        }
-        Ok(kept)
+        let passing = |ids: Vec<Uuid>| async move {
+            let models = access.lists().models(Part::These(&ids)).await?;
+            Ok(models.iter().filter(|model| self.passes(model)).map(|model| model.id.0).collect())
+        };
+        paging::passing(access, &list, page, passing).await
     }
 }
 

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
+use super::paging::ByName;
 use crate::{
     api::extract::{Path, Query},
     catalog::Network,
@@ -44,6 +45,16 @@ pub struct Release {
     release: Option<String>,
 }
 
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Filters {
+    /// Only the one with exactly this name.
+    name: Option<String>,
+    /// By default, each network is shown as in the release that a new model would get.
+    release: Option<String>,
+}
+
 #[derive(Serialize, ToSchema)]
 pub struct NetworkList {
     networks: Vec<NetworkView>,
@@ -52,9 +63,10 @@ pub struct NetworkList {
 }
 
 /// List the networks
-#[utoipa::path(get, path = "/taod/v1/networks", tag = "networks", params(Release), responses((status = 200, body = NetworkList)))]
-pub async fn list(access: Access, Query(Release { release }): Query<Release>) -> Result<Json<NetworkList>> {
-    let networks = access.networks().list(release).await?.iter().map(|network| NetworkView::from(&**network)).collect();
+#[utoipa::path(get, path = "/taod/v1/networks", tag = "networks", params(Filters), responses((status = 200, body = NetworkList)))]
+pub async fn list(access: Access, Query(Filters { name, release }): Query<Filters>) -> Result<Json<NetworkList>> {
+    let networks = ByName { name }.keep(access.networks().list(release).await?, |network| &network.name);
+    let networks = networks.iter().map(|network| NetworkView::from(&**network)).collect();
     Ok(Json(NetworkList { networks, releases: access.networks().releases() }))
 }
 

@@ -49,6 +49,7 @@ pub struct Scope {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ResultsPage {
+    name: Option<String>,
     limit: Option<usize>,
     cursor: Option<String>,
     project: Option<bool>,
@@ -58,8 +59,8 @@ pub struct ResultsPage {
 #[utoipa::path(get, path = "/taod/v1/jobs/{id}/files", tag = "jobs", params(("id" = JobId, Path), Page, Scope),
     responses((status = 200, body = FileList)))]
 pub async fn files(access: Access, Path(id): Path<JobId>, Query(page): Query<ResultsPage>) -> Result<Response> {
-    let ResultsPage { limit, cursor, project } = page;
-    file_list::reply(access.outputs().folder(id, project == Some(true)).await?, Page { limit, cursor }).await
+    let ResultsPage { name, limit, cursor, project } = page;
+    file_list::reply(access.outputs().folder(id, project == Some(true)).await?, Page { name, limit, cursor }).await
 }
 
 /// Download one result; takes HEAD and Range

@@ -1,17 +1,58 @@
-//! The `limit`, `cursor` and `next` of a list.
+//! What lists share: their `limit`, `cursor` and `next`, and the filter by name.
 
 use axum::response::Response;
 use futures_util::future::BoxFuture;
+use serde::Deserialize;
 use serde_json::json;
+use utoipa::IntoParams;
 use uuid::Uuid;
 
 use crate::{
     api::long_list::{Items, LongList},
-    domain::filter::{self, Cursor, Page},
-    service::{Error, Result},
+    domain::filter::{self, Cursor, List, Page},
+    service::{Access, Error, Result},
 };
 
 const LARGEST_PAGE: u32 = 1000;
+
+/// The query of a list that has no other filter.
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct ByName {
+    /// Only those with exactly this name.
+    pub name: Option<String>,
+}
+
+impl ByName {
+    pub fn keep<T>(&self, mut items: Vec<T>, name_of: fn(&T) -> &str) -> Vec<T> {
+        items.retain(|item| self.name.as_deref().is_none_or(|name| name == name_of(item)));
+        items
+    }
+}
+
+/// The query of a list whose items have no name.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NoFilters {}
+
+/// A page of the places whose items pass a test that the database cannot make. `passing` gives those among some ids.
+pub async fn passing<F: Future<Output = Result<Vec<Uuid>>>>(
+    access: &Access,
+    list: &List,
+    page: Page,
+    passing: impl Fn(Vec<Uuid>) -> F,
+) -> Result<Vec<Cursor>> {
+    let mut kept = Vec::new();
+    for some in access.lists().places(list, Page { limit: None, ..page }).await?.chunks(filter::AT_ONCE) {
+        let ids = passing(filter::ids(some)).await?;
+        kept.extend(some.iter().filter(|Cursor(_, id)| ids.contains(id)));
+        if page.limit.is_some_and(|limit| kept.len() as u64 >= limit) {
+            break;
+        }
+    }
+    Ok(kept)
+}
 
 /// Asks for one more than the limit, which shows whether another page follows.
 pub fn page(cursor: Option<&str>, limit: Option<u32>) -> Result<Page> {

@@ -6,6 +6,7 @@ use axum::Json;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::paging::ByName;
 use crate::{
     api::extract::{JsonBody, Path, Query},
     domain::time::Timestamp,
@@ -20,9 +21,9 @@ pub struct PoolList {
 }
 
 /// List the pools, with their health, their GPUs and who holds each
-#[utoipa::path(get, path = "/taod/v1/pools", tag = "pools", responses((status = 200, body = PoolList)))]
-pub async fn list(access: Access) -> Result<Json<PoolList>> {
-    Ok(Json(PoolList { pools: access.pools().list().await? }))
+#[utoipa::path(get, path = "/taod/v1/pools", tag = "pools", params(ByName), responses((status = 200, body = PoolList)))]
+pub async fn list(access: Access, Query(by_name): Query<ByName>) -> Result<Json<PoolList>> {
+    Ok(Json(PoolList { pools: by_name.keep(access.pools().list().await?, |pool| &pool.name) }))
 }
 
 /// Get a pool

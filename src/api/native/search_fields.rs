@@ -17,9 +17,9 @@ use crate::{
 #[serde(deny_unknown_fields)]
 #[schema(as = SearchRequest)]
 pub struct SearchFields {
-    /// `bayesian` (the default), `hyperband`, `asha` or `random`.
+    /// `bayesian` (the default), `hyperband`, `asha`, `random` or `grid`.
     algorithm: Option<String>,
-    /// The name of one of a trial's curves. A model's own metric, or its network's, by default.
+    /// The name of one of a trial's curves. A model's own metric, or its network's, by default. A grid needs none.
     metric: Option<String>,
     /// Needed unless the metric is the network's main one, or has the name of a usual measure.
     goal: Option<Goal>,
@@ -34,7 +34,7 @@ pub struct SearchFields {
     /// For `hyperband` and `asha`: one trial in this many is promoted.
     reduction_factor: Option<u32>,
     epoch_multiplier: Option<u32>,
-    /// Whether trials that lost keep their checkpoints. By default a command's do and a network's do not.
+    /// Whether trials that lost keep their checkpoints. By default a command's do and a network's do only in a grid.
     keep_checkpoints: Option<bool>,
 }
 

@@ -23,8 +23,9 @@ use crate::{
 #[schema(as = Search)]
 pub struct SearchView {
     algorithm: Algorithm,
-    metric: String,
-    goal: Goal,
+    /// Null, as is `goal`, for a grid that only runs each combination.
+    metric: Option<String>,
+    goal: Option<Goal>,
     /// Lowered to the number of trials once the space is used up.
     max_trials: usize,
     parallel: Option<u32>,
@@ -93,8 +94,8 @@ impl From<&SearchReport> for SearchView {
         let searcher = &report.search.searcher;
         Self {
             algorithm: searcher.algorithm,
-            metric: report.search.metric().to_owned(),
-            goal: searcher.goal,
+            metric: report.search.metrics.first().cloned(),
+            goal: report.search.metrics.first().map(|_| searcher.goal),
             max_trials: searcher.max_trials,
             parallel: report.search.parallel,
             seed: searcher.seed,

@@ -1,6 +1,6 @@
 //! Submitting a job.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use axum::{
     Json,
@@ -14,6 +14,7 @@ use sha2::{Digest, Sha256};
 use utoipa::{IntoParams, ToSchema};
 
 use super::search_fields::SearchFields;
+use super::values::{self, EnvValue, Span};
 use super::{job_view::JobView, plan_view::PlanView, projects::ProjectField};
 use crate::{
     api::extract::{Query, parse_json, read_text},
@@ -26,9 +27,8 @@ use crate::{
 };
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 255;
-const MAX_SECONDS: f64 = 1e9;
 
-/// Exactly one of `model`, `dataset` and `command`.
+/// Exactly one of `model`, `dataset` and `command`; or an `action` alone, for the model of `after` or `from`.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct NewJob {
@@ -44,6 +44,7 @@ struct NewJob {
 
     /// A program and its arguments; no shell reads them.
     #[schema(example = json!(["python", "train.py"]))]
+    #[serde(default, deserialize_with = "values::command")]
     command: Option<Vec<String>>,
     image: Option<String>,
     /// Text files for the command's working folder, by relative name.
@@ -55,7 +56,7 @@ struct NewJob {
     datasets: Option<BTreeMap<String, DatasetId>>,
 
     name: Option<String>,
-    env: Option<BTreeMap<String, String>>,
+    env: Option<BTreeMap<String, EnvValue>>,
     /// On each node. A command gets none unless it asks; an action takes the count from its spec.
     gpus: Option<u32>,
     nodes: Option<u32>,
@@ -66,14 +67,16 @@ struct NewJob {
     pool: Option<String>,
     /// Higher goes first. Only admins may go above 0.
     priority: Option<i32>,
-    /// Seconds for each attempt.
-    time_limit: Option<f64>,
-    /// Seconds between TERM and KILL.
-    stop_grace: Option<f64>,
+    /// For each attempt.
+    time_limit: Option<Span>,
+    /// Between TERM and KILL.
+    stop_grace: Option<Span>,
     /// New attempts after faults of the infrastructure.
     retries: Option<u32>,
     /// A job that must succeed first, and whose results this one reads.
     after: Option<JobId>,
+    /// In place of `after`, a job that has stopped in any way: its results as they are.
+    from: Option<JobId>,
     search: Option<SearchFields>,
 }
 
@@ -98,16 +101,26 @@ pub async fn submit(
     body: Body,
 ) -> Result<Response> {
     let text = read_text(body).await?;
-    let request = parse_json::<NewJob>(&text)?.into_request().map_err(Error::Invalid)?;
+    let new = parse_json::<NewJob>(&text)?.with_parents_model(&access).await?;
+    queue(&access, new.into_request().map_err(Error::Invalid)?, &options, receipt(&headers, &text, "")?).await
+}
+
+pub async fn queue(
+    access: &Access,
+    request: JobRequest,
+    options: &Options,
+    receipt: Option<Receipt>,
+) -> Result<Response> {
     if options.dry_run == Some(true) {
         return Ok(Json(PlanView::from(access.submissions().dry_run(request).await?)).into_response());
     }
-    let job = access.submissions().submit(request, receipt(&headers, &text)?).await?;
+    let job = access.submissions().submit(request, receipt).await?;
     let location = [(header::LOCATION, format!("/taod/v1/jobs/{}", job.id))];
-    Ok((StatusCode::CREATED, location, Json(JobView::in_full(&access, job).await?)).into_response())
+    Ok((StatusCode::CREATED, location, Json(JobView::in_full(access, job).await?)).into_response())
 }
 
-fn receipt(headers: &HeaderMap, body: &str) -> Result<Option<Receipt>> {
+/// `target` tells apart requests that have the same body.
+pub fn receipt(headers: &HeaderMap, body: &str, target: &str) -> Result<Option<Receipt>> {
     let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
     let key = key.to_str().ok().filter(|key| (1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()));
     let refusal =
@@ -117,17 +130,28 @@ fn receipt(headers: &HeaderMap, body: &str) -> Result<Option<Receipt>> {
     request.sort_all_objects();
     Ok(Some(Receipt {
         key: key.ok_or_else(refusal)?.to_owned(),
-        request_hash: hex::encode(Sha256::digest(request.to_string())),
+        request_hash: hex::encode(Sha256::digest(format!("{target}{request}"))),
     }))
 }
 
 impl NewJob {
+    async fn with_parents_model(mut self, access: &Access) -> Result<Self> {
+        let parent = self.after.map(|job| ("after", job)).or(self.from.map(|job| ("from", job)));
+        if let (None, None, None, Some((field, job))) = (self.model, self.dataset, &self.command, parent) {
+            self.model = Some(access.submissions().model_of_parent(field, job).await?);
+        }
+        Ok(self)
+    }
+
     fn into_request(mut self) -> std::result::Result<JobRequest, String> {
+        if self.after.is_some() && self.from.is_some() {
+            return Err("give `after` or `from`, not both".to_owned());
+        }
         Ok(JobRequest {
             task: self.take_task()?,
             name: self.name,
             description: String::new(),
-            env: self.env.into_iter().flatten().map(|(name, value)| (name, value.into())).collect(),
+            env: self.env.into_iter().flatten().map(|(name, value)| (name, value.0.into())).collect(),
             gpus: self.gpus,
             nodes: self.nodes,
             cpus: self.cpus,
@@ -135,13 +159,15 @@ impl NewJob {
             gpu_type: self.gpu_type,
             pool: self.pool,
             priority: self.priority.unwrap_or(0),
-            time_limit: seconds("time_limit", self.time_limit)?,
+            time_limit: self.time_limit.map(|span| span.0),
             silence_limit: None,
             most_epochs: None,
             has_blind_defaults: false,
-            stop_grace: seconds("stop_grace", self.stop_grace)?,
+            stop_grace: self.stop_grace.map(|span| span.0),
             retries: self.retries,
-            after: self.after,
+            after: self.after.or(self.from),
+            takes_stopped_parent: self.from.is_some(),
+            ignores_automl: false,
             search: self.search.map(Into::into),
         })
     }
@@ -187,14 +213,5 @@ impl NewJob {
             spec: self.spec.take().map(Value::Object),
             spec_text: self.spec_text.take(),
         })
-    }
-}
-
-pub fn seconds(field: &str, value: Option<f64>) -> std::result::Result<Option<Duration>, String> {
-    match value {
-        Some(seconds) if !(0.0..=MAX_SECONDS).contains(&seconds) => {
-            Err(format!("`{field}` must be a number of seconds from 0 to {MAX_SECONDS}"))
-        }
-        _ => Ok(value.map(Duration::from_secs_f64)),
     }
 }

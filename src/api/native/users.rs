@@ -4,8 +4,9 @@ use axum::{Json, http::StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::paging::ByName;
 use crate::{
-    api::extract::{JsonBody, Path},
+    api::extract::{JsonBody, Path, Query},
     domain::{
         ids::{KeyId, UserId},
         user::{Key, User},
@@ -53,9 +54,9 @@ pub struct UserList {
 }
 
 /// List the users: all for an admin, otherwise yourself
-#[utoipa::path(get, path = "/taod/v1/users", tag = "users", responses((status = 200, body = UserList)))]
-pub async fn list(access: Access) -> Result<Json<UserList>> {
-    Ok(Json(UserList { users: access.users().list().await? }))
+#[utoipa::path(get, path = "/taod/v1/users", tag = "users", params(ByName), responses((status = 200, body = UserList)))]
+pub async fn list(access: Access, Query(by_name): Query<ByName>) -> Result<Json<UserList>> {
+    Ok(Json(UserList { users: by_name.keep(access.users().list().await?, |user| &user.name) }))
 }
 
 /// Get a user
@@ -81,10 +82,10 @@ pub struct KeyList {
 }
 
 /// List a user's keys, without their secrets
-#[utoipa::path(get, path = "/taod/v1/users/{id}/keys", tag = "users", params(("id" = UserId, Path)),
+#[utoipa::path(get, path = "/taod/v1/users/{id}/keys", tag = "users", params(("id" = UserId, Path), ByName),
     responses((status = 200, body = KeyList)))]
-pub async fn keys(access: Access, Path(id): Path<UserId>) -> Result<Json<KeyList>> {
-    Ok(Json(KeyList { keys: access.users().keys(id).await? }))
+pub async fn keys(access: Access, Path(id): Path<UserId>, Query(by_name): Query<ByName>) -> Result<Json<KeyList>> {
+    Ok(Json(KeyList { keys: by_name.keep(access.users().keys(id).await?, |key| &key.name) }))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -4,9 +4,10 @@ use axum::{Json, http::StatusCode};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::paging::ByName;
 use crate::{
     api::{
-        extract::{JsonBody, Path},
+        extract::{JsonBody, Path, Query},
         fields::set,
     },
     domain::{
@@ -105,9 +106,11 @@ pub struct WorkspaceList {
 }
 
 /// List your workspaces, newest first
-#[utoipa::path(get, path = "/taod/v1/workspaces", tag = "workspaces", responses((status = 200, body = WorkspaceList)))]
-pub async fn list(access: Access) -> Result<Json<WorkspaceList>> {
-    Ok(Json(WorkspaceList { workspaces: access.workspaces().list().await?.into_iter().map(Into::into).collect() }))
+#[utoipa::path(get, path = "/taod/v1/workspaces", tag = "workspaces", params(ByName),
+    responses((status = 200, body = WorkspaceList)))]
+pub async fn list(access: Access, Query(by_name): Query<ByName>) -> Result<Json<WorkspaceList>> {
+    let workspaces = by_name.keep(access.workspaces().list().await?, |workspace| &workspace.about.name);
+    Ok(Json(WorkspaceList { workspaces: workspaces.into_iter().map(Into::into).collect() }))
 }
 
 /// Get a workspace

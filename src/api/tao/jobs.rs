@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     domain::{about::About, ids::JobId, job::Job, lifecycle::State, model::Model},
-    service::Error,
+    service::{Error, JobChanges},
 };
 
 /// NVIDIA's server answers a cancel only when the job is gone, so scripts resume or delete it in their next call.
@@ -126,7 +126,9 @@ pub async fn resume(mut call: Call) -> Result<Response> {
     if let (None, Dialect::User, Some(subject), Some(action)) = (&spec, call.dialect, job.subject, &job.action) {
         spec = call.specs().saved(subject, action).await?;
     }
-    let job = call.jobs().resume(job.id, spec, silence_limit(timeout_minutes)?).await?;
+    let silence_limit = silence_limit(timeout_minutes)?;
+    let changes = JobChanges { spec, silence_limit, ignores_counts_in_spec: true, ..JobChanges::default() };
+    let job = call.jobs().resume(job.id, changes).await?;
     steered(&call, Ok(job))
 }
 

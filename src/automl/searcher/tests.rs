@@ -141,7 +141,7 @@ fn asha_promotes_before_a_rung_is_full() {
 #[test]
 fn other_algorithms_are_refused_with_ours() {
     assert_eq!("HyperBand".parse(), Ok(Algorithm::Hyperband));
-    assert!("bohb".parse::<Algorithm>().unwrap_err().ends_with("`bohb`; use bayesian, hyperband, asha, random"));
+    assert!("bohb".parse::<Algorithm>().unwrap_err().ends_with("`bohb`; use bayesian, hyperband, asha, random, grid"));
 }
 
 proptest! {

@@ -126,7 +126,7 @@ impl Engine {
         Ok(ActionInputs {
             results: checkpoints::own(self.layout.results(&stored.job), task).map_err(rejected)?,
             ancestors: self.ancestors(stored, task, &network).map_err(rejected)?,
-            is_dry_run,
+            is_dry_run: is_dry_run && !stored.takes_parent_as_it_is(),
             pretrained: pretrained.collect::<Refusable<_>>()?,
             datasets: stored.datasets_by_role(task).map(dataset).collect(),
             trainer_dir: catalog::trainer::install(&self.layout.cache()).map_err(rejected)?,
@@ -179,6 +179,10 @@ impl Engine {
         let mut ancestors = Vec::new();
         for (job, work) in &stored.ancestors {
             let Task::Action(theirs) = &work.task else { break };
+            let is_other = |action: &catalog::Action| action.continues_trainings() && theirs.network != task.network;
+            if network.action(&task.action).is_ok_and(is_other) {
+                break;
+            }
             ancestors.push(Ancestor {
                 action: theirs.action.clone(),
                 files: checkpoints::offered(self.layout.results(job))?,
@@ -214,6 +218,12 @@ impl Engine {
 }
 
 impl Stored {
+    /// The parent has stopped and will write no more, so what it lacks can be refused at once.
+    fn takes_parent_as_it_is(&self) -> bool {
+        let has_stopped = |(parent, _): &(Job, Work)| parent.status.state.is_at_rest();
+        self.job.status.takes_stopped_parent && self.ancestors.first().is_some_and(has_stopped)
+    }
+
     fn datasets_by_role<'a>(&'a self, task: &'a ActionTask) -> impl Iterator<Item = (Role, &'a Dataset)> {
         by_role(task).filter_map(|(role, id)| Some((role, self.datasets.get(&id)?)))
     }

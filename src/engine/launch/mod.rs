@@ -21,6 +21,7 @@ use crate::{
         launch::{Description, Launch, MountKind},
         resources::{Capacity, Device, Resources},
         secret::HIDDEN,
+        time::Timestamp,
         user::User,
     },
     storage::Folder,
@@ -165,7 +166,10 @@ impl Engine {
             for (name, text) in &files {
                 // A command may have edited its own files in an earlier attempt.
                 let is_ours = matches!(work.task, Task::Action(_)) || (job.trial.is_some() && name == PARAMS_FILE);
-                if is_ours || results.open_file(name).is_err() {
+                let written = results.open_file(name).and_then(|file| file.metadata()?.modified());
+                let is_outdated =
+                    |written| work.renewed_files.get(name).is_some_and(|at| Timestamp::from(written) < *at);
+                if is_ours || written.map_or(true, is_outdated) {
                     results.write(name, text.as_bytes())?;
                 }
             }

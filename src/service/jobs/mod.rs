@@ -1,25 +1,24 @@
 //! Reading jobs, and what a user may do to one that exists.
 
+mod again;
 pub mod reports;
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use serde_json::Value;
 
-use super::{Error, JobRequest, Jobs, Result, TaskRequest, rules::scope, specs::Loaded};
+use super::{Error, Jobs, Result, rules::scope, specs::Loaded};
 use crate::{
     domain::{
         filter::JobFilter,
         ids::JobId,
-        job::{Event, Job, Subject, Task, TrialPlace, Work},
-        lifecycle::{Delivery, Input, State},
-        limits, spec_path,
-        time::Timestamp,
+        job::{Event, Job, Subject, TrialPlace, Work},
+        lifecycle::{Input, State},
+        limits,
         user::Caller,
     },
     engine::{
         launch::without_secrets,
-        search,
         transition::{self, Applied},
     },
     store::Session,
@@ -104,57 +103,6 @@ impl Jobs<'_> {
         self.steer(self.engine.store.write().await?, id, Input::Pause).await
     }
 
-    /// Queues a paused or ended job for another attempt on the same results, with `spec` merged over its own.
-    /// If only its delivery failed and no `spec` is given, only that is done again.
-    pub async fn resume(&self, id: JobId, spec: Option<Value>, silence_limit: Option<Duration>) -> Result<Job> {
-        let job = search::as_launched(self.get(id).await?);
-        job.status.apply(Input::Resume, Timestamp::now()).map_err(Error::Conflict)?;
-        if job.status.delivery == Some(Delivery::Failed) && spec.is_none() && !job.status.expired {
-            return self.steer(self.engine.store.write().await?, id, Input::Redeliver).await;
-        }
-        self.access.submissions().check_trial_may_resume(&job).await?;
-        let pool = self.engine.pool_for(Some(&job.pool))?;
-        let mut work = self.engine.stored_work(id).await?;
-        let is_changed = spec.is_some() || silence_limit.is_some();
-        work.silence_limit = silence_limit.or(work.silence_limit);
-        if let Some(mut spec) = spec {
-            let Task::Action(task) = &mut work.task else {
-                return Err(Error::Invalid("`spec`: a command has no spec".to_owned()));
-            };
-            let parent = match job.parent {
-                Some(parent) => self.engine.store.read().job(parent).await?,
-                None => None,
-            };
-            limits::SPEC.check("a spec", limits::json_bytes(&spec))?;
-            self.engine.choose_checkpoint(&job, task, &mut spec).await?;
-            spec_path::merge(&mut task.spec, &spec);
-            self.access.submissions().prepare_again(pool, task, &spec, &job.resources, parent.as_ref()).await?;
-        }
-        // What was public at submission may not be now.
-        for dataset in work.task.datasets() {
-            self.access.datasets().get(dataset).await?;
-        }
-        if let Task::Action(task) = &work.task {
-            self.access.weights().check_weights(task).await?;
-        }
-        self.access.submissions().admit(pool, &job, &work, &[]).await?;
-
-        let mut session = self.engine.store.write().await?;
-        self.engine.room_in_queue(&mut session, job.owner).await?.check()?;
-        session.lock_job(id).await?;
-        if let Some(reader) = session.live_descendant(id).await? {
-            let message = format!("job {reader} is reading the results of job {id}; wait for it, or pause it first");
-            return Err(Error::Conflict(message));
-        }
-        for dataset in work.task.datasets() {
-            session.lock_dataset(dataset).await?.ok_or_else(|| Error::missing("dataset", dataset))?;
-        }
-        if is_changed {
-            session.replace_work(id, &work).await?;
-        }
-        self.steer(session, id, Input::Resume).await
-    }
-
     async fn steer(&self, mut session: Session, id: JobId, input: Input) -> Result<Job> {
         match transition::apply_if(&mut session, id, input, &|job| self.caller.user.acts_for(job.owner)).await? {
             Applied::Changed(job) => Ok(session.commit().await.map(|()| job)?),
@@ -174,42 +122,6 @@ impl Jobs<'_> {
         session.describe_job(&job).await?;
         session.commit().await?;
         Ok(job)
-    }
-
-    /// A request that would run the same work again as a new job.
-    pub async fn request_like(&self, job: &Job) -> Result<JobRequest> {
-        let Work { task, env, stop_grace, silence_limit } = self.engine.stored_work(job.id).await?;
-        let task = match (task, job.subject) {
-            (Task::Action(task), Some(subject)) => {
-                let spec = task.spec_text.is_none().then_some(task.spec);
-                TaskRequest::Action { subject, action: task.action, spec, spec_text: task.spec_text }
-            }
-            (Task::Action(_), None) => return Err(Error::missing("model or dataset of job", job.id)),
-            // The copy would be the caller's, and with it the owner's secrets and the caller's rights.
-            (Task::Command(_), _) if self.caller.user.id != job.owner => {
-                return Err(Error::Forbidden("only its owner may retry a command; resume it instead".to_owned()));
-            }
-            (Task::Command(command), _) => TaskRequest::Command(command),
-        };
-        let resources = search::as_launched(job.clone()).resources;
-        Ok(JobRequest {
-            name: Some(job.name.clone()),
-            description: job.description.clone(),
-            env,
-            gpus: Some(resources.gpus),
-            nodes: Some(resources.nodes),
-            cpus: resources.cpus,
-            memory_mb: resources.memory_mb,
-            gpu_type: resources.gpu_type,
-            pool: Some(job.pool.clone()),
-            time_limit: resources.time_limit,
-            silence_limit,
-            stop_grace: Some(stop_grace),
-            retries: Some(job.retries),
-            after: job.parent,
-            search: job.search.as_deref().map(Into::into),
-            ..task.into()
-        })
     }
 
     /// Deletes its results and its log.

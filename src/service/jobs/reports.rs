@@ -8,6 +8,7 @@ use crate::{
     domain::{
         job::{Job, Waiting},
         lifecycle::State,
+        search::Goal,
         time::Timestamp,
     },
     engine::Engine,
@@ -65,6 +66,13 @@ impl Jobs<'_> {
             report.progress.take_if(|progress| progress.is_blank);
         }
         Ok(reports)
+    }
+
+    /// The best that the job has reported of a metric. A search's is the best of its trials'.
+    pub async fn best_value(&self, report: &JobReport, metric: &str, goal: Goal) -> Result<Option<f64>> {
+        let best = |report: &JobReport| Some(report.progress.as_ref()?.curve(metric)?.best(goal)?.0);
+        let Some(search) = &report.search else { return Ok(best(report)) };
+        Ok(self.reports(search.jobs.clone()).await?.iter().filter_map(best).min_by(|a, b| goal.rank(*a, *b)))
     }
 
     async fn read_records(&self, jobs: Vec<Job>) -> Result<Vec<JobReport>> {

@@ -15,7 +15,7 @@ use crate::{
 
 const MAX_STOP_GRACE: Duration = Duration::from_secs(3600);
 
-pub(super) fn check_request(caller: &Caller, request: &JobRequest) -> Result<()> {
+pub(in crate::service) fn check_request(caller: &Caller, request: &JobRequest) -> Result<()> {
     check_sizes(request)?;
     about::check_name("name", request.name.as_deref().unwrap_or_default())
         .and(about::check_name("gpu_type", request.gpu_type.as_deref().unwrap_or_default()))
@@ -61,7 +61,7 @@ fn check_sizes(request: &JobRequest) -> std::result::Result<(), TooLarge> {
     }
 }
 
-pub(super) fn check_command(command: &CommandTask) -> std::result::Result<(), String> {
+pub(in crate::service) fn check_command(command: &CommandTask) -> std::result::Result<(), String> {
     if command.argv.first().is_none_or(String::is_empty) {
         return Err("`command` must begin with a program, as in [\"python\", \"train.py\"]".to_owned());
     }

@@ -1,7 +1,10 @@
 //! Turns a request into a queued job, refusing now whatever is sure to fail later.
 
-mod checks;
+pub mod changes;
+pub mod checks;
 pub mod intake;
+mod parents;
+mod saved_spec;
 mod search;
 
 use std::time::Duration;
@@ -54,7 +57,11 @@ pub struct JobRequest {
     pub stop_grace: Option<Duration>,
     pub retries: Option<u32>,
     pub after: Option<JobId>,
+    /// The job in `after` need not have succeeded, but must have stopped already.
+    pub takes_stopped_parent: bool,
     pub search: Option<SearchRequest>,
+    /// It is a search only by its own `search`, whatever its model's AutoML settings say.
+    pub ignores_automl: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -84,7 +91,9 @@ impl From<TaskRequest> for JobRequest {
             stop_grace: None,
             retries: None,
             after: None,
+            takes_stopped_parent: false,
             search: None,
+            ignores_automl: false,
         }
     }
 }
@@ -146,11 +155,7 @@ impl Submissions<'_> {
     async fn check(&self, request: JobRequest, earlier: &[Draft], unsaved: Option<&Model>) -> Result<(Draft, Inputs)> {
         check_request(self.caller, &request)?;
         let pool = self.engine.pool_for(request.pool.as_deref())?;
-        let parent = match (request.after, earlier.iter().find(|draft| Some(draft.job.id) == request.after)) {
-            (_, Some(draft)) => Some(draft.job.clone()),
-            (Some(id), None) => Some(self.access.jobs().get(id).await.map_err(|error| error.in_field("after"))?),
-            (None, None) => None,
-        };
+        let parent = self.parent_for(&request, earlier).await?;
         let (subject, action) = match &request.task {
             TaskRequest::Action { subject, action, .. } => (Some(*subject), Some(action.clone())),
             TaskRequest::Command(_) => (None, None),
@@ -180,12 +185,19 @@ impl Submissions<'_> {
             search: None,
             trial: None,
             created_at: now,
-            status: Status::queued(now),
+            status: Status { takes_stopped_parent: request.takes_stopped_parent, ..Status::queued(now) },
         };
         let stop_grace =
             request.stop_grace.unwrap_or(Duration::from_secs(self.engine.config.jobs.stop_grace_seconds.into()));
-        let work = Work { task: resolved.task, env: resolved.env, stop_grace, silence_limit: request.silence_limit };
-        if let Some(search) = self.search_for((&job, &work), request.search, resolved.automl, parent.as_ref())? {
+        let work = Work {
+            task: resolved.task,
+            env: resolved.env,
+            stop_grace,
+            silence_limit: request.silence_limit,
+            renewed_files: Default::default(),
+        };
+        let automl = resolved.automl.filter(|_| !request.ignores_automl);
+        if let Some(search) = self.search_for((&job, &work), request.search, automl, parent.as_ref())? {
             let inputs = self.admit(pool, &job, &first_work(&search, &work), earlier).await?;
             return Ok((Draft { job: into_parent(job, search), work }, inputs));
         }
@@ -201,6 +213,9 @@ impl Submissions<'_> {
         earlier: &[Draft],
     ) -> Result<Inputs> {
         let (inputs, launch) = self.engine.dry_launch(pool, job, work, earlier).await?;
+        if job.status.attempts == 0 {
+            self.check_no_foreign_paths(job, work, &launch)?;
+        }
         if let Some(why) = self.engine.denial(job, work).await? {
             return Err(Error::Forbidden(why));
         }
@@ -262,6 +277,7 @@ impl Submissions<'_> {
         }
         let network = self.engine.network_of_task(&task).map_err(Error::Invalid)?;
         let action = network.action(&task.action).map_err(Error::Invalid)?;
+        self.continue_training(action, &mut task, parent, request.takes_stopped_parent).await?;
         let classes = self.classes_for(action, &mut task).await?;
         task.unchosen = action.take_unchosen(&mut task.spec, &classes, request.has_blind_defaults);
         let shape = (request.gpus, request.nodes);
@@ -289,7 +305,7 @@ impl Submissions<'_> {
         self.engine.classes(action, sources).await
     }
 
-    /// Checks a stored task whose spec has been changed.
+    /// Checks a stored task whose spec, GPUs or nodes have been changed.
     pub(in crate::service) async fn prepare_again(
         &self,
         pool: &Pool,
@@ -306,7 +322,6 @@ impl Submissions<'_> {
         if followed_data > 0 && followed_data == task.unchosen.len() && task.early_classes.is_none() {
             action.check_still_fits(&task.spec, &classes).map_err(Error::Invalid)?;
         }
-        // A checkpoint belongs to the shape that wrote it.
         self.prepare(pool, task, classes, (Some(resources.gpus), Some(resources.nodes)), parent).await.map(drop)
     }
 
@@ -328,7 +343,7 @@ impl Submissions<'_> {
             Some(Capacity::Cluster { gpus, .. }) => gpus.is_empty() || gpus.values().any(|count| *count > 0),
             None => true,
         };
-        let parent_action = parent.and_then(|parent| parent.action.as_deref());
+        let parent_action = self.action_followed(action, task, parent).await?;
         let submission = Submission {
             spec: &task.spec,
             spec_text: task.spec_text.as_deref(),
@@ -417,7 +432,7 @@ fn task_for(subject: Loaded, action: &str) -> (UserId, Environment, ActionTask) 
     }
 }
 
-fn default_name(task: &Task) -> String {
+pub(in crate::service) fn default_name(task: &Task) -> String {
     match task {
         Task::Action(task) => format!("{} {}", task.network, task.action),
         Task::Command(task) => task.argv.join(" ").lines().next().unwrap_or_default().chars().take(60).collect(),

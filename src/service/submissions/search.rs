@@ -33,13 +33,14 @@ impl Submissions<'_> {
         if request.is_none() && standing.is_none() {
             return Ok(None);
         }
+        let is_grid = request.as_ref().is_some_and(SearchRequest::is_grid);
         let spare_seed = rand::random::<u32>().into();
         let search = match &work.task {
             Task::Command(command) if command.files.contains_key(PARAMS_FILE) => {
                 Err(format!("each trial gets its own {PARAMS_FILE}; take that name out of `files`"))
             }
             Task::Command(_) => request.unwrap_or_default().resolve(None, job.resources.clone(), spare_seed),
-            Task::Action(task) => self.with_spec(task, |spec| {
+            Task::Action(task) => self.with_spec(task, is_grid, |spec| {
                 let request = match (request, standing) {
                     (None, Some(automl)) => automl.request(spec)?,
                     (request, _) => request.unwrap_or_default(),
@@ -54,6 +55,7 @@ impl Submissions<'_> {
     fn with_spec(
         &self,
         task: &ActionTask,
+        is_grid: bool,
         resolve: impl FnOnce(&Spec) -> std::result::Result<Search, String>,
     ) -> std::result::Result<Search, String> {
         if task.target.is_some() {
@@ -63,7 +65,7 @@ impl Submissions<'_> {
             return Err("values cannot be set in `spec_text`; give `spec`".to_owned());
         }
         let network = self.engine.network_of_task(task)?;
-        if !network.automl {
+        if !network.automl && !is_grid {
             return Err(format!("{} does not support AutoML", network.name));
         }
         let action = network.action(&task.action)?;

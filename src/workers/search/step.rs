@@ -56,8 +56,9 @@ impl<'a> Step<'a> {
 
     /// Starts the search, or takes it up again along with the trials that were stopped with it.
     async fn begin(&mut self) -> Result<Moved> {
+        let is_over = if self.job.status.takes_stopped_parent { State::is_at_rest } else { State::has_ended };
         if let Some(parent) = self.job.parent
-            && self.engine.store.read().job(parent).await?.is_some_and(|job| !job.status.state.has_ended())
+            && self.engine.store.read().job(parent).await?.is_some_and(|job| !is_over(job.status.state))
         {
             return Ok(false);
         }
@@ -100,9 +101,11 @@ impl<'a> Step<'a> {
         let (mut lines, files) = (String::new(), self.files());
         for (trial, number) in ended {
             let stored_trials = &mut self.report.stored_trials;
-            if trial.status.state == State::Succeeded {
+            if trial.status.state == State::Succeeded && search.metrics.is_empty() {
+                stored_trials[number].finish(None, None);
+            } else if trial.status.state == State::Succeeded {
                 match search.score(&*files.final_progress(trial).await?) {
-                    Ok((value, best_epoch)) => stored_trials[number].finish(value, best_epoch),
+                    Ok((value, best_epoch)) => stored_trials[number].finish(Some(value), best_epoch),
                     Err(failure) => stored_trials[number].fail(Some(failure)),
                 }
             } else {
@@ -163,7 +166,7 @@ impl<'a> Step<'a> {
             id: JobId::random(),
             name: format!("{} trial {number}", self.job.name.chars().take(100).collect::<String>()),
             created_at: now,
-            status: Status::queued(now),
+            status: Status { takes_stopped_parent: self.job.status.takes_stopped_parent, ..Status::queued(now) },
             ..as_launched(self.job.clone())
         };
         let work = self.work_for(&self.engine.stored_work(self.job.id).await?, &stored);
@@ -194,6 +197,7 @@ impl<'a> Step<'a> {
         stored.reopen();
         transition::apply(session, id, Input::Resume).await?;
         session.replace_work(id, &self.work_for(work, &stored)).await?;
+        session.replace_resources(id, &self.report.search.resources).await?;
         Ok(session.save_trial(id, &stored).await?)
     }
 

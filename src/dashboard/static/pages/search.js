@@ -20,12 +20,15 @@ export class SearchView {
     const { algorithm, metric, goal, best, trials } = search;
     const worse = (a, b) => (goal === "min" ? a - b : b - a);
     const scored = trials.filter((trial) => trial.value != null);
+    const succeeded = trials.filter((trial) => trial.state === "succeeded");
     update(
       this.#summary,
       facts([
         ["Algorithm", algorithm],
-        ["Goal", `${goal === "min" ? "lowest" : "highest"} ${metric}`],
-        ["Trials with a result", `${scored.length} of ${search.max_trials ?? trials.length}`],
+        ["Goal", metric && `${goal === "min" ? "lowest" : "highest"} ${metric}`],
+        metric
+          ? ["Trials with a result", `${scored.length} of ${search.max_trials}`]
+          : ["Trials that succeeded", `${succeeded.length} of ${search.max_trials}`],
         ["Best", best && link("jobs", best.job, number(best.value))],
         ...Object.entries(best?.params ?? {}).map(([name, value]) => [`Best ${name}`, shown(value)]),
       ]),
@@ -44,7 +47,7 @@ export class SearchView {
     const columns = [
       { title: "Trial", cell: (trial) => link("jobs", trial.job, `Trial ${trial.number}`) },
       { title: "State", cell: (trial) => [badge(trial.state), " ", trial.job === best?.job && badge("best")] },
-      { title: metric, cell: (trial) => number(trial.value), kind: "right" },
+      ...(metric ? [{ title: metric, cell: (trial) => number(trial.value), kind: "right" }] : []),
       ...parameters.map((name) => ({ title: name, cell: (trial) => shown(trial.params[name]), kind: "right" })),
     ];
     const leaders = scored.sort((a, b) => worse(a.value, b.value)).slice(0, MOST_COMPARED);
