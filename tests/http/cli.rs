@@ -47,11 +47,11 @@ pub async fn succeeds(command: &mut Command) -> String {
     out.trim_end().to_owned()
 }
 
-async fn run(server: &Server, arguments: &str) -> String {
+pub async fn run(server: &Server, arguments: &str) -> String {
     succeeds(&mut taod(server, arguments)).await
 }
 
-async fn run_json(server: &Server, arguments: &str) -> Value {
+pub async fn run_json(server: &Server, arguments: &str) -> Value {
     serde_json::from_str(&run(server, &format!("{arguments} --json")).await).unwrap()
 }
 
@@ -179,7 +179,7 @@ async fn jobs_are_listed_explained_and_steered() {
     assert_eq!(run(&server, "pools").await.matches(&format!("{}  admin", &id(&holder)[..8])).count(), 2);
     assert!(run(&server, "pools drain local --reason repairs").await.contains("drained: repairs"));
 
-    fails(&mut taod(&server, "cancel twin"), "more than one job").await;
+    assert!(outcome(&mut taod(&server, "show twin")).await.err.contains("taking your newest"));
     fails(&mut taod(&server, &format!("cancel {prefix} nothing")), "`taod jobs` lists them").await;
     for (verb, state) in [("pause", "paused"), ("resume", "queued"), ("cancel", "canceled"), ("delete", "deleted")] {
         assert_eq!(run(&server, &format!("{verb} {prefix}")).await, format!("{prefix} {state}"));

@@ -6,12 +6,14 @@
 mod support;
 
 mod access;
+mod again;
 mod backup;
 mod cli;
 mod curves;
 mod dashboard;
 mod datasets;
 mod doctor;
+mod forgiving;
 mod images;
 mod jobs;
 mod labels;
@@ -29,6 +31,7 @@ mod rights;
 mod search;
 mod server;
 mod sources;
+mod sweeps;
 mod tao;
 mod upgrades;
 mod uploads;

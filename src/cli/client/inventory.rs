@@ -9,6 +9,7 @@ use super::{
     http::{Client, Connection, Group, read},
     labels,
     output::{ago, print_json, print_line, print_table, short_id},
+    settings,
 };
 use crate::{domain::time::Timestamp, sys::names::check_relative_name};
 
@@ -28,6 +29,12 @@ pub struct Dataset {
 pub enum DatasetCommand {
     /// Say what a dataset holds: its layout, classes, splits and problems
     Show { dataset: String },
+    /// Change a dataset's name, variables or protection
+    Set {
+        dataset: String,
+        #[command(flatten)]
+        about: settings::About,
+    },
     /// Delete a dataset that nothing uses, with its files
     Delete { dataset: String },
     /// Delete a file of a dataset, or a folder with all that is in it
@@ -40,6 +47,7 @@ pub async fn datasets(args: Group<DatasetCommand>) -> Result<()> {
         Some(DatasetCommand::Show { dataset }) => {
             return labels::show(&client, &client.dataset_id(&dataset).await?).await;
         }
+        Some(DatasetCommand::Set { dataset, about }) => return settings::dataset(&client, &dataset, &about).await,
         Some(DatasetCommand::Delete { dataset }) => {
             return delete(&client, "datasets", &client.dataset_id(&dataset).await?).await;
         }
@@ -100,6 +108,8 @@ pub struct ModelArgs {
 enum ModelCommand {
     /// Create a model: a network, and the datasets to train it on
     Create(NewModel),
+    /// Change a model; jobs already submitted are not affected
+    Set(Box<settings::ModelChanges>),
     /// Delete a model, with all its jobs and their results
     Delete { model: String },
 }
@@ -133,6 +143,7 @@ pub async fn models(args: ModelArgs) -> Result<()> {
     let client = args.connection.open()?;
     match args.command {
         Some(ModelCommand::Create(new)) => return create_model(&client, new).await,
+        Some(ModelCommand::Set(changes)) => return settings::model(&client, *changes).await,
         Some(ModelCommand::Delete { model }) => {
             return delete(&client, "models", &client.model_id(&model).await?).await;
         }
@@ -180,7 +191,7 @@ async fn create_model(client: &Client, new: NewModel) -> Result<()> {
     if client.json { print_json(&reply) } else { print_line(&read::<Model>(&reply)?.id) }
 }
 
-async fn delete(client: &Client, collection: &str, id: &str) -> Result<()> {
+pub async fn delete(client: &Client, collection: &str, id: &str) -> Result<()> {
     let reply = client.change(Method::DELETE, &format!("{collection}/{id}"), &Value::Null).await?;
     if client.json { print_json(&reply) } else { print_line(&format!("{} deleted", short_id(id))) }
 }

@@ -1,26 +1,23 @@
-//! `taod jobs`, `show`, `cancel`, `pause`, `resume` and `delete`.
+//! `taod show`, `cancel`, `pause` and `delete`.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use reqwest::Method;
 use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::{
     http::{Client, Connection, read},
-    output::{ago, columns, number, print_json, print_line, print_table, remark, shell_words, short_id, span},
+    output::{columns, number, print_json, print_line, print_table, shell_words, short_id, span},
     project,
-    spec::{Assignment, assign},
 };
 use crate::domain::{failure::Failure, lifecycle::State, project::Project, time::Timestamp};
-
-const LARGEST_PAGE: usize = 1000;
 
 #[derive(Deserialize)]
 pub struct Job {
     pub id: String,
-    name: String,
+    pub name: String,
     pub state: State,
     pub waiting: Option<Waiting>,
     preparing: Option<String>,
@@ -32,15 +29,23 @@ pub struct Job {
     model: Option<String>,
     action: Option<String>,
     after: Option<String>,
-    pool: String,
+    from: Option<String>,
+    pub pool: String,
     gpus: u32,
     nodes: u32,
     devices: Vec<String>,
-    created_at: Timestamp,
+    pub created_at: Timestamp,
     started_at: Option<Timestamp>,
     ended_at: Option<Timestamp>,
     work: Option<Work>,
-    search: Option<Search>,
+    pub search: Option<Search>,
+    pub trial: Option<TrialPlace>,
+    pub best: Option<f64>,
+}
+
+#[derive(Deserialize)]
+pub struct TrialPlace {
+    pub search: String,
 }
 
 #[derive(Deserialize)]
@@ -71,10 +76,12 @@ struct Work {
 }
 
 #[derive(Deserialize)]
-struct Search {
+pub struct Search {
+    metric: Option<String>,
+    max_trials: usize,
     best: Option<Best>,
     #[serde(default)]
-    trials: Vec<Trial>,
+    pub trials: Vec<Trial>,
 }
 
 #[derive(Deserialize)]
@@ -85,11 +92,11 @@ struct Best {
 }
 
 #[derive(Deserialize)]
-struct Trial {
-    job: String,
+pub struct Trial {
+    pub job: String,
     state: State,
     value: Option<f64>,
-    params: Value,
+    pub params: Value,
 }
 
 #[derive(Deserialize)]
@@ -107,12 +114,23 @@ impl Progress {
     }
 }
 
+impl Search {
+    fn summary(&self) -> String {
+        let count = |state: State| self.trials.iter().filter(|trial| trial.state == state).count();
+        let failed = Some(count(State::Failed)).filter(|failed| *failed > 0).map(|failed| format!(", {failed} failed"));
+        let best = self.metric.as_ref().zip(self.best.as_ref());
+        let best = best.map(|(metric, best)| format!(", best {metric} {}", number(best.value)));
+        let (done, all) = (count(State::Succeeded), self.max_trials);
+        format!("{done} of {all} trials succeeded{}{}", failed.unwrap_or_default(), best.unwrap_or_default())
+    }
+}
+
 impl Job {
-    fn gpus_text(&self) -> String {
+    pub fn gpus_text(&self) -> String {
         if self.nodes > 1 { format!("{}x{}", self.nodes, self.gpus) } else { self.gpus.to_string() }
     }
 
-    fn run_time(&self) -> Option<String> {
+    pub fn run_time(&self) -> Option<String> {
         let is_live = !self.state.is_at_rest() && self.state != State::Queued;
         Some(span(self.ended_at.or(is_live.then(Timestamp::now))?.since(self.started_at?)))
     }
@@ -132,13 +150,18 @@ impl Job {
     }
 
     /// The one thing most worth knowing.
-    fn detail(&self) -> Option<String> {
+    pub fn detail(&self) -> Option<String> {
         let failure = self.failure.as_ref().map(|failure| match (failure.cause.as_str(), self.exit_code) {
             ("none", Some(code)) => format!("exit code {code}"),
             (cause, _) => cause.to_owned(),
         });
         let waiting = self.waiting.as_ref().map(|waiting| waiting.reason.clone());
-        failure.or(waiting).or_else(|| self.preparing.clone().or(self.sending.clone())).or_else(|| self.position())
+        let search = self.search.as_ref().map(Search::summary);
+        failure
+            .or(waiting)
+            .or(search)
+            .or_else(|| self.preparing.clone().or(self.sending.clone()))
+            .or_else(|| self.position())
     }
 
     fn facts(&self) -> Vec<Vec<String>> {
@@ -172,7 +195,7 @@ impl Job {
             ("Network", work.and_then(|work| work.network.clone())),
             ("Action", self.action.clone()),
             ("Model", self.model.clone()),
-            ("After", self.after.clone()),
+            (if self.from.is_some() { "From" } else { "After" }, self.after.clone()),
             ("Pool", Some(self.pool.clone())),
             ("GPUs", Some(self.gpus_text())),
             ("Devices", Some(self.devices.join(", "))),
@@ -183,64 +206,6 @@ impl Job {
         };
         facts.into_iter().filter_map(row).collect()
     }
-}
-
-#[derive(clap::Args)]
-pub struct ListArgs {
-    /// Only these states, such as queued,running
-    #[arg(long)]
-    state: Option<String>,
-    #[arg(long)]
-    pool: Option<String>,
-    #[arg(long)]
-    model: Option<String>,
-    #[arg(long)]
-    user: Option<String>,
-    /// How many jobs to list
-    #[arg(long, short = 'n', default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
-    limit: u32,
-    #[command(flatten)]
-    connection: Connection,
-}
-
-pub async fn list(args: ListArgs) -> Result<()> {
-    let client = args.connection.open()?;
-    let mut filters = Vec::from_iter(args.state.map(|state| ("state", state)));
-    filters.extend(args.pool.map(|pool| ("pool", pool)));
-    if let Some(model) = args.model {
-        filters.push(("model", client.model_id(&model).await?));
-    }
-    if let Some(user) = args.user {
-        filters.push(("owner", client.user_id(&user).await?));
-    }
-
-    let (mut jobs, mut next) = (Vec::<Value>::new(), None::<String>);
-    loop {
-        let mut query = filters.clone();
-        query.push(("limit", (args.limit as usize - jobs.len()).min(LARGEST_PAGE).to_string()));
-        query.extend(next.map(|cursor| ("cursor", cursor)));
-        let page = client.get("jobs", &query).await?;
-        jobs.extend(read::<Vec<Value>>(&page["jobs"])?);
-        next = read(&page["next"])?;
-        if next.is_none() || jobs.len() >= args.limit as usize {
-            break;
-        }
-    }
-    if client.json {
-        return print_json(&json!({ "jobs": jobs, "next": next }));
-    }
-    let row = |job: Job| {
-        let (time, detail) = (job.run_time().unwrap_or_default(), job.detail().unwrap_or_default());
-        let (state, gpus) = (job.state.name().to_owned(), job.gpus_text());
-        vec![short_id(&job.id), job.name, state, job.pool, gpus, ago(job.created_at), time, detail]
-    };
-    let rows = read::<Vec<Job>>(&jobs.into())?.into_iter().map(row).collect();
-    let otherwise = if filters.is_empty() { "no jobs yet; try `taod submit -f -- echo hello`" } else { "no job fits" };
-    print_table(&["id", "name", "state", "pool", "gpus", "submitted", "time", "detail"], rows, otherwise)?;
-    if next.is_some() {
-        remark("there are older jobs; raise --limit to see them");
-    }
-    Ok(())
 }
 
 #[derive(clap::Args)]
@@ -289,41 +254,29 @@ pub struct SteerArgs {
     connection: Connection,
 }
 
-#[derive(clap::Args)]
-pub struct ResumeArgs {
-    /// Change a spec value, such as train.num_epochs=20
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<Assignment>,
-    #[command(flatten)]
-    steer: SteerArgs,
-}
-
 pub enum Order {
     Cancel,
     Pause,
-    Resume { spec: Option<Value> },
+    /// With its changes.
+    Resume(Value),
     Delete,
 }
 
-pub async fn resume(args: ResumeArgs) -> Result<()> {
-    let spec = (!args.set.is_empty()).then(|| assign(Map::new(), &args.set));
-    steer(args.steer, Order::Resume { spec }).await
-}
-
-/// Every name is looked up before anything is done. A job that refuses does not keep the order from the others.
+/// Every name is looked up before anything is done.
 pub async fn steer(args: SteerArgs, order: Order) -> Result<()> {
     let client = args.connection.open()?;
-    let mut ids = Vec::new();
-    for job in &args.jobs {
-        ids.push(client.job_id(job).await?);
-    }
+    order_all(&client, &client.job_ids(&args.jobs).await?, &order).await
+}
+
+/// A job that refuses does not keep the order from the others.
+pub async fn order_all(client: &Client, ids: &[String], order: &Order) -> Result<()> {
     let mut refusals = Vec::new();
     for id in ids {
-        match give(&client, &id, &order).await {
+        match give(client, id, order).await {
             Ok(reply) if client.json => print_json(&reply)?,
-            Ok(_) if matches!(order, Order::Delete) => print_line(&format!("{} deleted", short_id(&id)))?,
-            Ok(reply) => print_line(&format!("{} {}", short_id(&id), read::<Job>(&reply)?.state.name()))?,
-            Err(error) => refusals.push(format!("{}: {error:#}", short_id(&id))),
+            Ok(_) if matches!(order, Order::Delete) => print_line(&format!("{} deleted", short_id(id)))?,
+            Ok(reply) => print_line(&format!("{} {}", short_id(id), read::<Job>(&reply)?.state.name()))?,
+            Err(error) => refusals.push(format!("{}: {error:#}", short_id(id))),
         }
     }
     if !refusals.is_empty() {
@@ -336,7 +289,7 @@ async fn give(client: &Client, id: &str, order: &Order) -> Result<Value> {
     let (method, path, body) = match order {
         Order::Cancel => (Method::POST, format!("jobs/{id}/cancel"), json!({})),
         Order::Pause => (Method::POST, format!("jobs/{id}/pause"), json!({})),
-        Order::Resume { spec } => (Method::POST, format!("jobs/{id}/resume"), json!({ "spec": spec })),
+        Order::Resume(changes) => (Method::POST, format!("jobs/{id}/resume"), changes.clone()),
         Order::Delete => (Method::DELETE, format!("jobs/{id}"), json!({})),
     };
     client.change(method, &path, &body).await

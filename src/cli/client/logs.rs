@@ -1,12 +1,13 @@
 //! `taod logs`. The byte offset is the cursor, so a broken stream goes on with nothing lost or repeated.
 
 use std::{
+    convert::Infallible,
     io::{self, Write},
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
-use reqwest::Method;
+use reqwest::{Method, Response};
 use serde_json::json;
 
 use super::{
@@ -42,7 +43,7 @@ pub async fn run(args: Args) -> Result<()> {
     if args.follow {
         follow(&client, &id, args.tail, out).await?;
     } else {
-        copy(&client, &id, args.tail, false, out).await?;
+        copy(&client, &id, (None, args.tail), false, out).await?;
     }
     Ok(lines.end_line()?)
 }
@@ -50,21 +51,43 @@ pub async fn run(args: Args) -> Result<()> {
 /// Copies the log until the job has ended, and meanwhile says why it waits.
 pub async fn follow(client: &Client, id: &str, tail: Option<u64>, out: &mut dyn Write) -> Result<()> {
     tokio::select! {
-        copied = copy(client, id, tail, true, out) => copied,
-        never = explain_waits(client, id) => never,
+        copied = copy(client, id, (None, tail), true, out) => copied,
+        never = explain_waits(client, id) => match never {},
     }
 }
 
-async fn copy(client: &Client, id: &str, tail: Option<u64>, follow: bool, out: &mut dyn Write) -> Result<()> {
-    let mut offset: Option<u64> = None;
+/// The same from a byte offset.
+pub async fn follow_from(client: &Client, id: &str, offset: u64, out: &mut dyn Write) -> Result<()> {
+    tokio::select! {
+        copied = copy(client, id, (Some(offset), None), true, out) => copied,
+        never = explain_waits(client, id) => match never {},
+    }
+}
+
+/// Where the log of a job at rest ends.
+pub async fn end(client: &Client, id: &str) -> Result<u64> {
+    start_of(&client.send(client.request(Method::GET, &format!("jobs/{id}/logs")).query(&[("tail", 0)])).await?)
+}
+
+fn start_of(response: &Response) -> Result<u64> {
+    let start = response.headers().get("x-log-offset").and_then(|start| start.to_str().ok()?.parse().ok());
+    start.context("the reply has no X-Log-Offset header; is a proxy removing it?")
+}
+
+async fn copy(
+    client: &Client,
+    id: &str,
+    (mut offset, tail): (Option<u64>, Option<u64>),
+    follow: bool,
+    out: &mut dyn Write,
+) -> Result<()> {
     let attempt = async || {
         let request = client.request(Method::GET, &format!("jobs/{id}/logs"));
         let request = request
             .query(&[("follow", follow)])
             .query(&[("offset", offset), ("tail", tail.filter(|_| offset.is_none()))]);
         let mut response = client.send(request).await?;
-        let start = response.headers().get("x-log-offset").and_then(|start| start.to_str().ok()?.parse().ok());
-        let offset = offset.insert(start.context("the reply has no X-Log-Offset header; is a proxy removing it?")?);
+        let offset = offset.insert(start_of(&response)?);
         client.note_progress();
         while let Some(chunk) = response.chunk().await.map_err(Interrupted::from)? {
             out.write_all(&chunk)?;
@@ -84,8 +107,8 @@ async fn job_now(client: &Client, id: &str) -> Result<Job> {
     read(&client.call(client.request(Method::GET, &format!("jobs/{id}"))).await?)
 }
 
-/// Never returns. Faults are left to the log's own request to report.
-async fn explain_waits(client: &Client, id: &str) -> Result<()> {
+/// Faults are left to the request that this runs beside to report.
+pub async fn explain_waits(client: &Client, id: &str) -> Infallible {
     let mut last_said = None;
     loop {
         tokio::time::sleep(WAIT_CHECK_INTERVAL).await;

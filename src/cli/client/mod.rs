@@ -2,9 +2,12 @@
 //!
 //! What a script would read goes to standard output; remarks and progress go to standard error.
 
+mod again;
 mod download;
+mod fields;
 mod http;
 mod inventory;
+mod job_list;
 mod jobs;
 mod labels;
 mod logs;
@@ -13,10 +16,14 @@ mod output;
 mod pack;
 mod pools;
 mod project;
+mod settings;
 mod spec;
 mod submit;
+mod sweep;
 mod upload;
 mod users;
+mod wait;
+mod workspaces;
 
 use std::{io, process::ExitCode};
 
@@ -28,29 +35,35 @@ const BROKEN_PIPE: u8 = 141;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Queue a command, or an action of a model or dataset
-    Submit(Box<submit::Args>),
+    Submit(Box<submit::NewJob>),
+    /// Queue a new job like an earlier one, with any changes
+    Rerun(Box<again::RerunArgs>),
     /// List jobs, newest first
-    Jobs(jobs::ListArgs),
+    Jobs(job_list::Args),
     /// Show a job: its state, why it waits or failed, its progress and its timeline
     Show(jobs::ShowArgs),
     /// Print or follow a job's log
     Logs(logs::Args),
+    /// Wait for jobs to end, and exit with their code
+    Wait(wait::Args),
     /// Cancel jobs
     Cancel(jobs::SteerArgs),
     /// Stop jobs and free their GPUs, to resume them later
     Pause(jobs::SteerArgs),
-    /// Queue paused or ended jobs again, from their last checkpoint
-    Resume(jobs::ResumeArgs),
+    /// Queue paused or ended jobs again, from their last checkpoint and with any changes
+    Resume(Box<again::ResumeArgs>),
     /// Delete ended jobs, with their results and logs
     Delete(jobs::SteerArgs),
     /// Upload a folder or an archive as a dataset
     Upload(upload::Args),
     /// Download a job's results, or a dataset
     Download(download::Args),
-    /// List or delete datasets
+    /// List, change or delete datasets
     Datasets(Group<inventory::DatasetCommand>),
-    /// List, create or delete models
-    Models(inventory::ModelArgs),
+    /// List, create, change or delete models
+    Models(Box<inventory::ModelArgs>),
+    /// List, create, change or delete workspaces, which hold a bucket's credentials
+    Workspaces(Group<workspaces::Command>),
     /// Show the pools, their GPUs and who holds each; drain them
     Pools(Group<pools::Command>),
     /// Show who you are; manage users and keys, and show GPU use
@@ -60,17 +73,20 @@ pub enum Command {
 pub async fn run(command: Command) -> anyhow::Result<ExitCode> {
     let done = match command {
         Command::Submit(args) => return submit::run(*args).await.or_else(quiet_if_unread),
-        Command::Jobs(args) => jobs::list(args).await,
+        Command::Rerun(args) => return again::rerun(*args).await.or_else(quiet_if_unread),
+        Command::Resume(args) => return again::resume(*args).await.or_else(quiet_if_unread),
+        Command::Wait(args) => return wait::run(args).await.or_else(quiet_if_unread),
+        Command::Jobs(args) => job_list::run(args).await,
         Command::Show(args) => jobs::show(args).await,
         Command::Logs(args) => logs::run(args).await,
         Command::Cancel(args) => jobs::steer(args, jobs::Order::Cancel).await,
         Command::Pause(args) => jobs::steer(args, jobs::Order::Pause).await,
-        Command::Resume(args) => jobs::resume(args).await,
         Command::Delete(args) => jobs::steer(args, jobs::Order::Delete).await,
         Command::Upload(args) => upload::run(args).await,
         Command::Download(args) => download::run(args).await,
         Command::Datasets(args) => inventory::datasets(args).await,
-        Command::Models(args) => inventory::models(args).await,
+        Command::Models(args) => inventory::models(*args).await,
+        Command::Workspaces(args) => workspaces::run(args).await,
         Command::Pools(args) => pools::run(args).await,
         Command::User(args) => users::run(args).await,
     };

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::{
     http::{Client, read},
-    output::printable,
+    output::{printable, remark, short_id},
 };
 
 #[derive(Deserialize)]
@@ -15,16 +15,41 @@ struct Named {
 }
 
 impl Client {
+    /// A name that several jobs share means the newest.
     pub async fn job_id(&self, wanted: &str) -> Result<String> {
-        let mut known = Vec::new();
-        for filter in ["id_prefix", "name"] {
-            let page = self.get("jobs", &[(filter, wanted.to_owned()), ("limit", "10".to_owned())]).await?;
-            known.extend(read::<Vec<Named>>(&page["jobs"])?);
+        let mut known = self.some_jobs(&[("id_prefix", wanted)]).await?;
+        let mut named = self.some_jobs(&[("name", wanted)]).await?;
+        if named.len() > 1 && !known.iter().any(|job| job.id.eq_ignore_ascii_case(wanted)) {
+            // An admin sees everyone's jobs, and must not cancel or delete another's for its name.
+            let me: Named = read(&self.get("me", &[]).await?)?;
+            let own = self.some_jobs(&[("name", wanted), ("owner", &me.id)]).await?.into_iter().next();
+            if let Some(newest) = own {
+                remark(&format!("several jobs are called {wanted:?}; taking your newest, {}", short_id(&newest.id)));
+                named = vec![newest];
+            }
         }
         // A name may be the start of its own job's id.
-        known.sort_by(|a, b| a.id.cmp(&b.id));
-        known.dedup_by(|a, b| a.id == b.id);
+        known.retain(|job| job.name != wanted || job.id.eq_ignore_ascii_case(wanted));
+        named.retain(|job| !job.id.eq_ignore_ascii_case(wanted));
+        known.extend(named);
         choose(known, wanted, "job", "jobs")
+    }
+
+    pub async fn job_ids(&self, wanted: &[String]) -> Result<Vec<String>> {
+        let mut ids = Vec::new();
+        for job in wanted {
+            ids.push(self.job_id(job).await?);
+        }
+        Ok(ids)
+    }
+
+    async fn some_jobs(&self, filters: &[(&str, &str)]) -> Result<Vec<Named>> {
+        let filters = filters.iter().chain(&[("limit", "10")]).map(|(name, value)| (*name, (*value).to_owned()));
+        read(&self.get("jobs", &filters.collect::<Vec<_>>()).await?["jobs"])
+    }
+
+    pub async fn workspace_id(&self, wanted: &str) -> Result<String> {
+        choose(read(&self.get("workspaces", &[]).await?["workspaces"])?, wanted, "workspace", "workspaces")
     }
 
     pub async fn dataset_id(&self, wanted: &str) -> Result<String> {

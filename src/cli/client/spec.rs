@@ -20,14 +20,26 @@ impl FromStr for Assignment {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parts = text.split_once('=').filter(|(key, _)| !key.split('.').any(str::is_empty));
         let (key, value) = parts.ok_or("write it as KEY=VALUE, such as train.num_epochs=10")?;
-        let value = serde_json::from_str(value).unwrap_or_else(|_| match value {
-            // As Python writes them.
-            "True" | "False" => (value == "True").into(),
-            _ if value.starts_with('.') => value.parse::<f64>().map_or(value.into(), Into::into),
-            _ => value.into(),
-        });
-        Ok(Self { key: key.to_owned(), value })
+        Ok(Self { key: key.to_owned(), value: read_value(value) })
     }
+}
+
+/// As JSON, or else as text.
+pub fn read_value(text: &str) -> Value {
+    serde_json::from_str(text).unwrap_or_else(|_| match text {
+        // As Python writes them.
+        "True" | "False" => (text == "True").into(),
+        _ if text.starts_with('.') => text.parse::<f64>().map_or(text.into(), Into::into),
+        _ => text.into(),
+    })
+}
+
+/// Of `--spec` and `--set`; null if neither is given.
+pub fn changes(file: Option<&Path>, assignments: &[Assignment]) -> Result<Value> {
+    if file.is_none() && assignments.is_empty() {
+        return Ok(Value::Null);
+    }
+    Ok(assign(file.map(read_document).transpose()?.unwrap_or_default(), assignments))
 }
 
 pub fn assign(spec: Map<String, Value>, assignments: &[Assignment]) -> Value {

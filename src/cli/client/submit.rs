@@ -1,31 +1,23 @@
 //! `taod submit`.
 
-use std::{
-    collections::BTreeMap,
-    env,
-    io::{self, Write},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{collections::BTreeMap, path::PathBuf, process::ExitCode};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use clap::ArgGroup;
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{
+    fields::{given, variables},
     http::{Client, Connection, read},
     jobs::Job,
-    logs,
-    output::{print_json, print_line, remark, shell_words, short_id},
+    output::{print_json, print_line, remark, shell_words},
     project,
-    spec::{Assignment, assign, read_document, read_text},
+    spec::{Assignment, changes, read_text},
+    sweep, wait,
 };
-use crate::domain::lifecycle::State;
+use crate::domain::time::parse_seconds;
 
-const INTERRUPTED: u8 = 130;
-
-/// clap waives `requires = "command"` beside an option that the command conflicts with, so those are named again.
 const FOR_ACTIONS: [&str; 5] = ["model", "action", "spec", "spec_text", "set"];
 
 #[derive(clap::Args)]
@@ -33,7 +25,17 @@ const FOR_ACTIONS: [&str; 5] = ["model", "action", "spec", "spec_text", "set"];
 #[command(mut_group("project", |group| group.requires("command").conflicts_with_all(FOR_ACTIONS)))]
 #[command(after_help = "Examples:
   taod submit --gpus 2 --file . --requirements requirements.txt -f -- python train.py
-  taod submit --model digits --action train --spec train.yaml --set train.lr=0.01")]
+  taod submit --gpus 1 --file . --param lr=0.1,0.01 -- python train.py --lr '{{params.lr}}'
+  taod submit --model digits --action train --spec train.yaml --set train.lr=0.01
+  taod submit --action export --from JOB")]
+pub struct NewJob {
+    #[command(flatten)]
+    args: Args,
+}
+
+// What `submit` and `rerun` share.
+#[derive(clap::Args)]
+#[group(skip)]
 pub struct Args {
     /// A program and its arguments
     #[arg(last = true, conflicts_with_all = FOR_ACTIONS)]
@@ -52,14 +54,22 @@ pub struct Args {
     /// A job that must succeed first, and whose results this one reads
     #[arg(long, value_name = "JOB")]
     after: Option<String>,
-    /// Run a hyperparameter search, described in a YAML or JSON file
-    #[arg(long, value_name = "FILE")]
-    search: Option<PathBuf>,
+    /// A job that has stopped in any way, and whose results this one reads as they are
+    #[arg(long, value_name = "JOB", conflicts_with = "after")]
+    from: Option<String>,
+    #[arg(long)]
+    pool: Option<String>,
+    /// Higher goes first
+    #[arg(long, allow_negative_numbers = true)]
+    priority: Option<i32>,
+    /// New attempts after faults of the infrastructure
+    #[arg(long)]
+    retries: Option<u32>,
 
     #[command(flatten)]
     project: project::Args,
     /// The container image to run it in
-    #[arg(long, requires = "command", conflicts_with_all = FOR_ACTIONS, help_heading = "For a command")]
+    #[arg(long, conflicts_with_all = FOR_ACTIONS, help_heading = "For a command")]
     image: Option<String>,
     /// A dataset, which it finds in TAOD_DATASET_<NAME>. With --action, the dataset to act on
     #[arg(long, value_name = "[NAME=]DATASET", help_heading = "For a command")]
@@ -81,14 +91,16 @@ pub struct Args {
     spec_text: Option<PathBuf>,
 
     #[command(flatten)]
+    sweep: sweep::Sweep,
+    #[command(flatten)]
     resources: Resources,
     #[command(flatten)]
-    connection: Connection,
+    pub connection: Connection,
 }
 
 #[derive(clap::Args, serde::Serialize)]
 #[command(next_help_heading = "Resources")]
-struct Resources {
+pub struct Resources {
     /// GPUs on each node
     #[arg(long)]
     gpus: Option<u32>,
@@ -103,108 +115,89 @@ struct Resources {
     /// Memory on each node
     #[arg(long)]
     memory_mb: Option<u64>,
-    #[arg(long)]
-    pool: Option<String>,
-    /// Higher goes first
-    #[arg(long, allow_negative_numbers = true)]
-    priority: Option<i32>,
     /// For each attempt, such as 90s, 30m, 12h or 2d
-    #[arg(long, value_parser = seconds, value_name = "TIME")]
+    #[arg(long, value_parser = parse_seconds, value_name = "TIME")]
     time_limit: Option<f64>,
     /// Between TERM and KILL
-    #[arg(long, value_parser = seconds, value_name = "TIME")]
+    #[arg(long, value_parser = parse_seconds, value_name = "TIME")]
     stop_grace: Option<f64>,
-    /// New attempts after faults of the infrastructure
-    #[arg(long)]
-    retries: Option<u32>,
 }
 
-pub async fn run(args: Args) -> Result<ExitCode> {
+pub async fn run(NewJob { args }: NewJob) -> Result<ExitCode> {
     let client = args.connection.open()?;
-    let request = job_request(&client, &args).await?;
-    if args.dry_run {
-        let plan = client
-            .call_until_answered(|| client.request(Method::POST, "jobs").query(&[("dry_run", true)]).json(&request))
-            .await?;
-        if client.json { print_json(&plan) } else { print_plan(&plan) }?;
-        return Ok(ExitCode::SUCCESS);
+    let is_command = !args.command.is_empty();
+    if !is_command
+        && [&args.model, &args.after, &args.from].iter().all(|flag| flag.is_none())
+        && args.dataset.is_empty()
+    {
+        bail!("--action needs --model, one --dataset, or a job to follow in --after or --from");
     }
-    let key = uuid::Uuid::new_v4().to_string();
-    let reply = client
-        .call_until_answered(|| client.request(Method::POST, "jobs").header("Idempotency-Key", &key).json(&request))
-        .await?;
-    let id = read::<Job>(&reply)?.id;
-    remark(&format!("submitted {}", client.dashboard_page(&format!("jobs/{id}"))));
-    if args.follow {
-        return follow(&client, &id).await;
+    let mut request = args.fields(&client, is_command, false).await?;
+    if !is_command {
+        request["action"] = args.action.as_deref().unwrap_or("train").into();
     }
-    if client.json { print_json(&reply) } else { print_line(&id) }?;
-    Ok(ExitCode::SUCCESS)
+    args.send(&client, "jobs", &request).await
 }
 
-async fn job_request(client: &Client, args: &Args) -> Result<Value> {
-    let mut request = json!(args.resources);
-    request["name"] = json!(args.name);
-    request["env"] = json!(args.env.iter().map(|text| variable(text)).collect::<Result<BTreeMap<_, _>>>()?);
-    if let Some(path) = &args.search {
-        request["search"] = read_document(path)?.into();
-    }
-    if let Some(job) = &args.after {
-        request["after"] = client.job_id(job).await?.into();
-    }
-    if !args.command.is_empty() {
-        request["command"] = json!(args.command);
-        request["image"] = json!(args.image);
-        for text in &args.dataset {
-            let (name, dataset) = text.split_once('=').unwrap_or(("data", text));
-            if !request["datasets"][name].is_null() {
-                bail!("two datasets are called {name:?}; give each its own, as in --dataset train=ID");
+impl Args {
+    /// Only those that were given. `is_search` says that they are to change a job that is one already.
+    pub async fn fields(&self, client: &Client, is_command: bool, is_search: bool) -> Result<Value> {
+        let mut request = json!(self.resources);
+        request["name"] = json!(self.name);
+        request["pool"] = json!(self.pool);
+        request["priority"] = json!(self.priority);
+        request["retries"] = json!(self.retries);
+        request["env"] = variables(&self.env)?;
+        request["search"] = self.sweep.search(is_search)?;
+        for (field, job) in [("after", &self.after), ("from", &self.from)] {
+            if let Some(job) = job {
+                request[field] = client.job_id(job).await?.into();
             }
-            request["datasets"][name] = client.dataset_id(dataset).await?.into();
         }
-        args.project.add_to(client, &mut request).await?;
-        return Ok(request);
+        request["command"] = json!((!self.command.is_empty()).then_some(&self.command));
+        request["image"] = json!(self.image);
+        match &self.dataset[..] {
+            [] => {}
+            [dataset] if !is_command => request["dataset"] = client.dataset_id(dataset).await?.into(),
+            _ if !is_command => bail!("an action works on one --dataset"),
+            datasets => {
+                for text in datasets {
+                    let (name, dataset) = text.split_once('=').unwrap_or(("data", text));
+                    if !request["datasets"][name].is_null() {
+                        bail!("two datasets are called {name:?}; give each its own, as in --dataset train=ID");
+                    }
+                    request["datasets"][name] = client.dataset_id(dataset).await?.into();
+                }
+            }
+        }
+        if let Some(model) = &self.model {
+            request["model"] = client.model_id(model).await?.into();
+        }
+        request["action"] = json!(self.action);
+        request["spec"] = changes(self.spec.as_deref(), &self.set)?;
+        request["spec_text"] = json!(self.spec_text.as_deref().map(read_text).transpose()?);
+        self.project.add_to(client, &mut request).await?;
+        Ok(given(request))
     }
 
-    match (&args.model, &args.dataset[..]) {
-        (Some(model), _) => request["model"] = client.model_id(model).await?.into(),
-        (None, [dataset]) => request["dataset"] = client.dataset_id(dataset).await?.into(),
-        (None, _) => bail!("--action needs --model, or one --dataset"),
-    }
-    request["action"] = args.action.as_deref().unwrap_or("train").into();
-    match &args.spec_text {
-        Some(path) => request["spec_text"] = read_text(path)?.into(),
-        None => {
-            request["spec"] =
-                assign(args.spec.as_deref().map(read_document).transpose()?.unwrap_or_default(), &args.set)
+    /// Posts a request that makes a job.
+    pub async fn send(&self, client: &Client, route: &str, request: &Value) -> Result<ExitCode> {
+        let post = || client.request(Method::POST, route).json(request);
+        if self.dry_run {
+            let plan = client.call_until_answered(|| post().query(&[("dry_run", true)])).await?;
+            if client.json { print_json(&plan) } else { print_plan(&plan) }?;
+            return Ok(ExitCode::SUCCESS);
         }
-    }
-    Ok(request)
-}
-
-/// With `--json` the log goes to standard error, which leaves standard output to the ended job.
-async fn follow(client: &Client, id: &str) -> Result<ExitCode> {
-    let mut out: Box<dyn Write> = if client.json { Box::new(io::stderr()) } else { Box::new(io::stdout()) };
-    let short = short_id(id);
-    tokio::select! {
-        followed = logs::follow(client, id, None, &mut out) => followed?,
-        _ = tokio::signal::ctrl_c() => {
-            remark(&format!("the job goes on. Follow it with `taod logs -f {short}`, or stop it with `taod cancel {short}`"));
-            return Ok(INTERRUPTED.into());
+        let key = uuid::Uuid::new_v4().to_string();
+        let reply = client.call_until_answered(|| post().header("Idempotency-Key", &key)).await?;
+        let id = read::<Job>(&reply)?.id;
+        remark(&format!("submitted {}", client.dashboard_page(&format!("jobs/{id}"))));
+        if self.follow {
+            return wait::follow(client, &id, 0).await;
         }
+        if client.json { print_json(&reply) } else { print_line(&id) }?;
+        Ok(ExitCode::SUCCESS)
     }
-    let reply = client.get(&format!("jobs/{id}"), &[]).await?;
-    if client.json {
-        print_json(&reply)?;
-    }
-    let job: Job = read(&reply)?;
-    remark(&format!("{short} {}", job.state.name()));
-    if let Some(failure) = job.failure {
-        remark(&format!("cause: {}\n  {}\n  {}", failure.cause, failure.evidence, failure.remedy));
-    }
-    // A job can fail, or be cancelled, with exit code 0 or with none.
-    let code = job.exit_code.and_then(|code| u8::try_from(code).ok()).filter(|code| *code != 0);
-    Ok(if job.state == State::Succeeded { ExitCode::SUCCESS } else { code.unwrap_or(1).into() })
 }
 
 fn print_plan(plan: &Value) -> Result<()> {
@@ -225,33 +218,4 @@ fn print_plan(plan: &Value) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn variable(text: &str) -> Result<(String, String)> {
-    match text.split_once('=') {
-        Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
-        None => Ok((
-            text.to_owned(),
-            env::var(text).map_err(|_| anyhow!("--env {text}: it is not set here; write {text}=VALUE"))?,
-        )),
-    }
-}
-
-fn seconds(text: &str) -> Result<f64, &'static str> {
-    let units = [('s', 1.0), ('m', 60.0), ('h', 3600.0), ('d', 86400.0)];
-    let (amount, unit) =
-        units.iter().find_map(|(suffix, unit)| Some((text.strip_suffix(*suffix)?, *unit))).unwrap_or((text, 1.0));
-    let seconds = amount.parse::<f64>().ok().map(|amount| amount * unit).filter(|seconds| seconds.is_finite());
-    seconds.ok_or("write it like 90s, 30m, 12h or 2d")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn times_take_a_unit() {
-        assert_eq!(["90", "1.5m", "2h", "1d"].map(seconds), [Ok(90.0), Ok(90.0), Ok(7200.0), Ok(86400.0)]);
-        assert!(seconds("inf").is_err() && seconds("1:30").is_err());
-    }
 }

@@ -54,7 +54,7 @@ pub enum Command {
         /// Such as 2026-01-31 [default: 30 days ago]
         #[arg(long, value_name = "DATE")]
         from: Option<String>,
-        /// [default: now]
+        /// The last day that counts, in UTC [default: now]
         #[arg(long, value_name = "DATE")]
         to: Option<String>,
     },
@@ -164,6 +164,9 @@ async fn ask(client: &Client, command: Option<Command>) -> Result<(Value, Printe
             (reply, |key| print_line(&format!("{} revoked", short_id(&read::<Key>(key)?.id))))
         }
         Some(Command::Usage { from, to }) => {
+            // The API takes a date for the moment at which that day begins.
+            let day_after = |to: &str| Some(to.parse::<chrono::NaiveDate>().ok()?.succ_opt()?.to_string());
+            let to = to.map(|to| day_after(&to).unwrap_or(to));
             let period: Vec<_> =
                 [("from", from), ("to", to)].into_iter().filter_map(|(end, date)| Some((end, date?))).collect();
             (client.get("usage", &period).await?, print_usage)
