@@ -5,10 +5,11 @@ import sys
 
 import data
 import jobs
+import labels
 import lists
 
 MEASUREMENTS = [jobs.api, jobs.dispatch, jobs.scale, lists.lists]
-MEASUREMENTS += [data.upload, data.download, data.log_latency, data.followers, data.memory]
+MEASUREMENTS += [data.upload, data.download, data.log_latency, data.followers, data.memory, labels.labels]
 
 
 def main() -> None:

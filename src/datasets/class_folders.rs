@@ -49,9 +49,9 @@ impl Node<'_> {
 }
 
 /// `keeps_listed` keeps a class that `classes.txt` names and no folder does, as TAO's networks do.
-pub fn read<'a>(tree: &Tree<'a>, keeps_listed: bool) -> Option<Found<'a>> {
-    let mut top = Node::default();
-    for (number, image) in tree.images.iter().enumerate() {
+pub fn read<'a>(tree: &Tree<'a>, keeps_listed: bool, masks: &[usize]) -> Option<Found<'a>> {
+    let (mut top, masks) = (Node::default(), BTreeSet::from_iter(masks.iter().copied()));
+    for (number, image) in tree.images.iter().enumerate().filter(|(number, _)| !masks.contains(number)) {
         let mut node = &mut top;
         for (end, _) in image.path.match_indices('/') {
             let path = &image.path[..end];
@@ -63,6 +63,7 @@ pub fn read<'a>(tree: &Tree<'a>, keeps_listed: bool) -> Option<Found<'a>> {
     search.descend(&top, None);
     let names: Vec<_> = search.classes.iter().map(|(class, _)| class.name().to_owned()).collect();
     let mut found = Found::new(Task::Classification, "class_folders");
+    found.masks.extend(masks);
     found.classes = in_order(tree, paths::folder(search.classes.first()?.0.path), &names, keeps_listed);
     for (class, split) in search.classes {
         let number = found.classes.number(class.name());
@@ -127,6 +128,10 @@ impl<'n, 'a> Search<'n, 'a> {
         let data: Vec<_> = others.iter().copied().filter(|it| !ASIDES.contains(&&*it.name().to_lowercase())).collect();
         match data[..] {
             [only] if self.wraps(only) => self.descend(only, split),
+            // Images and their masks, whose names did not pair.
+            [a, b]
+                if paths::names_only_labels(a.name()) != paths::names_only_labels(b.name()) && !are_opposites(a, b) => {
+            }
             // One folder beside `images` is more likely previews than the only class.
             [] | [_] if !images.is_empty() => {}
             _ => self.classes.extend(others.into_iter().map(|class| (class, split))),
@@ -138,6 +143,11 @@ impl<'n, 'a> Search<'n, 'a> {
         let is_known = self.classes.iter().any(|(class, _)| class.name() == folder.name());
         !is_known && (folder.children.len() > 1 || folder.all_images().len() > 2 * folder.images.len())
     }
+}
+
+/// As `masks` and `no_masks` are.
+fn are_opposites(a: &Node, b: &Node) -> bool {
+    paths::names_labels(a.name()) && paths::names_labels(b.name())
 }
 
 /// As the nearest `classes.txt` lists them, and else sorted.

@@ -84,7 +84,7 @@ fn read_all<'a, const SHAPES: bool>(tree: &Tree<'a>, wanted: Option<Task>) -> Op
 fn looks(tree: &Tree, file: &Entry) -> Looks {
     let text = tree.glimpse(file, GLIMPSE_BYTES);
     let has = |key: &str| text.contains(&format!("\"{key}\""));
-    if !text.trim_start().starts_with('{') {
+    if text.trim_start().starts_with('[') {
         Looks::Other
     } else if has("shapes") && (has("imagePath") || has("shape_type")) {
         Looks::LabelMe

@@ -12,7 +12,7 @@ use super::{parallel, paths, picture::TAIL_BYTES, tree::Tree};
 pub fn identical(tree: &Tree, images: &[usize]) -> Vec<Vec<usize>> {
     let outline = |at: usize| {
         let image = &tree.images[images[at]];
-        Some((image.size, image.picture.as_ref().ok()?.tail))
+        Some((image.size, tree.pictures()[images[at]].as_ref().ok()?.tail))
     };
     let alike = groups((0..images.len()).map(|at| (outline(at), at))).concat();
     let hashes = parallel::map(&alike, |&at| {

@@ -1,12 +1,22 @@
 //! Numbers and lines of label files, as people and spreadsheets write them.
 
+use csv::{ReaderBuilder, StringRecord, Trim};
+
 use super::class_list;
+
+/// Of a table's cells.
+pub const SEPARATORS: [u8; 4] = *b",;\t|";
 
 /// Finite. Programs that follow their machine's language write `0,5`.
 pub fn number(text: &str) -> Option<f64> {
     let text = text.trim().trim_matches('"');
     let parsed = text.parse().or_else(|_| text.replace(',', ".").replace('\u{2212}', "-").parse::<f64>());
     parsed.ok().filter(|number| number.abs() < f64::from(f32::MAX))
+}
+
+/// `7` or `7.0`, as a class's number or a pixel's value.
+pub fn whole(text: &str) -> Option<u32> {
+    number(text).filter(|it| it.fract() == 0.0 && (0.0..f64::from(u32::MAX)).contains(it)).map(|it| it as u32)
 }
 
 /// Parted by spaces, tabs or semicolons, or else by commas.
@@ -24,6 +34,21 @@ pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let trimmed = text.lines().map(|line| line.trim_matches(|it: char| it.is_whitespace() || it == '\u{feff}'));
     let is_blank = |line: &str| class_list::is_decoration(line) || line.chars().all(|letter| ",;".contains(letter));
     (1..).zip(trimmed.map(class_list::without_comment)).filter(move |(_, line)| !is_blank(line))
+}
+
+/// The rows of a table, but for empty ones.
+pub fn records(text: &str, separator: u8) -> impl Iterator<Item = StringRecord> {
+    let mut builder = ReaderBuilder::new();
+    let reader =
+        builder.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All).from_reader(text.as_bytes());
+    let is_row = |row: &StringRecord| row.iter().any(|cell| !cell.is_empty());
+    reader.into_records().map_while(Result::ok).filter(is_row)
+}
+
+/// A space before its opening quote hides the quotes from the parser.
+pub fn cell(row: &StringRecord, column: usize) -> &str {
+    let cell = row.get(column).unwrap_or_default().trim_start_matches('\u{feff}');
+    cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(cell).trim()
 }
 
 /// Left, top, right and bottom of x, y, x, y and so on.

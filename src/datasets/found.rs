@@ -65,6 +65,8 @@ impl Classes {
     }
 
     pub fn number(&mut self, name: &str) -> u32 {
+        // A model's list of classes has one on each line.
+        let name = name.replace(char::is_control, " ");
         *self.numbers.entry(comparable(name.trim())).or_insert_with(|| {
             self.names.push(name.trim().to_owned());
             self.names.len() as u32 - 1

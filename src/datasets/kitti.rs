@@ -36,7 +36,7 @@ fn is_line(fields: &[&str]) -> bool {
     })
 }
 
-pub(super) fn parse_line(fields: &[&str]) -> Result<(String, [f32; 4]), String> {
+fn parse_line(fields: &[&str]) -> Result<(String, [f32; 4]), String> {
     let with = |count: usize| {
         let (name, rest) = fields.split_at_checked(fields.len().checked_sub(count).filter(|words| *words > 0)?)?;
         let numbers: Vec<_> = rest.iter().map(|field| fields::number(field)).collect::<Option<_>>()?;

@@ -21,7 +21,7 @@ const MOST_NESTED: usize = 3;
 /// Class numbers start low. Values that start here or above are shades, chosen to be seen.
 const LEAST_SHADE: u32 = 32;
 const NAME_FILES: [&str; 5] = ["_classes.csv", "class_names.txt", "classes.txt", "labelmap.csv", "labelmap.txt"];
-const COLOUR_FILES: [&str; 2] = ["labelmap.txt", "class_dict.csv"];
+const COLOUR_FILES: [&str; 3] = ["labelmap.txt", "labelmap.csv", "class_dict.csv"];
 
 /// The raw values that a mask has, when it is read in this way.
 pub fn raw_values(pixels: &Pixels, kind: MaskKind) -> BTreeSet<u32> {
@@ -41,7 +41,7 @@ pub fn decide(tree: &Tree, folder: &str, masks: &[&Pixels], found: &mut Found) -
     let any = |storage| masks.iter().any(|mask| mask.storage == storage);
     let all_of = |kind| masks.iter().flat_map(|mask| raw_values(mask, kind)).collect::<BTreeSet<_>>();
     let (values, colours) = (all_of(MaskKind::Index), all_of(MaskKind::Rgb));
-    let legend = legend(tree, folder);
+    let legend = legend(tree, folder)?;
     let is_legend_of_greys =
         any(Storage::GreyRgb) && colours.iter().all(|it| legend.iter().any(|(known, _)| known == it));
     let has_only = |known: [u32; 2]| colours.iter().all(|colour| known.contains(colour));
@@ -49,8 +49,11 @@ pub fn decide(tree: &Tree, folder: &str, masks: &[&Pixels], found: &mut Found) -
         return by_colour(folder, &colours, legend, found);
     }
     let needed = values.iter().rfind(|value| **value != IGNORED).map_or(0, |highest| highest + 1);
-    let is_smoothed =
-        values.len() > 32 && values.contains(&255) && !any(Storage::Palette) && masks.iter().all(|it| it.is_two_toned);
+    // Black and white that has been resized, or was a JPEG once. Class numbers do not come so near to 255.
+    let is_smoothed = values.range(240..255).next().is_some()
+        && values.last() <= Some(&255)
+        && !any(Storage::Palette)
+        && masks.iter().all(|it| it.is_two_toned);
     let is_black_and_white = has_only([0, 0xFF_FF_FF])
         && masks
             .iter()
@@ -83,7 +86,7 @@ pub fn decide(tree: &Tree, folder: &str, masks: &[&Pixels], found: &mut Found) -
             ));
         }
         let [background, foreground] = two_classes(found, &names);
-        let kept = values.into_iter().filter(|value| is_pair || *value != IGNORED);
+        let kept = values.into_iter().filter(|value| is_pair || *value != IGNORED || objects >= Some(255));
         let classes = kept.map(|value| (value, if value == 0 { background } else { foreground })).collect();
         return Ok(MaskValues { kind: MaskKind::Index, classes });
     }
@@ -149,7 +152,8 @@ fn by_colour(
 fn most_objects(masks: &[&Pixels]) -> Option<usize> {
     let mut counts = BTreeSet::new();
     for mask in masks {
-        let numbers: Vec<_> = mask.values.iter().filter(|value| ![0, IGNORED].contains(value)).collect();
+        let is_number = |value: &&u32| **value != 0 && (**value != IGNORED || mask.values.contains(&(IGNORED - 1)));
+        let numbers: Vec<_> = mask.values.iter().filter(is_number).collect();
         if numbers.last().is_some_and(|last| **last as usize != numbers.len()) {
             return None;
         }
@@ -160,23 +164,27 @@ fn most_objects(masks: &[&Pixels]) -> Option<usize> {
 }
 
 /// Colours with their names, from CVAT's lines of `name:r,g,b::` or from a table of `name,r,g,b`.
-fn legend(tree: &Tree, folder: &str) -> Vec<(u32, String)> {
+fn legend(tree: &Tree, folder: &str) -> Result<Vec<(u32, String)>, String> {
     let files: Vec<_> = names::files_named(&tree.others, &COLOUR_FILES).into_iter().map(|file| (file, ())).collect();
-    let text = names::nearest(&files, folder).and_then(|(file, ())| tree.text(file, MAX_SMALL_FILE).ok());
-    let entry = |(_, line): (usize, &str)| {
-        let parts: Vec<_> = line.split([':', ',', ';', '\t']).map(str::trim).collect();
-        let channels =
-            |at: usize| Some([0, parts[at].parse().ok()?, parts[at + 1].parse().ok()?, parts[at + 2].parse().ok()?]);
-        let (at, colour) = (1..parts.len().saturating_sub(2)).find_map(|at| Some((at, channels(at)?)))?;
-        Some((u32::from_be_bytes(colour), parts[..at].join(",").trim_matches('"').to_owned()))
+    let Some((file, ())) = names::nearest(&files, folder) else { return Ok(Vec::new()) };
+    let blame = |why: String| format!("{}: {why}", quoted(&file.path));
+    let entry = |line: &str| {
+        let parts: Vec<_> = line.split([':', ',', ';', '\t', '|']).map(|part| part.trim().trim_matches('"')).collect();
+        let channel = |at: usize| u8::try_from(fields::whole(parts[at])?).ok();
+        let colour = |at: usize| Some(u32::from_be_bytes([0, channel(at)?, channel(at + 1)?, channel(at + 2)?]));
+        (1..parts.len().saturating_sub(2)).find_map(|at| Some((colour(at)?, parts[at - 1].to_owned())))
     };
-    fields::lines(&text.unwrap_or_default()).filter_map(entry).take(MAX_CLASSES + 1).collect()
+    let text = tree.text(file, MAX_SMALL_FILE).map_err(blame)?;
+    let lines = fields::lines(&text).skip_while(|(_, line)| entry(line).is_none()).take(MAX_CLASSES + 1);
+    lines
+        .map(|(number, line)| entry(line).ok_or_else(|| blame(format!("line {number} has no name and colour"))))
+        .collect()
 }
 
 /// Each split may have a list, but a value means one thing in the whole set.
 fn read_names(tree: &Tree, folder: &str, needed: u32, legend: &[(u32, String)]) -> Result<Names, String> {
     let mut files: Vec<_> = names::files_named(&tree.others, &NAME_FILES).into_iter().map(|file| (file, ())).collect();
-    files.retain(|(file, ())| legend.is_empty() || !paths::name(&file.path).eq_ignore_ascii_case("labelmap.txt"));
+    files.retain(|(file, ())| legend.is_empty() || !paths::stem(&file.path).eq_ignore_ascii_case("labelmap"));
     let Some((nearest, ())) = names::nearest(&files, folder) else {
         return Ok((0..).zip(legend.iter().map(|(_, name)| name.clone())).collect());
     };
@@ -184,8 +192,12 @@ fn read_names(tree: &Tree, folder: &str, needed: u32, legend: &[(u32, String)]) 
         |path: &str| paths::name(path) == paths::name(&nearest.path) && tree.split_of_file(path).is_some();
     let mut all = BTreeMap::new();
     for (file, ()) in files.iter().filter(|(file, ())| file.path == nearest.path || is_of_a_split(&file.path)) {
-        let text = tree.text(file, MAX_SMALL_FILE).map_err(|why| format!("{}: {why}", quoted(&file.path)))?;
-        for (value, name) in names::parse(&text, needed) {
+        let parse = |text: String| match paths::has_extension(&file.path, &["csv"]) {
+            true => names::parse_table(&text, needed),
+            false => Ok(names::parse(&text, needed)),
+        };
+        let names = tree.text(file, MAX_SMALL_FILE).and_then(parse);
+        for (value, name) in names.map_err(|why| format!("{}: {why}", quoted(&file.path)))? {
             let (known, other) = all.entry(value).or_insert((name.clone(), &file.path));
             if *known != name {
                 return Err(format!(

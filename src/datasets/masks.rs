@@ -15,13 +15,15 @@ use super::{
     tree::Tree,
 };
 
+/// Where names leave a doubt, a file with more values than this is no mask.
+const MOST_IN_A_MASK: usize = 64;
 const SEPARATORS: [char; 4] = ['_', '-', '.', ' '];
 
 pub fn read<'a>(tree: &Tree<'a>) -> Option<Found<'a>> {
     let mut found = Found::new(Task::Segmentation, "masks");
     let pairs = pair(tree, &mut found);
     if pairs.is_empty() {
-        return found.masks.first().copied().map(|_| found);
+        return Some(Found { is_doubtful: true, ..found }).filter(|found| !found.masks.is_empty());
     }
     // `face/1.jpg` and `mask/1.jpg` may be two classes of photographs.
     found.is_doubtful = pairs.iter().all(|(image, mask)| {
@@ -31,6 +33,13 @@ pub fn read<'a>(tree: &Tree<'a>) -> Option<Found<'a>> {
     let mut sound = Vec::new();
     for ((image, mask), decoded) in pairs.into_iter().zip(decoded) {
         match decoded {
+            Ok((pixels, _)) if found.is_doubtful && is_photograph(&pixels) => {
+                found.leave_out(
+                    tree.images[mask].path,
+                    &[image],
+                    "it has the shades of a photograph, and not those of a mask",
+                );
+            }
             Ok((pixels, frame)) => sound.push((image, mask, pixels, frame)),
             Err(why) => found.leave_out(tree.images[mask].path, &[image], &why),
         }
@@ -54,15 +63,15 @@ pub fn read<'a>(tree: &Tree<'a>) -> Option<Found<'a>> {
 }
 
 fn decode(tree: &Tree, image: usize, mask: usize) -> Result<(Pixels, Frame), String> {
-    let (image, mask) = (&tree.images[image], &tree.images[mask]);
-    let (width, height) = mask.picture.as_ref().map_err(|why| format!("the mask cannot be read: {why}"))?.stored;
-    if let Ok(picture) = &image.picture
+    let (width, height) =
+        tree.pictures()[mask].as_ref().map_err(|why| format!("the mask cannot be read: {why}"))?.stored;
+    if let Ok(picture) = &tree.pictures()[image]
         && ![picture.upright(), picture.stored].contains(&(width, height))
     {
         let (own_width, own_height) = picture.upright();
         return Err(format!("the mask's size is {width} by {height}, and its image's is {own_width} by {own_height}"));
     }
-    let pixels = pixels::read(tree.open(mask.path)?)?;
+    let pixels = pixels::read(tree.open(tree.images[mask].path)?)?;
     if pixels.storage == Storage::Jpeg && !pixels.is_two_toned {
         return Err(
             "the mask is a JPEG with more than black and white, and JPEG blurs classes; save it as PNG".to_owned()
@@ -77,13 +86,38 @@ fn without_mark(stem: &str) -> Option<&str> {
     ending.or_else(|| stem.split_once(SEPARATORS).filter(|(first, _)| paths::names_labels(first)).map(|(_, rest)| rest))
 }
 
+/// The PNGs of folders in which nearly every JPEG has one of its name, and the first few look like masks.
+fn twins(tree: &Tree) -> HashSet<usize> {
+    let mut folders = HashMap::<_, (usize, Vec<usize>)>::default();
+    for (number, image) in tree.images.iter().enumerate() {
+        let (count, twins) = folders.entry(paths::folder(image.path)).or_default();
+        let has_jpeg =
+            |stem: &str| ["jpg", "jpeg", "JPG"].iter().any(|end| tree.image_at(&format!("{stem}.{end}")).is_some());
+        *count += 1;
+        twins.extend(image.path.strip_suffix(".png").is_some_and(has_jpeg).then_some(number));
+    }
+    let looks_like_mask = |image: &usize| {
+        let pixels = tree.open(tree.images[*image].path).and_then(pixels::read);
+        pixels.is_ok_and(|it| it.storage != Storage::Colour && !is_photograph(&it))
+    };
+    let are_masks = |(count, twins): &(usize, Vec<usize>)| {
+        twins.len() * 20 >= count * 9 && twins.iter().take(8).all(looks_like_mask)
+    };
+    folders.into_values().filter(are_masks).flat_map(|(_, twins)| twins).collect()
+}
+
+fn is_photograph(pixels: &Pixels) -> bool {
+    pixels.values.len() > MOST_IN_A_MASK && !pixels.is_two_toned
+}
+
 /// Each image with its mask. A mask's path says so more often than its image's does, which holds even in a folder
 /// named `face-masks`.
 fn pair<'a>(tree: &Tree<'a>, found: &mut Found<'a>) -> Vec<(usize, usize)> {
     let stem = |image: usize| paths::stem(tree.images[image].path);
-    let marks: Vec<_> = (0..tree.images.len())
-        .map(|image| tree.folder_of(image).label_parts + usize::from(without_mark(stem(image)).is_some()))
-        .collect();
+    let twins = twins(tree);
+    let is_marked = |image: usize| without_mark(stem(image)).is_some() || twins.contains(&image);
+    let marks: Vec<_> =
+        (0..tree.images.len()).map(|image| tree.folder_of(image).label_parts + usize::from(is_marked(image))).collect();
     let candidates: Vec<_> = (0..marks.len()).filter(|image| marks[*image] > 0).collect();
     let by_stem = ByStem::new(tree, candidates.iter().map(|mask| tree.images[*mask].path));
     let images = parallel::map(&candidates, |&mask| {
@@ -97,7 +131,7 @@ fn pair<'a>(tree: &Tree<'a>, found: &mut Found<'a>) -> Vec<(usize, usize)> {
             Some(by_stem.find_as(tree.images[mask].path, stem, &may_be)).filter(|images| !images.is_empty())
         };
         // In a folder of masks, any ending will do: `_L`, `_1stHO`.
-        find(own, false)
+        find(own, twins.contains(&mask))
             .or_else(|| find(without_mark(own)?, true))
             .or_else(|| find(own.rsplit_once(SEPARATORS)?.0, false))
     });
@@ -116,7 +150,6 @@ fn pair<'a>(tree: &Tree<'a>, found: &mut Found<'a>) -> Vec<(usize, usize)> {
     let mut groups: Vec<_> = groups.into_iter().filter(|(_, group)| has_only_masks || paired(group) > 0).collect();
     groups.sort_by_key(|(_, group)| Reverse(paired(group)));
     found.masks = groups.iter().flat_map(|(_, group)| group).map(|(mask, _)| *mask).collect();
-    found.is_doubtful = has_only_masks;
     let masks: HashSet<_> = found.masks.iter().copied().collect();
     let (mut pairs, mut taken) = (Vec::new(), HashSet::default());
     for ((folder, _), group) in groups {

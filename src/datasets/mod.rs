@@ -34,7 +34,7 @@ mod tree;
 mod voc;
 mod yolo;
 
-use std::io;
+use std::{io, thread};
 
 pub use self::{
     paths::{is_image, is_layout_folder},
@@ -51,7 +51,11 @@ pub const VERSION: u32 = 1;
 /// reading; an error is the server's own.
 pub fn read(files: &[Entry], skipped: &[Problem], open: Open, declared: Declared) -> io::Result<Reading> {
     let tree = tree::Tree::new(files, open);
-    let mut found = recognise::choose(&tree, declared);
+    let mut found = thread::scope(|scope| {
+        // The images' headers are read while the labels are.
+        scope.spawn(|| tree.pictures());
+        recognise::choose(&tree, declared)
+    });
     for Problem { file, problem } in skipped.iter().filter(|it| !paths::is_skipped(&it.file)) {
         if is_image(file) {
             found.leave_out(file, &[], problem);

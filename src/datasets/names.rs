@@ -2,7 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::{class_list, fields, paths, tree::Entry};
+use csv::StringRecord;
+
+use super::{
+    class_list,
+    fields::{self, cell},
+    paths,
+    summary::quoted,
+    tree::Entry,
+};
 
 pub type Names = BTreeMap<u32, String>;
 
@@ -31,6 +39,42 @@ pub fn parse(text: &str, needed: u32) -> Names {
     // LabelMe's own, which stands for -1.
     lines.retain(|line| *line != "__ignore__");
     (0..).zip(lines.into_iter().map(|line| plain(line).to_owned())).collect()
+}
+
+/// A table with a column of names, and perhaps one of their numbers. One of a single column is a plain list.
+pub fn parse_table(text: &str, needed: u32) -> Result<Names, String> {
+    let text: String = fields::lines(text).map(|(_, line)| format!("{line}\n")).collect();
+    let tables = fields::SEPARATORS.map(|separator| fields::records(&text, separator).collect::<Vec<_>>());
+    let wide =
+        |rows: &Vec<StringRecord>| rows.iter().filter(|row| row.iter().filter(|it| !it.is_empty()).count() > 1).count();
+    let Some(mut rows) = tables.into_iter().rev().max_by_key(wide).filter(|rows| wide(rows) * 2 > rows.len()) else {
+        return Ok(parse(&text, needed));
+    };
+    rows.retain(|row| {
+        row.iter().filter(|it| !it.is_empty()).count() > 1 || row.iter().any(|it| fields::whole(it).is_some())
+    });
+    let columns = || 0..rows.iter().map(StringRecord::len).max().unwrap_or(0).min(64);
+    let holds_numbers =
+        |at: &usize| rows.iter().filter(|row| fields::whole(cell(row, *at)).is_some()).count() * 2 >= rows.len();
+    let numbers = columns().find(holds_numbers);
+    let is_filled = |at: &usize| Some(*at) != numbers && rows.iter().any(|row| !cell(row, *at).is_empty());
+    let is_headed = |at: &usize| class_list::is_header(cell(&rows[0], *at)) && !holds_numbers(at);
+    let names = columns().filter(is_filled).min_by_key(|at| (!is_headed(at), holds_numbers(at))).unwrap_or(0);
+    let Some(numbers) = numbers else {
+        return Ok(parse(&rows.iter().map(|row| cell(row, names)).collect::<Vec<_>>().join("\n"), needed));
+    };
+    let has_header = fields::whole(cell(&rows[0], numbers)).is_none();
+    let entry = |row: &StringRecord| match fields::whole(cell(row, numbers)) {
+        Some(number) => {
+            Ok((number, Some(cell(row, names).to_owned()).filter(|it| !it.is_empty()).unwrap_or(number.to_string())))
+        }
+        None => Err(format!(
+            "the value of {} is {}, which is no whole number",
+            quoted(cell(row, names)),
+            quoted(cell(row, numbers))
+        )),
+    };
+    rows[usize::from(has_header)..].iter().map(entry).collect()
 }
 
 /// `0 cat`, `0: cat` or `0, cat`.

@@ -1,8 +1,6 @@
 //! What the names of files and folders say.
 
-use unicode_normalization::UnicodeNormalization;
-
-use super::index::Split;
+use super::{class_list::comparable, index::Split};
 
 const IMAGE_EXTENSIONS: [&str; 14] =
     ["bmp", "gif", "jfif", "jpe", "jpeg", "jpg", "pbm", "pgm", "png", "pnm", "ppm", "tif", "tiff", "webp"];
@@ -68,7 +66,7 @@ pub fn shared_end(a: &str, b: &str) -> usize {
 
 /// As Windows and macOS compare names.
 pub fn folded(name: &str) -> String {
-    if name.is_ascii() { name.to_ascii_lowercase() } else { name.nfc().collect::<String>().to_lowercase() }
+    if name.is_ascii() { name.to_ascii_lowercase() } else { comparable(name).to_lowercase() }
 }
 
 /// In lower case: `PedMasks_2` is `ped` and `masks`.
@@ -83,7 +81,13 @@ pub fn words(name: &str) -> Vec<String> {
         }
         last = letter;
     }
-    words
+    words.into_iter().flat_map(unglued).collect()
+}
+
+/// `trainannot` and `testset` are two words each.
+fn unglued(word: String) -> Vec<String> {
+    let parts = |at| word.split_at_checked(at).filter(|(first, rest)| split_word(first).is_some() && is_role(rest));
+    (3..=10).find_map(parts).map_or_else(|| vec![word.clone()], |(first, rest)| vec![first.to_owned(), rest.to_owned()])
 }
 
 pub fn split_word(word: &str) -> Option<Split> {
@@ -125,6 +129,11 @@ pub fn names_images(name: &str) -> bool {
 
 pub fn names_labels(name: &str) -> bool {
     words(name).iter().any(|word| is_mask_word(word))
+}
+
+/// As `annotations` and `gtFine` do. `mask` and `label` may be classes of photographs.
+pub fn names_only_labels(name: &str) -> bool {
+    words(name).first().is_some_and(|word| is_mask_word(word) && !["ann", "label", "mask", "truth"].contains(&&**word))
 }
 
 /// What a folder of images and that of their labels have in common: `train/images` and `labels/train` give `train/`.

@@ -50,16 +50,20 @@ fn readings<'a>(tree: &Tree<'a>, Declared { task, is_tao }: Declared) -> Vec<Fou
     let is_open = |to: Task| task.is_none_or(|task| task == to);
     let (has_boxes, has_pixels, has_classes) =
         (is_open(Task::Detection), is_open(Task::Segmentation), is_open(Task::Classification));
-    let readers: [(bool, &dyn Fn() -> Option<Found<'a>>); 7] = [
-        (has_pixels, &|| masks::read(tree)),
-        (has_pixels || has_boxes, &|| coco::read(tree, task)),
-        (has_boxes, &|| voc::read(tree)),
-        (has_boxes, &|| kitti::read(tree)),
-        (has_boxes, &|| yolo::read(tree)),
-        (has_classes, &|| table::read(tree)),
-        (has_classes, &|| class_folders::read(tree, is_tao)),
+    let masks = (has_pixels || (has_classes && !is_tao)).then(|| masks::read(tree)).flatten();
+    // A set may have class folders and masks as well.
+    let no_examples = masks.as_ref().filter(|it| it.is_usable() && !it.is_doubtful).map_or(&[][..], |it| &it.masks);
+    let folders = has_classes.then(|| class_folders::read(tree, is_tao, no_examples));
+    let found = [
+        has_pixels.then_some(masks),
+        (has_pixels || has_boxes).then(|| coco::read(tree, task)),
+        has_boxes.then(|| voc::read(tree)),
+        has_boxes.then(|| kitti::read(tree)),
+        has_boxes.then(|| yolo::read(tree)),
+        has_classes.then(|| table::read(tree)),
+        folders,
     ];
-    let found = readers.into_iter().filter(|(is_wanted, _)| *is_wanted).filter_map(|(_, read)| read());
+    let found = found.into_iter().flatten().flatten();
     found.filter(|found| found.task.is_none_or(is_open) || found.refusal.is_some()).collect()
 }
 

@@ -40,9 +40,10 @@ pub fn make<'a>(tree: &Tree<'a>, mut found: Found<'a>) -> Reading {
         if let Label::Class(class) = labelled.label {
             files_by_class[class as usize] += 1;
         }
-        let (image, of_folder) = (labelled.image, tree.folder_of(labelled.image).split);
+        let image = labelled.image;
+        let of_folder = tree.folder_of(image).split.or_else(|| tree.split_at(paths::folder(labelled.source)));
         let split = if labels_decide { labelled.split.or(of_folder) } else { of_folder.or(labelled.split) };
-        match &tree.images[image].picture {
+        match &tree.pictures()[image] {
             Ok(picture) => {
                 let row = Row { split: split.or(Some(Split::Train)), ..blank(tree.images[image].path, picture) };
                 kept.extend(fit(tree, labelled, picture, row, &mut found, &mut flat_boxes));
@@ -245,13 +246,11 @@ fn refusal(tree: &Tree, found: &Found, summary: &Summary, claimed: usize, flat_b
                 counted(count, "image")
             ),
         };
-        format!(
-            "labels but no images: found {} in the layout {layout}; {images}",
-            counted(found.unused + found.bad, "label")
-        )
+        format!("labels but no images: found labels in the layout {layout}; {images}")
     } else if let Some(first) = found.problems.first_bad().filter(|_| found.bad * TOLERATED > claimed) {
         format!(
-            "{} of {} are unreadable or have a bad label, which is more than a twentieth; mend or delete them. The first is {}: {}",
+            "more than a twentieth of the set, {} of {}, is unreadable or has a bad label; mend or delete those. \
+             The first is {}: {}",
             found.bad,
             counted(claimed, "image"),
             quoted(&first.file),
@@ -283,7 +282,7 @@ fn with_unlabelled(tree: &Tree, kept: Vec<Kept>, found: &mut Found) -> Vec<Row> 
     let (masks, spoilt) = (BTreeSet::from_iter(&found.masks), BTreeSet::from_iter(&found.spoilt));
     let (has_labels, mut kept, mut rows) = (!kept.is_empty(), kept.into_iter().peekable(), Vec::new());
     for (number, image) in tree.images.iter().enumerate().filter(|(number, _)| !masks.contains(number)) {
-        match (kept.next_if(|it| it.image == number), &image.picture) {
+        match (kept.next_if(|it| it.image == number), &tree.pictures()[number]) {
             (Some(Kept { row, .. }), _) => rows.push(row),
             (None, Ok(picture)) => {
                 rows.push(blank(image.path, picture));

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use csv::{ReaderBuilder, StringRecord, Trim};
+use csv::StringRecord;
 use foldhash::HashSet;
 
 use super::{
-    fields,
+    fields::{self, SEPARATORS, cell, records},
     found::{Classes, Found, Frame, Label, Labelled},
     index::{Split, Task},
     pairing::ByName,
@@ -15,7 +15,6 @@ use super::{
     tree::{Entry, MAX_LIST_FILE, Tree},
 };
 
-const SEPARATORS: [u8; 4] = *b",;\t|";
 const GLIMPSE_BYTES: u64 = 256 << 10;
 const ROWS_SAMPLED: usize = 1000;
 const FILE_WORDS: [&str; 8] = ["file", "filename", "filepath", "fname", "id", "image", "img", "path"];
@@ -68,20 +67,6 @@ enum Unread {
     Because(String),
 }
 
-fn records(text: &str, separator: u8) -> impl Iterator<Item = StringRecord> {
-    let mut builder = ReaderBuilder::new();
-    let reader =
-        builder.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All).from_reader(text.as_bytes());
-    let is_row = |row: &StringRecord| row.iter().any(|cell| !cell.is_empty());
-    reader.into_records().map_while(Result::ok).filter(is_row)
-}
-
-/// A space before its opening quote hides the quotes from the parser.
-fn cell(row: &StringRecord, column: usize) -> &str {
-    let cell = row.get(column).unwrap_or_default().trim_start_matches('\u{feff}');
-    cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(cell).trim()
-}
-
 fn has_word(head: &str, words: &[&str]) -> bool {
     paths::words(head).iter().any(|word| words.contains(&&**word))
 }
@@ -97,6 +82,9 @@ struct Shape {
 impl Shape {
     fn of(tree: &Tree, file: &Entry) -> Option<Self> {
         let (text, by_name) = (tree.glimpse(file, GLIMPSE_BYTES), ByName::new(tree, &file.path));
+        // The values in a list of masks' classes would match images named `1.jpg`.
+        let may_name_classes =
+            ["_classes", "labelmap", "class_dict"].contains(&&*paths::folded(paths::stem(&file.path)));
         let mut best = None;
         for separator in SEPARATORS.into_iter().filter(|separator| text.contains(char::from(*separator))) {
             let rows: Vec<_> = records(&text, separator).take(ROWS_SAMPLED).filter(|row| row.len() > 1).collect();
@@ -110,7 +98,9 @@ impl Shape {
                 let most = (rows.len().saturating_sub(1).min(tree.images.len()) / 2).max(1);
                 let are_names = with_extension > names.len() / 2 || (present > 0 && with_extension > 0);
                 let score = (are_names, present >= most && is_headed, present, with_extension);
-                if (present >= most || are_names) && best.as_ref().is_none_or(|(top, _)| score > *top) {
+                if (are_names || (present >= most && !may_name_classes))
+                    && best.as_ref().is_none_or(|(top, _)| score > *top)
+                {
                     best = Some((score, Self { separator, column, rows_sampled: rows.len() }));
                 }
             }
@@ -151,6 +141,14 @@ fn read_file<'a>(
 
     let mut rows = BTreeMap::<usize, (Option<Split>, Vec<String>)>::new();
     for row in records(&text, shape.separator).skip(start).filter(|row| Some(row) != header && is_wide(row)) {
+        let (name, images) = (cell(&row, shape.column), by_name.find(cell(&row, shape.column)));
+        if let Labels::Marks(columns) = &labels
+            && let Some(odd) = columns.iter().map(|at| cell(&row, *at)).find(|it| !it.is_empty() && mark(it).is_none())
+            && !images.is_empty()
+        {
+            found.leave_out(&file.path, &images, &format!("{} has {} in place of 0 or 1", quoted(name), quoted(odd)));
+            continue;
+        }
         let mut names: Vec<_> = match (&labels, header) {
             (Labels::Marks(columns), Some(header)) => {
                 columns.iter().filter(|at| mark(cell(&row, **at)) == Some(true)).map(|at| cell(header, *at)).collect()
@@ -159,8 +157,6 @@ fn read_file<'a>(
             (Labels::Column(at), _) => vec![cell(&row, *at)],
         };
         names.retain(|name| !name.is_empty());
-        let name = cell(&row, shape.column);
-        let images = by_name.find(name);
         if !names.is_empty()
             && !(images.is_empty() && name.starts_with('#'))
             && let Some(image) = found.only(tree, &file.path, name, &images)
@@ -211,6 +207,9 @@ fn columns(
     let splits = others.iter().copied().find(holds_splits).filter(|_| others.len() > 1 || header.is_some());
     others.retain(|at| Some(*at) != splits);
 
+    let holds_marks =
+        |at: &usize| values(*at).filter(|value| mark(value).is_some()).count() * 4 >= values(*at).count() * 3;
+    let marks: Vec<_> = others.iter().copied().filter(holds_marks).collect();
     let are_marks = others.iter().all(|at| values(*at).all(|value| mark(value).is_some()));
     let heads: Vec<_> = others.iter().map(|at| head(*at).to_lowercase().replace(['_', '-', ' ', '.'], "")).collect();
     let has = |ending: &str| heads.iter().any(|head| head == ending || (ending.len() > 1 && head.ends_with(ending)));
@@ -228,14 +227,16 @@ fn columns(
     let headed = narrowed(&|_| true)
         .or_else(|| narrowed(&|head| has_word(head, &["name"])))
         .or_else(|| narrowed(&|head| paths::words(head).len() == 1));
-    let one_each =
-        || data.iter().all(|row| others.iter().filter(|at| mark(cell(row, **at)) == Some(true)).count() == 1);
+    let has_one = |row: &&&StringRecord| marks.iter().filter(|at| mark(cell(row, **at)) == Some(true)).count() == 1;
+    let most_have_one = marks.len() > 1 && data.iter().filter(has_one).count() * 4 >= data.len() * 3;
+    // A class may be named `first class`.
+    let is_headed_apart = headed.is_some_and(|at| !marks.contains(&at) || !most_have_one);
     let labels = match (&others[..], headed) {
         ([], _) => None,
         // It pairs images with masks.
         ([only], _) if values(*only).all(paths::is_image) => None,
         ([only], _) => Some(Labels::Column(*only)),
-        _ if are_marks && header.is_some() && (headed.is_none() || one_each()) => Some(Labels::Marks(others)),
+        _ if (are_marks || most_have_one) && header.is_some() && !is_headed_apart => Some(Labels::Marks(marks)),
         (_, Some(headed)) => Some(Labels::Column(headed)),
         (_, None) => {
             let name =

@@ -103,7 +103,7 @@ pub fn read<'a, T: Clone + Send>(
 
 /// The objects, and how many lines of titles stand above them. One bad line spoils the file, since an image with only
 /// some of its objects would teach that the others are background.
-pub fn parse<T>(text: &str, parse_line: impl Fn(&[&str]) -> Result<T, String>) -> Result<(Vec<T>, usize), String> {
+fn parse<T>(text: &str, parse_line: impl Fn(&[&str]) -> Result<T, String>) -> Result<(Vec<T>, usize), String> {
     let lines: Vec<_> = fields::lines(text).map(|(number, line)| (number, fields::split(line))).collect();
     let has_numbers = |fields: &[&str]| fields.iter().filter(|field| fields::number(field).is_some()).count() > 1;
     let titles = lines.iter().position(|(_, fields)| has_numbers(fields)).unwrap_or(0);

@@ -20,6 +20,9 @@ pub const MAX_SMALL_FILE: u64 = 16 << 20;
 /// Of a table or a list with a line for each image.
 pub const MAX_LIST_FILE: u64 = 256 << 20;
 
+/// Enough files of one kind to tell that a set has labels but no images, without reading a whole corpus of texts.
+const MOST_WITHOUT_IMAGES: usize = 50;
+
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub path: String,
@@ -33,7 +36,6 @@ pub struct Image<'a> {
     pub path: &'a str,
     pub size: u64,
     folder: usize,
-    pub picture: Result<Picture, String>,
 }
 
 /// One that holds images.
@@ -55,6 +57,7 @@ pub struct Tree<'a> {
     /// By folded stem, and each in the order of the folders' places.
     by_stem: HashMap<String, Vec<usize>>,
     split_folders: HashMap<&'a str, Split>,
+    pictures: OnceLock<Vec<Result<Picture, String>>>,
     open: Open<'a>,
     /// The server's own trouble, such as too many open files, for which no file is to blame.
     fault: OnceLock<io::Error>,
@@ -66,11 +69,11 @@ impl<'a> Tree<'a> {
         entries.sort_by_key(|entry| &entry.path);
         let split_folders = split_folders(&entries);
         let (images, others): (Vec<_>, _) = entries.into_iter().partition(|entry| paths::is_image(&entry.path));
-        let (by_stem, fault) = (HashMap::with_capacity(images.len()), OnceLock::new());
-        let mut tree = Self { images: Vec::new(), others, folders: Vec::new(), by_stem, split_folders, open, fault };
-        let pictures = parallel::map(&images, |image| picture::read(&tree.open(&image.path)?, image.size));
+        let (by_stem, pictures, fault) = (HashMap::with_capacity(images.len()), OnceLock::new(), OnceLock::new());
+        let mut tree =
+            Self { images: Vec::new(), others, folders: Vec::new(), by_stem, split_folders, pictures, open, fault };
         let mut numbers = HashMap::new();
-        for (Entry { path, size }, picture) in images.into_iter().zip(pictures) {
+        for Entry { path, size } in images {
             let folder = *numbers.entry(paths::folder(path)).or_insert_with_key(|&path| {
                 tree.folders.push(ImageFolder {
                     path,
@@ -82,12 +85,18 @@ impl<'a> Tree<'a> {
                 tree.folders.len() - 1
             });
             tree.by_stem.entry(paths::folded(paths::stem(path))).or_default().push(tree.images.len());
-            tree.images.push(Image { path, size: *size, folder, picture });
+            tree.images.push(Image { path, size: *size, folder });
         }
         for alike in tree.by_stem.values_mut() {
             alike.sort_by_key(|image| &tree.folders[tree.images[*image].folder].place);
         }
         tree
+    }
+
+    /// Of each image. The first call reads them all, and any other waits for it.
+    pub fn pictures(&self) -> &[Result<Picture, String>] {
+        self.pictures
+            .get_or_init(|| parallel::map(&self.images, |image| picture::read(&self.open(image.path)?, image.size)))
     }
 
     pub fn folder_of(&self, image: usize) -> &ImageFolder<'a> {
@@ -103,7 +112,8 @@ impl<'a> Tree<'a> {
     }
 
     pub fn with_extension(&self, extensions: &[&str]) -> Vec<&'a Entry> {
-        self.others.iter().copied().filter(|file| paths::has_extension(&file.path, extensions)).collect()
+        let most = if self.images.is_empty() { MOST_WITHOUT_IMAGES } else { usize::MAX };
+        self.others.iter().copied().filter(|file| paths::has_extension(&file.path, extensions)).take(most).collect()
     }
 
     /// Whether this very folder is named as a split.

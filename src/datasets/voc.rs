@@ -17,7 +17,7 @@ const EDGES: [&str; 4] = ["xmin", "ymin", "xmax", "ymax"];
 const MAX_DEPTH: usize = 64;
 
 #[derive(Debug, Default)]
-pub(super) struct Annotation {
+struct Annotation {
     filename: String,
     size: [Option<f64>; 2],
     objects: Vec<Object>,
@@ -130,7 +130,7 @@ fn root(text: &str) -> Option<String> {
     }
 }
 
-pub(super) fn parse(text: &str) -> Result<Annotation, String> {
+fn parse(text: &str) -> Result<Annotation, String> {
     let broken = |why: &dyn ToString| format!("its XML is broken ({:.200})", why.to_string());
     let mut reader = Reader::from_str(text);
     reader.config_mut().expand_empty_elements = true;

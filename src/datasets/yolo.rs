@@ -59,16 +59,12 @@ pub fn read<'a>(tree: &Tree<'a>) -> Option<Found<'a>> {
 }
 
 fn is_line(fields: &[&str]) -> bool {
-    fields.len() >= 5 && class_number(fields[0]).is_some() && fields.iter().all(|field| fields::number(field).is_some())
+    fields.len() >= 5
+        && fields::whole(fields[0]).is_some()
+        && fields.iter().all(|field| fields::number(field).is_some())
 }
 
-fn class_number(field: &str) -> Option<u32> {
-    fields::number(field)
-        .filter(|it| it.fract() == 0.0 && (0.0..=f64::from(u32::MAX - 1)).contains(it))
-        .map(|it| it as u32)
-}
-
-pub(super) fn parse_line(fields: &[&str], has_keypoints: bool) -> Result<(u32, [f32; 4]), String> {
+fn parse_line(fields: &[&str], has_keypoints: bool) -> Result<(u32, [f32; 4]), String> {
     let fields = if has_keypoints { &fields[..fields.len().min(5)] } else { fields };
     match fields.len() {
         6 => return Err("has six fields, as predictions and tracks do; labels have five".to_owned()),
@@ -77,7 +73,7 @@ pub(super) fn parse_line(fields: &[&str], has_keypoints: bool) -> Result<(u32, [
         }
         _ => {}
     }
-    let class = class_number(fields[0])
+    let class = fields::whole(fields[0])
         .ok_or_else(|| format!("starts with {}, which is no class's number", quoted(fields[0])))?;
     let fraction = |field: &&str| match fields::number(field) {
         Some(number) if number.abs() <= MAX_FRACTION => Ok(number),
@@ -100,7 +96,7 @@ fn all_settings<'a>(tree: &Tree<'a>, found: &mut Found) -> Vec<(&'a Entry, Setti
     files.sort_by_key(|file| !paths::stem(&file.path).to_ascii_lowercase().starts_with("data"));
     let mut all = Vec::new();
     for file in files {
-        let text = tree.text(file, MAX_YAML_BYTES).unwrap_or_default();
+        let text = tree.text(file, MAX_YAML_BYTES).unwrap_or_default().replace('\u{a0}', " ");
         if text.contains("names") {
             match settings(&text) {
                 Ok(settings) => all.push((file, settings)),
@@ -135,7 +131,7 @@ fn settings(text: &str) -> Result<Settings, String> {
         Ok(Settings { names: number(names), has_keypoints: !kpt_shape.is_null(), hints })
     }
     let of_map = |names: BTreeMap<String, String>| {
-        names.into_iter().filter_map(|(number, name)| Some((class_number(&number)?, name))).collect()
+        names.into_iter().filter_map(|(number, name)| Some((fields::whole(&number)?, name))).collect()
     };
     parse(text, of_map).or_else(|_| parse(text, |names: Vec<String>| (0..).zip(names).collect()))
 }

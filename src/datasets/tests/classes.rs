@@ -68,7 +68,13 @@ fn a_class_list_gives_the_order_and_in_taos_formats_empty_classes_too() {
 fn what_cannot_be_trained_on_says_what_was_found() {
     Set::new().numbered("cat", 3).read().refuses("one class; classification needs two. Found only `cat`");
     Set::new().read().refuses("no images and no labels: found no files");
-    for paths in ["1.jpg|2.jpg", "images/1.jpg|images/2.jpg", "train/1.jpg|test/1.jpg", "images/1.jpg|labels/x.jpg"] {
+    for paths in [
+        "1.jpg|2.jpg",
+        "images/1.jpg|images/2.jpg",
+        "train/1.jpg|test/1.jpg",
+        "images/1.jpg|labels/x.jpg",
+        "left/1.jpg|gtFine/x.jpg",
+    ] {
         let reading = Set::new().images(paths).file("a.tfrecord", "").read();
         reading.refuses("no labels: found 2 images and 1 .tfrecord file");
         assert_eq!((reading.header.task, reading.rows.len(), reading.summary.problem_count), (None, 2, 1), "{paths}");
@@ -132,6 +138,7 @@ fn a_table_is_read_however_it_is_saved() {
         "My pets\t\nsaved today\n\nid\tbreed\n007\t01\nb\tbig cat\nc d\t01\n",
         "sep=;\nname;size;Class Name;class_id\n007.jpg;1,5;01;0\nb.PNG;2;big cat;1\nc d.jpg;3;01;0\n",
         ",file,breed\n0,007.jpg,01\n1,b.PNG, \"big cat\"\n2,c d.jpg,01\n",
+        "file,01,note,big cat\n007.jpg,1,,\nb.PNG,0,odd,TRUE\nc\u{a0}d.jpg,1.0,,0\n",
         "filename, big cat, 01\n007.jpg, 0, 1\nb.PNG, 1, 0\nc d.jpg, 0, 1\n",
     ] {
         let reading = table(text);

@@ -54,7 +54,7 @@ fn past_a_twentieth_bad_the_set_is_refused() {
     let set = Set::new();
     set.numbered("a", 20).numbered("b", 20).file("a/0.jpg", "").file("a/1.jpg", "");
     assert_eq!(set.read().classes(), "class_folders: a 18, b 20");
-    set.file("b/0.jpg", "").read().refuses("3 of 40 images are unreadable or have a bad label");
+    set.file("b/0.jpg", "").read().refuses("3 of 40 images, is unreadable or has a bad label");
 }
 
 #[test]

@@ -68,6 +68,9 @@ fn the_encoding_is_decided_for_the_whole_set() {
     assert_eq!(one(Indexed, 8, &[&[0], &[255]]), "background 1, foreground 1; index [[0,0],[255,1]]");
     assert_eq!(one(Rgb, 8, &[&[0], &[255, 0, 0]]), "#000000 1, #ff0000 1; rgb [[0,0],[16711680,1]]");
     assert_eq!(meaning(&with(&[grey(&[0, 255]), grey(&[0, 2])]).read()), "0 2, 2 1; index [[0,0],[2,1]]");
+    assert_eq!(meaning(&with(&[grey(&[0, 3, 251, 255])]).read()), two_classes);
+    let many: Vec<u8> = (0..40).chain([255]).collect();
+    assert_eq!(with(&[grey(&many)]).read().header.classes.len(), 40);
     with(&[grey(&[0])]).read().refuses("one class");
 }
 
@@ -102,6 +105,9 @@ fn names_come_by_row_by_value_or_by_colour() {
         ("class_names.txt", "sky\r\nroad\r\n\r\nbig car\r\n"),
         ("labelmap.csv", "\u{feff}labels\nsky\nroad\nbig car"),
         ("masks/_classes.csv", "Pixel Value, Class\n0, sky\n1, road\n2, big car"),
+        ("_classes.csv", "My classes\n\nNote;Class;Pixel Value\nok;road;1,0\nok;sky;0,0\n;\"big car\";2,0"),
+        ("labelmap.csv", "name,remark\nsky,a\nroad,b\nbig car,c"),
+        ("labelmap.csv", "name,r,g,b\nsky,0,0,0\nroad,9,9,0\nbig car,1,2,3"),
         ("labelmap.txt", "# label:color_rgb:parts:actions\nsky:0,0,0::\nroad:9,9,0::\nbig car:1,2,3::"),
     ] {
         assert_eq!(
@@ -110,6 +116,7 @@ fn names_come_by_row_by_value_or_by_colour() {
             "{file}"
         );
     }
+    with(&[grey(&[0, 2])]).file("_classes.csv", "0,sky\nn/a,road\n2,car").read().refuses("`road` is `n/a`");
     let set = with(&[striped(SIZE, Rgb, 8, &[&[0], &[128]])]);
     set.file("labelmap.txt", "# label:color_rgb:parts:actions\ncar:128,128,128::\nbackground:0,0,0::\n");
     assert_eq!(meaning(&set.read()), "background 1, car 1; rgb [[0,0],[8421504,1]]");
@@ -131,6 +138,8 @@ fn masks_are_paired_in_each_arrangement_and_are_never_rows() {
         ("face-masks/images/train/a.jpg", "face-masks/Annotations/train/a.PNG"),
         ("JPEGImages/a.jpg", "SegmentationClassPNG/a.png"),
         ("train/a.jpg", "train_labels/a_L.png"),
+        ("train/a.png", "trainannot/a.png"),
+        ("a.jpg", "a.png"),
         ("img/a.jpg", "gt/mask_a.png"),
     ] {
         let set = Set::new();
@@ -149,4 +158,18 @@ fn a_mask_fits_its_image_upright_or_as_stored() {
     assert_eq!(read((50, 100)).rows[0].label_orientation, None);
     assert_eq!(read(SIZE).reports("masks/a.png", "EXIF").rows[0].label_orientation, Some(6));
     read((10, 10)).refuses("the mask's size is 10 by 10, and its image's is 50 by 100");
+}
+
+#[test]
+fn masks_in_class_folders_are_no_examples_and_photographs_are_no_masks() {
+    let set = Set::new();
+    set.images("crack/a.jpg|hole/a.jpg").file("crack/a.png", grey(&[0, 255])).file("hole/a.png", grey(&[0]));
+    assert_eq!(set.read().reports(".", "image_classification").classes(), "masks: background 2, foreground 1");
+    assert_eq!(set.read_for(Task::Classification).classes(), "class_folders: crack 1, hole 1");
+
+    let shades: Vec<u8> = (100..200).collect();
+    let photograph = striped(SIZE, Grayscale, 8, &[&shades]);
+    let set = Set::new();
+    set.images("face/a.jpg").file("face/a.png", &photograph).file("mask/a.png", &photograph);
+    assert_eq!(set.read().classes(), "class_folders: face 2, mask 1");
 }

@@ -72,7 +72,7 @@ proptest! {
         let (name, bytes) = sample.get(&samples()).clone();
         let set = Set::new();
         set.images("images/a.jpg|images/b.jpg").file(name, damage(bytes, &in_labels));
-        for (name, text) in [("data.yaml", "names: [a, b]\nval: images"), ("classes.txt", "0 a\n1 b\n"), ("labelmap.txt", "a:0,0,0::\n")] {
+        for (name, text) in [("data.yaml", "names: [a, b]\nval: images"), ("classes.txt", "0 a\n1 b\n"), ("labelmap.txt", "a:0,0,0::\n"), ("_classes.csv", "Pixel Value,Class\n0,a\n1,b\n")] {
             set.file(name, damage(text.into(), &in_names));
         }
         let Reading { header, rows, summary } = set.read();
