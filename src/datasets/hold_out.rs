@@ -63,6 +63,12 @@ pub fn choose(candidates: &[Candidate], copies: &[Vec<usize>], class_count: usiz
         let one_more = rarest.and_then(|(_, class)| passed.into_iter().find(|group| take(group, Some(class))));
         chosen.extend(one_more.into_iter().flat_map(|group| &group.places));
     }
+    // In a handful of images, each may have a class that no other has. One that shares a class is better than none.
+    if chosen.is_empty() {
+        let shares_a_class = |group: &&Group| group.classes.iter().any(|class| kept[*class as usize] > 1);
+        let smallest = groups.iter().filter(shares_a_class).min_by_key(|group| (group.classes.len(), group.order));
+        chosen.extend(smallest.into_iter().flat_map(|group| &group.places));
+    }
     chosen
 }
 

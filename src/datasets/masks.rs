@@ -97,8 +97,8 @@ fn twins(tree: &Tree) -> HashSet<usize> {
         twins.extend(image.path.strip_suffix(".png").is_some_and(has_jpeg).then_some(number));
     }
     let looks_like_mask = |image: &usize| {
-        let pixels = tree.open(tree.images[*image].path).and_then(pixels::read);
-        pixels.is_ok_and(|it| it.storage != Storage::Colour && !is_photograph(&it))
+        let pixels = || tree.open(tree.images[*image].path).and_then(pixels::read);
+        tree.pictures()[*image].is_ok() && pixels().is_ok_and(|it| it.storage != Storage::Colour && !is_photograph(&it))
     };
     let are_masks = |(count, twins): &(usize, Vec<usize>)| {
         twins.len() * 20 >= count * 9 && twins.iter().take(8).all(looks_like_mask)

@@ -157,8 +157,9 @@ fn read_file<'a>(
             (Labels::Column(at), _) => vec![cell(&row, *at)],
         };
         names.retain(|name| !name.is_empty());
+        let is_comment = images.is_empty() && name.starts_with('#');
         if !names.is_empty()
-            && !(images.is_empty() && name.starts_with('#'))
+            && !is_comment
             && let Some(image) = found.only(tree, &file.path, name, &images)
         {
             let split = split_column.and_then(|at| paths::split_word(cell(&row, at)));

@@ -208,6 +208,15 @@ fn yolos_listed_paths_are_hints() {
 }
 
 #[test]
+fn a_handful_of_images_with_a_class_each_still_has_one_to_validate_on() {
+    let set = Set::new();
+    for number in 1..=3 {
+        set.images(&format!("{number}.jpg")).file(&format!("{number}.txt"), format!("{BOX}{number} 0.5 0.5 1 1"));
+    }
+    assert_eq!(set.read().splits(), "train 2, val 1");
+}
+
+#[test]
 fn only_in_yolo_is_an_image_without_a_label_file_a_negative() {
     let set = Set::new();
     set.numbered("train/images", 4)

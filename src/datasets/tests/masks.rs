@@ -173,3 +173,17 @@ fn masks_in_class_folders_are_no_examples_and_photographs_are_no_masks() {
     set.images("face/a.jpg").file("face/a.png", &photograph).file("mask/a.png", &photograph);
     assert_eq!(set.read().classes(), "class_folders: face 2, mask 1");
 }
+
+#[test]
+fn a_bmp_is_read_as_a_png_is() {
+    let one = |bits: u32, palette: &[u32], pixels: &[u8]| {
+        let row: Vec<_> = pixels.iter().copied().cycle().take((SIZE.0 * bits).div_ceil(32) as usize * 4).collect();
+        let start = 54 + 4 * palette.len() as u32;
+        let head = [0, 0, start, 40, SIZE.0, SIZE.1, 1 | bits << 16, 0, 0, 0, 0, palette.len() as u32, 0];
+        let head = head.iter().chain(palette).flat_map(|field| field.to_le_bytes());
+        meaning(&with(&[b"BM".iter().copied().chain(head).chain(row.repeat(SIZE.1 as usize)).collect()]).read())
+    };
+    assert_eq!(one(1, &[0, 0xFF_FF_FF], &[0x0F]), "background 1, foreground 1; threshold [[0,0],[1,1]]");
+    assert_eq!(one(8, &[0, 7, 0xFF_00_00], &[0, 2]), "0 1, 2 1; index [[0,0],[2,1]]");
+    assert_eq!(one(24, &[], &[0, 0, 0, 1, 2, 3]), "#000000 1, #030201 1; rgb [[0,0],[197121,1]]");
+}
