@@ -31,7 +31,7 @@ pub fn read<'a>(tree: &Tree<'a>, wanted: Option<Task>) -> Option<Found<'a>> {
 
 fn read_all<'a, const SHAPES: bool>(tree: &Tree<'a>, wanted: Option<Task>) -> Option<Found<'a>> {
     let mut files = tree.with_extension(&["json"]);
-    // Where two label one image, as `all.json` and `train.json` or `instances` and `person_keypoints` do, the first counts.
+    // Of two that label one image, as `train.json` and `all.json` or instances and keypoints do, the first counts.
     files.sort_by_cached_key(|file| {
         (
             tree.split_of_file(&file.path).map_or(3, |split| split as u8),
@@ -70,7 +70,8 @@ fn read_all<'a, const SHAPES: bool>(tree: &Tree<'a>, wanted: Option<Task>) -> Op
         found.task = Some(Task::Segmentation);
         found.classes.number(BACKGROUND);
         if wanted.is_none() {
-            let problem = "its objects have outlines, so it is read for segmentation; for their boxes, give the type object_detection";
+            let problem = "its objects have outlines, so it is read for segmentation; for their boxes, \
+                           give the type object_detection";
             found.note(Gravity::Choice, &parsed[0].0.path, problem);
         }
     }
@@ -158,11 +159,15 @@ fn add<'a, const SHAPES: bool>(
         found.note(Gravity::Flaw, source, problem);
     }
     let (by_name, split) = (ByName::new(tree, source), tree.split_of_file(source));
+    let earlier = if labels.iter().any(Result::is_err) { &found.labelled[..] } else { &[] };
+    let known: HashSet<_> = earlier.iter().map(|it| it.image).collect();
     for (entry, label) in images.iter().zip(labels) {
         let Some(image) = found.only(tree, source, &entry.name, &by_name.find(&entry.name)) else { continue };
         let frame = Frame::declared(entry.width, entry.height);
         match label {
             Ok(label) => found.labelled.push(Labelled { image, source, split, label, frame }),
+            // Captions and panoptic segments come in files of their own, beside those of the instances.
+            Err(_) if known.contains(&image) => {}
             Err(why) => found.leave_out(source, &[image], &format!("image {}: {why}", quoted(&entry.name))),
         }
     }

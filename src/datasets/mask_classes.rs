@@ -14,7 +14,7 @@ use super::{
 };
 
 /// Predicted masks are written with 8 bits.
-const MAX_CLASSES: usize = 256;
+pub const MAX_CLASSES: usize = 256;
 const IGNORED: u32 = 255;
 /// With more than so many in one mask, numbers from 1 to N are objects.
 const MOST_NESTED: usize = 3;
@@ -51,7 +51,7 @@ pub fn decide(tree: &Tree, folder: &str, masks: &[&Pixels], found: &mut Found) -
     let needed = values.iter().rfind(|value| **value != IGNORED).map_or(0, |highest| highest + 1);
     // Black and white that has been resized, or was a JPEG once. Class numbers do not come so near to 255.
     let is_smoothed = values.range(240..255).next().is_some()
-        && values.last() <= Some(&255)
+        && values.last() == Some(&255)
         && !any(Storage::Palette)
         && masks.iter().all(|it| it.is_two_toned);
     let is_black_and_white = has_only([0, 0xFF_FF_FF])
@@ -80,10 +80,14 @@ pub fn decide(tree: &Tree, folder: &str, masks: &[&Pixels], found: &mut Found) -
     let is_pair = values.len() == 2 && values.contains(&0) && (values.contains(&255) || values.contains(&65535));
     if is_pair || objects.is_some_and(|most| most > MOST_NESTED) {
         if let Some(most) = objects.filter(|_| !is_pair) {
-            found.note(Gravity::Choice, folder, format!(
-                "each mask numbers from 1 up, to at most {most}, so the numbers are read as instances of one foreground \
-                 class; if they are classes, list their names in `classes.txt`"
-            ));
+            found.note(
+                Gravity::Choice,
+                folder,
+                format!(
+                    "each mask numbers from 1 up, to at most {most}, so the numbers are read as instances of one \
+                 foreground class; if they are classes, list their names in `classes.txt`"
+                ),
+            );
         }
         let [background, foreground] = two_classes(found, &names);
         let kept = values.into_iter().filter(|value| is_pair || *value != IGNORED || objects >= Some(255));
@@ -124,8 +128,8 @@ pub fn decide(tree: &Tree, folder: &str, masks: &[&Pixels], found: &mut Found) -
 fn numbered(kind: MaskKind, named: Vec<(u32, String)>, found: &mut Found) -> Result<MaskValues, String> {
     if named.len() > MAX_CLASSES {
         return Err(format!(
-            "the masks hold over {MAX_CLASSES} values or colours, as photographs and smoothed masks do; save them as PNG \
-             with one for each class, and resize them only to the nearest pixel"
+            "the masks hold over {MAX_CLASSES} values or colours, as photographs and smoothed masks do; save them as \
+             PNG with one for each class, and resize them only to the nearest pixel"
         ));
     }
     Ok(MaskValues { kind, classes: named.into_iter().map(|(raw, name)| (raw, found.classes.number(&name))).collect() })

@@ -77,6 +77,12 @@ fn decode(tree: &Tree, image: usize, mask: usize) -> Result<(Pixels, Frame), Str
             "the mask is a JPEG with more than black and white, and JPEG blurs classes; save it as PNG".to_owned()
         );
     }
+    if pixels.storage == Storage::Colour && pixels.values.len() > mask_classes::MAX_CLASSES {
+        return Err(format!(
+            "the mask has over {} colours, as photographs and smoothed masks do",
+            mask_classes::MAX_CLASSES
+        ));
+    }
     Ok((pixels, Frame::Sized(width, height)))
 }
 

@@ -30,7 +30,8 @@ pub fn choose<'a>(tree: &Tree<'a>, declared: Declared) -> Found<'a> {
         let other = declared.task.and_then(|_| pick(readings(tree, Declared::default()), Declared::default()));
         let refusal = match (declared.task, other) {
             (Some(wanted), Some(Found { task: Some(task), layout, .. })) if task != wanted => format!(
-                "no labels for {}: those found are for {}, in the layout {layout}; make the dataset with that type, or with none",
+                "no labels for {}: those found are for {}, in the layout {layout}; make the dataset with that \
+                 type, or with none",
                 wanted.name(),
                 task.name()
             ),
@@ -118,12 +119,13 @@ fn no_labels(tree: &Tree) -> String {
     if tree.images.is_empty() {
         let found = if kinds.is_empty() { "no files" } else { &others };
         return format!(
-            "no images and no labels: found {found}; upload JPEG, PNG, BMP, GIF, TIFF, WebP or PNM images, with any archive among the files unpacked"
+            "no images and no labels: found {found}; upload JPEG, PNG, BMP, GIF, TIFF, WebP or PNM images, and unpack \
+             any archive that holds them first"
         );
     }
     format!(
-        "no labels: found {} and {others}, which will do for inference. To train, put the images in a folder for each class, \
-         or add labels as CSV, VOC, COCO, YOLO, KITTI or masks",
+        "no labels: found {} and {others}, which will do for inference. To train, put the images in a folder for \
+         each class, or add labels as CSV, VOC, COCO, YOLO, KITTI or masks",
         counted(tree.images.len(), "image")
     )
 }

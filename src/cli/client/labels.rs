@@ -50,7 +50,7 @@ pub async fn describe(client: &Client, dataset: &str) -> Result<Value> {
     Ok(summary["labels"].take())
 }
 
-/// As [`describe`], after an addition. A large set is not read again, or a script of many uploads would take ever longer.
+/// As [`describe`], after an addition. A large set is not read again, or each of many uploads would take longer.
 pub async fn describe_if_small(client: &Client, dataset: &str) -> Result<()> {
     let page = client.get(&format!("datasets/{dataset}/files"), &[("limit", SMALL_SET.to_string())]).await?;
     if page["next"].is_null() {

@@ -91,6 +91,8 @@ fn runs_must_fill_their_image_and_crowds_are_ignored() {
 fn a_bad_annotation_spoils_its_image_and_a_broken_file_the_set() {
     with(vec![json!({"category_id": 5})]).read().refuses("image `a.jpg`: `categories` lacks the `category_id` 5");
     with(vec![json!({}), json!({"image_id": 3})]).read().reports("result.json", "`image_id` of 1 annotation");
+    let captions = coco(&["a.jpg"], json!([]), vec![json!({"caption": "a cat", "bbox": null})]);
+    assert_eq!(with(vec![json!({})]).file("text.json", captions).read().classes(), "coco: cat 1");
     let text = coco(&["a.jpg"], cats(), vec![json!({"area": 123})]);
     assert_eq!(with(vec![]).file("result.json", text.replace("123", "-Infinity")).read().classes(), "coco: cat 1");
     with(vec![]).file("result.json", text.replace("[10,", "[NaN,")).read().refuses("no `bbox` of four numbers");

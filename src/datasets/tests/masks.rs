@@ -69,6 +69,7 @@ fn the_encoding_is_decided_for_the_whole_set() {
     assert_eq!(one(Rgb, 8, &[&[0], &[255, 0, 0]]), "#000000 1, #ff0000 1; rgb [[0,0],[16711680,1]]");
     assert_eq!(meaning(&with(&[grey(&[0, 255]), grey(&[0, 2])]).read()), "0 2, 2 1; index [[0,0],[2,1]]");
     assert_eq!(meaning(&with(&[grey(&[0, 3, 251, 255])]).read()), two_classes);
+    assert_eq!(with(&[grey(&[0, 2, 250])]).read().classes(), "masks: 0 1, 2 1, 250 1");
     let many: Vec<u8> = (0..40).chain([255]).collect();
     assert_eq!(with(&[grey(&many)]).read().header.classes.len(), 40);
     with(&[grey(&[0])]).read().refuses("one class");
