@@ -77,10 +77,10 @@ import os, signal, tensorboardX
 os.makedirs("data"), os.makedirs("runs")
 for number in range(200_000):
     open(f"data/{number}", "w").close()
-with tensorboardX.SummaryWriter("data") as writer:
-    writer.add_scalar("loss", 0.5, 1)
 for number in range(10_000):
     open(f"runs/events.out.tfevents.{number}", "wb").write(os.urandom(number % 100))
+with tensorboardX.SummaryWriter("data/deeper") as writer:
+    writer.add_scalar("loss", 0.5, 1)
 signal.pause()
 """
     job = api.submit(**training("tensorboardX") | {"files": {"train.py": litter}})

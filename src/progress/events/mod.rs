@@ -29,7 +29,7 @@ use crate::storage::{Finder, Folder};
 
 pub use origins::{SENT, note_origin};
 
-const MAX_FILES: usize = 10_000;
+const MAX_FILES: usize = 50_000;
 /// One for each tag of each file.
 const MAX_PARTS: usize = 20_000;
 /// Over all parts. Past it they are all thinned.

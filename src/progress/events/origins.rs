@@ -12,7 +12,7 @@ use crate::{
 
 /// In place of an attempt's number, for a file that came with the job's own files.
 pub const SENT: u32 = 0;
-const MAX_NOTED: usize = 30_000;
+const MAX_NOTED: usize = 100_000;
 
 /// TensorBoard's own rule.
 pub(super) fn is_event_file(name: &str) -> bool {

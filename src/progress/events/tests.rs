@@ -214,7 +214,7 @@ fn only_what_was_appended_is_read_and_a_large_record_never() {
 #[test]
 fn ten_thousand_files_are_read_a_bounded_step_at_a_time_or_all_at_once() {
     let job = Job::new();
-    for step in 0..MAX_FILES as i64 {
+    for step in 0..10_000 {
         let cut = &records("a", &[(0, 0.0)])[..20];
         job.append(&format!("runs/{step}.tfevents"), &[&records("a", &[(step, step as f32)]), cut].concat());
     }
@@ -223,12 +223,14 @@ fn ten_thousand_files_are_read_a_bounded_step_at_a_time_or_all_at_once() {
         events.look(&results, &job.root.path().join("notes"), Effort::BRIEF);
         looks += 1;
     }
-    assert_eq!(looks, MAX_FILES / Effort::BRIEF.files);
+    assert_eq!(looks, 10_000 / Effort::BRIEF.files);
     let at_rest = Look::Once(Timestamp(1));
     assert_eq!(pairs(&job.look(at_rest).scalars["a"]), pairs(&events.curves["a"]));
     assert_eq!((events.curves["a"].latest(), events.curves["a"].len() <= MAX_POINTS), (Some(9999.0), true));
+    job.append("runs/found/last/a.tfevents", &records("b", &[(1, 1.0)]));
+    assert_eq!([at_rest, Look::Once(Timestamp(2))].map(|look| job.look(look).scalars.len()), [1, 2]);
     fs::remove_dir_all(job.results.join("runs")).unwrap();
-    assert_eq!([at_rest, Look::Once(Timestamp(2))].map(|look| job.look(look).scalars.len()), [1, 0]);
+    assert!(job.curves().is_empty());
 }
 
 #[test]
