@@ -53,6 +53,28 @@ use_trainer() {
   export TRAINER_PYTHON
 }
 
+# client_from wheel|git: prints what to install for the Python client, made from a copy of the working tree.
+client_from() {
+  local copy=$WORK/client-$1
+  mkdir "$copy" && cp -r "$REPO/python" "$copy"
+  if [[ $1 == wheel ]]; then
+    "$(uv_folder)/uv" build -q --wheel --python python3 --out-dir "$copy" "$copy/python" && echo "$copy"/*.whl
+  else
+    git -C "$copy" init -q && git -C "$copy" add . &&
+      git -C "$copy" -c user.name=test -c user.email=test@localhost commit -qm "The client" &&
+      echo "git+file://$copy#subdirectory=python"
+  fi
+}
+
+# use_client [wheel|git]: installs the Python client in $WORK/client-from-SOURCE, and puts that on pytest's PYTHONPATH.
+# shellcheck disable=SC2120
+use_client() {
+  local package source=${1:-wheel}
+  package=$(client_from "$source")
+  export PYTHONPATH=$WORK/client-from-$source
+  "$(uv_folder)/uv" pip install -q --python python3 --target "$PYTHONPATH" --no-deps "$package" tqdm==4.70.2
+}
+
 # Builds the stand-in for the NVIDIA driver, and exports its folder as STAND_IN_DRIVER.
 use_stand_in_driver() {
   export STAND_IN_DRIVER=$WORK/driver
