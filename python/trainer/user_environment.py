@@ -88,6 +88,7 @@ def make(env: VirtualEnv, requirements: Requirements, sources: list[torch_source
     try:
         for source in sources:
             env.create()
+            env.is_tentative = source is not sources[-1]
             try:
                 if source.remark:
                     say(source.remark)
@@ -95,7 +96,7 @@ def make(env: VirtualEnv, requirements: Requirements, sources: list[torch_source
                     env.install(requirements, source.limits, source.backend)
                 break
             except TrainerError as error:
-                if source is sources[-1] or not (source.is_optional or isinstance(error, Conflict)):
+                if not env.is_tentative or not (source.is_optional or isinstance(error, Conflict)):
                     raise
         env.adopt_programs(env.inherited)
     except BaseException:

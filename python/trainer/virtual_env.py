@@ -44,6 +44,8 @@ class VirtualEnv:
         """`inherited` are the image's folders of packages. The installer holds `lock` too, should it outlive us."""
         self.folder, self.inherited, self.lock = folder, inherited, lock
         self.python = str(folder / "bin/python")
+        # Another way will be tried if this fails, so its errors must not pass for the job's.
+        self.is_tentative = False
         # Only pip counts an inherited package as installed.
         self.uv = None if inherited or pip_has_own_source() else shutil.which("uv")
         # Giving each environment a pip of its own takes seconds, and on Debian a package that is often missing.
@@ -128,7 +130,7 @@ class VirtualEnv:
         ) as installer:
             last: deque[str] = deque(maxlen=200)
             for line in installer.stdout or ():
-                say(line.rstrip())
+                say(re.sub("^(ERROR|error):", "warning:", line.rstrip()) if self.is_tentative else line.rstrip())
                 last.append(line.rstrip())
         if installer.returncode != 0:
             is_conflict = re.search("No solution found|ResolutionImpossible", "\n".join(last))

@@ -22,7 +22,14 @@ pub fn improve(mut failure: Failure, task: &CommandTask, folder: &Folder, exit_c
         .iter()
         .any(|words| failure.evidence.contains(words) && !failure.evidence.contains("python3"));
 
-    if let Some(script) = is_unexplained.then(|| script_with_crlf(task, folder)).flatten() {
+    if failure.cause == cause::PROGRAM_NOT_FOUND
+        && task.requirements.is_some()
+        && failure.evidence.contains("`python3`")
+    {
+        failure.remedy = "`requirements` needs `python3` where the job runs. Use an image that has it, install it, or \
+                          on a cluster load its module in the pool's `setup`."
+            .to_owned();
+    } else if let Some(script) = is_unexplained.then(|| script_with_crlf(task, folder)).flatten() {
         failure.remedy = format!("{script} has Windows line ends (CRLF), which Linux reads as text. {CRLF_REMEDY}");
     } else if is_unexplained && ["\\r'", "\\r’", "^M"].iter().any(|sign| failure.evidence.contains(sign)) {
         failure.remedy = format!("A script has Windows line ends (CRLF), which Linux reads as text. {CRLF_REMEDY}");

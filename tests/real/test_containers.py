@@ -1,5 +1,6 @@
 """The local executor in each runtime. There is no GPU, so of GPUs only the failure to get one is tested."""
 
+import io
 import json
 import os
 import secrets
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
+import zipfile
 from datetime import datetime
 from pathlib import Path
 
@@ -108,7 +110,39 @@ class Supervised(Contract):
         api.wait_succeeded(job)
 
 
+@pytest.fixture(scope="module")
+def python_rootfs():
+    """BusyBox with conda's Python and the C library that it needs. Its own packages include pip."""
+    rootfs = Path(os.environ["WORK"]) / "python-rootfs"
+    shutil.copytree(os.environ["RIG_ROOTFS"], rootfs, symlinks=True)
+    shutil.copytree(os.environ["IMAGE_CONDA"], rootfs / "usr", symlinks=True)
+    linked = run("ldd", f"{os.environ['IMAGE_CONDA']}/bin/python3").split()
+    for library in (word for word in linked if word.startswith("/lib")):
+        (rootfs / library[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(library, rootfs / library[1:])
+    return rootfs
+
+
+def installs_requirements_once(api, image, folder):
+    """From a wheel among the job's files, since these containers have no network."""
+    wheel, info = io.BytesIO(), "own-1.dist-info"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("own.py", "import setuptools; print('own, beside', setuptools.__file__)")
+        archive.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: own\nVersion: 1\nRequires-Dist: setuptools")
+        archive.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr(f"{info}/RECORD", "")
+    archive = write_archive(folder / "project", {"wheels/own-1-py3-none-any.whl": wheel.getvalue()})
+    request = {"project": {"id": api.checked("POST", "/projects", data=archive.read_bytes()).json()["id"]}}
+    request |= {"command": ["python", "-m", "own"], "requirements": "--no-index\n-f wheels\nown", "image": image}
+    logs = [api.log(api.wait_succeeded(api.submit(**request))) for _ in range(2)]
+    assert all("own, beside /usr/lib/python3.8/" in log for log in logs), logs
+    assert ["Installing the requirements" in log for log in logs] == [True, False]
+
+
 class InContainer(Supervised):
+    def test_requirements_need_an_image_with_python(self, jobs):
+        assert "needs `python3`" in jobs.run("true", requirements="six")["failure"]["remedy"]
+
     def test_the_home_is_private_and_the_user_has_a_name(self, jobs):
         script = 'ls -A "$HOME" | grep -c mine; touch "$HOME/mine"; echo "$USER $PYTHONNOUSERSITE"'
         assert [jobs.output(script) for _ in range(2)] == ["0\ntaod 1\n"] * 2
@@ -258,6 +292,10 @@ class TestDocker(OfEngine, Pulls, Starts):
     def fields(self):
         return {"image": "rig/busybox:1"}
 
+    def test_requirements_are_installed_once_beside_the_images_packages(self, api, python_rootfs, tmp_path):
+        run("sh", "-c", 'tar -C "$0" -c . | docker import - rig/python:1', python_rootfs)
+        installs_requirements_once(api, "rig/python:1", tmp_path)
+
     def test_a_job_keeps_the_servers_groups(self, jobs):
         assert str(LAB) in jobs.output("id -G").split()
 
@@ -328,6 +366,9 @@ class InApptainer:
     @pytest.fixture
     def fields(self):
         return {"image": os.environ["RIG_SIF"]}
+
+    def test_requirements_are_installed_once_beside_the_images_packages(self, api, python_rootfs, tmp_path):
+        installs_requirements_once(api, str(python_rootfs), tmp_path)
 
     def test_a_missing_or_damaged_sif_file_is_named(self, server, jobs):
         sif = server.folder / "image.sif"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import whole_project
 from harness import wait_for
 from package_index import PackageIndex, wheel
 
@@ -172,6 +173,7 @@ def test_pip_too_gives_way_to_a_pin_and_a_job_with_no_gpu_does_without_pytorchs_
     assert (log := host.log("torch", versions("torch"))).endswith("has 2.17.0\n"), log
     host.with_gpu(12020)
     assert (log := host.log("torch==2.6.0", versions("torch"))).endswith("has 2.6.0\n"), log
+    assert "ResolutionImpossible" in log and "ERROR" not in log
 
 
 def test_an_images_packages_stay_visible_and_its_programs_see_the_new_ones(host):
@@ -209,7 +211,8 @@ def test_an_environment_goes_after_a_month_unless_a_job_is_in_it(host):
 
 
 def test_the_server_gives_each_user_their_own_cache_and_names_the_cause(host, start_server):
-    server = start_server("[pools.local]\nruntime = 'process'", env=host.index.env | {"PIP_FIND_LINKS": ""})
+    trust = dict.fromkeys(["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"], host.index.env["PIP_CERT"])
+    server = start_server("[pools.local]\nruntime = 'process'", env=host.index.env | trust)
     request = {"command": ["python", "-c", "import sys, onnx; print(sys.prefix)"], "requirements": "onnx"}
     users = [server.api, server.api, server.api.new_user("other", trusted=True)]
     logs = [api.log(api.wait_succeeded(api.submit(**request))) for api in users]
@@ -224,3 +227,9 @@ def test_the_server_gives_each_user_their_own_cache_and_names_the_cause(host, st
     assert broken["cause"] == "requirements" and "onnx==9" in broken["evidence"], broken
     assert failure(command=["nosuch"])["cause"] == "program-not-found"
     assert "job's requirements" in failure(command=["python", "-c", "import timm"])["remedy"]
+
+
+def test_a_project_runs_unchanged_with_curves_is_swept_and_goes_on_after_a_kill(start_server, tmp_path):
+    """With the real package index."""
+    server = start_server("[pools.local]\nruntime = 'process'")
+    whole_project.runs_is_swept_and_goes_on_after_a_kill(server, tmp_path)

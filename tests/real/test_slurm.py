@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import whole_project
 from contract import WAIT_FOR_GO, Contract, Jobs, RunsImages, cause, processes_with, unique_seconds
 from harness import wait_for
 from registry import Registry
@@ -65,6 +66,9 @@ class TestProcess(Contract):
     @classmethod
     def server(cls, start_module_server):
         return start_module_server(config(), env=SERVER_ENV)
+
+    def test_a_project_runs_unchanged_with_curves_is_swept_and_goes_on_after_a_kill(self, server, api, tmp_path):
+        whole_project.runs_is_swept_and_goes_on_after_a_kill(server, tmp_path)
 
     @pytest.mark.parametrize(
         ("request_fields", "answer"),

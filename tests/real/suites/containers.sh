@@ -14,5 +14,7 @@ link_or_copy "$apptainer" "$WORK/apptainer"
 link_or_copy "$TAOD_BIN" "$WORK/taod"
 export TAOD_BIN=$WORK/taod PATH=$PATH:$WORK/apptainer/bin RIG_SIF=$WORK/busybox.sif
 apptainer --silent build "$RIG_SIF" "$RIG_ROOTFS"
+IMAGE_CONDA=$(conda_env python-3.8 python=3.8)
+export IMAGE_CONDA
 
 run_pytest containers
