@@ -1,5 +1,7 @@
 //! A user's own files, which are stored once under the checksum of their archive.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 /// Of the unpacked files together.
@@ -27,6 +29,11 @@ impl Project {
             _ => Ok(()),
         }
     }
+}
+
+/// Whether `name` is one of `paths`, or lies in one. With no paths, every name does.
+pub fn is_within(name: &str, paths: &[String]) -> bool {
+    paths.is_empty() || paths.iter().any(|path| Path::new(name).starts_with(path))
 }
 
 /// An id becomes the name of a folder.

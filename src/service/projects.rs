@@ -7,13 +7,20 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::{StreamExt, future, stream::BoxStream};
-use ring::digest::{Context, SHA256};
+use ring::digest::{Context, SHA256, digest};
 use serde::Serialize;
+use serde_json::json;
 
-use super::{Error, Projects, Result};
+use super::{Error, JobChanges, Projects, Result};
 use crate::{
-    domain::project::{MAX_BYTES, MAX_ENTRIES, check_id},
+    domain::{
+        ids::UserId,
+        job::{CommandTask, Task},
+        limits,
+        project::{MAX_BYTES, MAX_ENTRIES, check_id, is_within},
+    },
     storage::archive::{Limits, UnpackError},
+    sys::names::check_relative_name,
 };
 
 /// Leaves room for a tar's headers. No more is read.
@@ -40,6 +47,33 @@ impl Projects<'_> {
             Ok(StoredProject { id, files: index.sizes().count(), bytes: index.sizes().sum() })
         });
         found.await
+    }
+
+    /// Where the changes replace only some paths of the job's project, gives them the project that results.
+    pub(super) async fn complete(&self, owner: UserId, task: &Task, changes: &mut JobChanges) -> Result<()> {
+        let paths = changes.project_paths.clone();
+        limits::IDS.check("`project.paths`", paths.len())?;
+        let checked = paths.iter().try_for_each(|path| check_relative_name(path));
+        checked.map_err(|why| Error::Invalid(format!("`project.paths`: {why}")))?;
+        let (Task::Command(CommandTask { project: Some(old), .. }), Some(new)) = (task, &mut changes.project) else {
+            return Ok(());
+        };
+        // Another's job is refused later.
+        if paths.is_empty() || old.id == new.id || owner != self.caller.user.id {
+            return Ok(());
+        }
+        self.get(new.id.clone()).await.map_err(|error| error.in_field("project"))?;
+        let ids = [old.id.clone(), new.id.clone()];
+        let combined = self.engine.unpacking(owner, move |engine| {
+            let id = hex::encode(digest(&SHA256, json!([ids, paths]).to_string().as_bytes()));
+            engine.shelf(owner).combine(&id, [&ids[0], &ids[1]], &|name| is_within(name, &paths))?;
+            Ok(id)
+        });
+        new.id = combined.await?;
+        if new.commit != old.commit || old.changed != Some(false) {
+            new.changed = new.commit.is_some().then_some(true);
+        }
+        Ok(())
     }
 
     /// Answers once the files are on disk.

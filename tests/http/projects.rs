@@ -182,6 +182,28 @@ async fn a_job_changes_only_its_own_copy_and_its_results_are_what_it_made_or_cha
 }
 
 #[tokio::test]
+async fn new_files_replace_the_paths_that_are_named_and_lose_nothing_that_the_job_wrote() {
+    let server = Server::start().await;
+    let program = "[ $TAOD_ATTEMPT = 1 ] && echo job | tee weights config made >/dev/null; grep -r . --exclude=run";
+    write(&server, "work/run", program);
+    shell(&server, "work", "mkdir lib; echo one | tee weights config main lib/a lib/gone");
+    let seen = async |arguments: &str| {
+        let mut lines: Vec<_> = succeeds(&mut in_work(&server, arguments)).await.lines().map(str::to_owned).collect();
+        lines.sort();
+        lines.join(" ")
+    };
+    seen("submit --name own --file . -f -- sh run").await;
+
+    shell(&server, "work", "rm lib/gone; echo two | tee config main lib/a");
+    assert_eq!(seen("resume own --file lib -f").await, "config:job lib/a:two made:job main:one weights:job");
+    let rerun = seen("rerun own --name other --file main -f").await;
+    assert_eq!(rerun, "config:job lib/a:two made:job main:two weights:job");
+    shell(&server, "work", "rm -r lib; echo three >lib");
+    let all = "config.before-attempt-3:job config:two lib:three made:job main:two weights:job";
+    assert_eq!(seen("resume own --file . -f").await, all);
+}
+
+#[tokio::test]
 async fn nothing_is_written_through_a_link_that_an_earlier_attempt_left() {
     let server = Server::start().await;
     write(&server, "outside/a", "outside");

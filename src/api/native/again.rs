@@ -98,6 +98,7 @@ impl ChangeFields {
             spec_text: self.spec_text,
             command: self.command,
             image: self.image,
+            project_paths: self.project.iter().flat_map(|project| project.paths.clone()).collect(),
             project: self.project.map(Into::into),
             requirements: self.requirements,
             files: self.files.unwrap_or_default(),

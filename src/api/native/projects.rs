@@ -25,17 +25,20 @@ pub struct ProjectField {
     commit: Option<String>,
     /// Whether they differed from that commit.
     changed: Option<bool>,
+    /// For a resume or a rerun: only these files and folders are replaced, and the job's others are kept.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<String>,
 }
 
 impl From<ProjectField> for Project {
-    fn from(ProjectField { id, commit, changed }: ProjectField) -> Self {
+    fn from(ProjectField { id, commit, changed, .. }: ProjectField) -> Self {
         Self { id, commit, changed }
     }
 }
 
 impl From<Project> for ProjectField {
     fn from(Project { id, commit, changed }: Project) -> Self {
-        Self { id, commit, changed }
+        Self { id, commit, changed, paths: Vec::new() }
     }
 }
 

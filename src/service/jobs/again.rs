@@ -29,7 +29,7 @@ use crate::{
 impl Jobs<'_> {
     /// Queues a paused or ended job for another attempt on the same results. If only its delivery failed and nothing
     /// is changed, only that is done again.
-    pub async fn resume(&self, id: JobId, changes: JobChanges) -> Result<Job> {
+    pub async fn resume(&self, id: JobId, mut changes: JobChanges) -> Result<Job> {
         let stored = self.get(id).await?;
         if let Some(field) = changes.fixed_field() {
             let message = format!("a resume cannot change `{field}`; rerun the job to get a new one with that change");
@@ -39,6 +39,7 @@ impl Jobs<'_> {
         job.status.apply(Input::Resume, Timestamp::now()).map_err(Error::Conflict)?;
         let pool = self.engine.pool_for(Some(&job.pool));
         let mut work = self.engine.stored_work(id).await?;
+        self.access.projects().complete(job.owner, &work.task, &mut changes).await?;
         let (before, has_spec, silence_limit) =
             (json!([work, job.resources]), changes.spec.is_some(), changes.silence_limit);
         let spec = self.change_in_place(&mut job, &mut work, changes)?;
@@ -161,6 +162,7 @@ impl Jobs<'_> {
         self.check_may_copy(&job)?;
         let mut work = self.engine.stored_work(id).await?;
         self.take_counts_from_spec(&work, &mut changes)?;
+        self.access.projects().complete(job.owner, &work.task, &mut changes).await?;
         let has_own_name = job.trial.is_none() && job.name != default_name(&work.task);
         let mut is_other_task = false;
         if let Task::Action(task) = &mut work.task {

@@ -9,7 +9,7 @@ use crate::{
     domain::{
         ids::{DatasetId, JobId},
         job::{CommandTask, Subject},
-        project::Project,
+        project::{Project, is_within},
         secret::Secret,
         spec_path,
     },
@@ -27,6 +27,8 @@ pub struct JobChanges {
     pub command: Option<Vec<String>>,
     pub image: Option<Option<String>>,
     pub project: Option<Project>,
+    /// The only paths that `project` replaces; with none, it replaces all.
+    pub project_paths: Vec<String>,
     pub requirements: Option<Option<String>>,
     pub files: BTreeMap<String, Option<String>>,
     pub datasets: BTreeMap<String, Option<DatasetId>>,
@@ -154,7 +156,7 @@ impl JobChanges {
         if let Some(project) = self.project.take() {
             command.project = Some(project);
             // They would win over its files of the same names. A trial's values are not among the user's files.
-            command.files.retain(|name, _| name == PARAMS_FILE);
+            command.files.retain(|name, _| name == PARAMS_FILE || !is_within(name, &self.project_paths));
         }
         merge(&mut command.files, std::mem::take(&mut self.files));
         merge(&mut command.datasets, std::mem::take(&mut self.datasets));

@@ -16,7 +16,7 @@ use crate::sys::draft::Draft;
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Index(pub(super) BTreeMap<String, Item>);
 
-#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Item {
     Folder,

@@ -36,14 +36,18 @@ struct Root {
     name: PathBuf,
 }
 
+/// A path below the current folder keeps its place, so that the command can name it as it would here.
+pub fn name_for(path: &Path) -> PathBuf {
+    let is_below = path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    match path.file_name() {
+        Some(name) if !is_below => name.into(),
+        _ => path.components().filter(|part| is_below && *part != Component::CurDir).collect(),
+    }
+}
+
 impl Root {
-    /// A path below the current folder keeps its place, so that the command can name it as it would here.
     fn new(path: &Path) -> Result<Self> {
-        let is_below = path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        let name = match path.file_name() {
-            Some(name) if !is_below => name.into(),
-            _ => path.components().filter(|part| is_below && *part != Component::CurDir).collect(),
-        };
+        let name = name_for(path);
         Ok(Self { real: path.canonicalize().with_context(|| format!("cannot read {}", path.display()))?, name })
     }
 

@@ -50,6 +50,11 @@ impl Args {
             let id = send(client, Arc::new(choose::members(&self.file)?)).await?;
             let (commit, changed) = git_state(&self.file).unzip();
             request["project"] = json!(Project { id, commit, changed });
+            // On a resume or a rerun, the job keeps its other files.
+            let names: Vec<_> = self.file.iter().map(|path| choose::name_for(path)).collect();
+            if !names.contains(&PathBuf::new()) {
+                request["project"]["paths"] = json!(names);
+            }
         }
         Ok(())
     }
