@@ -41,8 +41,11 @@ def send(server: Server, paths: Sequence[Path]) -> dict[str, Any]:
             raise
         stored = None
     stored = stored or server.persist(lambda _: server.call("POST", "projects", data=body()))
+    names = [_name_of(path) for path in paths]
+    # On a resume or a rerun, the job keeps its other files.
+    replaced = {} if "" in names else {"paths": names}
     # The server's word, since a file may have changed after it was measured.
-    return {"id": stored["id"], **_git_state([path.resolve() for path in paths])}
+    return {"id": stored["id"], **replaced, **_git_state([path.resolve() for path in paths])}
 
 
 def choose(paths: Sequence[Path]) -> list[Member]:

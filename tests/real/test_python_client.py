@@ -317,6 +317,14 @@ def test_a_stopped_job_can_be_resumed_rerun_and_built_on(taod):
     again.watch()
 
 
+def test_a_rerun_with_one_new_file_keeps_the_others(taod):
+    for name in "ab":
+        Path(name).write_text("old\n")
+    job = taod.submit(["cat", "a", "b"], files=["a", "b"])
+    Path("b").write_text("new\n")
+    assert list(job.rerun(files=["b"]).logs(follow=True)) == ["old", "new"]
+
+
 def test_the_curves_of_a_run_that_was_sent_along_are_not_the_jobs(taod):
     samples = Path(os.environ["REPO"]) / "src/progress/events/samples"
     job = taod.submit(["cp", "-r", samples / "lightning", "."], files=samples / "torch").wait(check=True)
