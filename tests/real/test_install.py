@@ -30,7 +30,8 @@ def test_the_installed_binary_trains_the_example(source, tmp_path_factory):
         environment["TAOD_URL"] = address[1]
         try:
             assert requests.get(f"{address[1]}/static/pages/job.js", timeout=60).ok
-            run(sys.executable, Path(os.environ["REPO"]) / "examples/train_digits.py")
+            example = Path(os.environ["REPO"]) / "examples/train_digits.py"
+            run("env", f"PYTHONPATH={os.environ['PYTHONPATH']}", sys.executable, example)
         finally:
             for job in json.loads(run(taod, "jobs", "--json", "--state", "queued,starting,running"))["jobs"]:
                 run(taod, "cancel", job["id"])

@@ -25,4 +25,5 @@ install_taod --root "$WORK/from-git" --git "file://$WORK/clone" taod
 # Whatever the binaries need must now be inside them.
 rm -rf "$WORK/clone" "$WORK"/taod-*/
 
+use_client
 run_pytest install

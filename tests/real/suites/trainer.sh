@@ -6,6 +6,7 @@ source "$(dirname "$0")/../lib.sh"
 
 use_trainer
 use_stand_in_driver
+use_client
 OLDEST_TRAINER_PYTHON=$(trainer_python cu126)
 OLD_PYTHON=$(conda_env python-3.6 python=3.6)/bin/python
 export OLDEST_TRAINER_PYTHON OLD_PYTHON ORT_DISABLE_TELEMETRY=1
