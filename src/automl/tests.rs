@@ -60,6 +60,7 @@ fn every_networks_default_space_gives_specs_that_it_accepts() {
                         gpus: Some(1),
                         nodes: None,
                         pool_has_gpus: true,
+                        trained_on_cpu: false,
                         trusted: false,
                         classes: &Classes::default(),
                         parent_action: None,

@@ -95,6 +95,10 @@ impl Action {
         matches!(self.definition.spec, SpecFormat::Text | SpecFormat::Arguments)
     }
 
+    pub fn is_bundled(&self) -> bool {
+        self.definition.family == Family::Bundled
+    }
+
     pub fn takes_several_gpus(&self) -> bool {
         self.definition.scale >= Scale::Gpus
     }

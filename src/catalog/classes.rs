@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::{coco, layout};
+use crate::datasets::export::{self, Form, Scheme};
 
 /// Where classes are read from. Each takes time, so an action names those that it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,6 +16,8 @@ pub enum Reading {
     Actions,
     People,
     Categories,
+    /// Only a dataset in format `auto` says.
+    Index,
 }
 
 /// What was not read, or cannot be, is empty.
@@ -32,6 +35,8 @@ pub struct Classes {
     pub ids: BTreeSet<u32>,
     /// Those of `annotations_panoptic.json`.
     pub panoptic_ids: BTreeSet<u32>,
+    /// Those of masks that the server writes, by their number there.
+    pub in_masks: Vec<String>,
     /// What is wrong with one of those files.
     pub fault: Option<String>,
 }
@@ -44,6 +49,7 @@ impl Classes {
                 Reading::Names => {
                     classes.names.extend(layout::classes(dir).into_iter().filter(|name| seen.insert(name.clone())));
                 }
+                Reading::Index => {}
                 Reading::Folders => classes.folders.extend(layout::class_folders(dir)),
                 Reading::Actions => classes.actions.extend(layout::folders_in(&dir.join("train"))),
                 Reading::People => {
@@ -60,6 +66,19 @@ impl Classes {
             }
         }
         classes
+    }
+
+    /// As a network finds them in the layout that the server writes for it. `names` are from the indexes.
+    pub fn of_layout(scheme: Scheme, names: &[String]) -> Self {
+        let names: Vec<_> = export::Classes::new(scheme.form, names).written().map(str::to_owned).collect();
+        let mut classes = Self::default();
+        match scheme.form {
+            Form::Folders => classes.folders.extend(names.iter().cloned()),
+            Form::Coco => classes.ids.extend((u32::from(scheme.first_id)..).take(names.len())),
+            Form::Masks => classes.in_masks.clone_from(&names),
+            Form::Kitti => {}
+        }
+        Self { names, ..classes }
     }
 
     /// Of data that is still arriving. A count that may yet grow says nothing.

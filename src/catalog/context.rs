@@ -78,6 +78,8 @@ pub struct DatasetInput {
     pub entries: Vec<String>,
     /// From [`super::layout::clean_class_list`].
     pub clean_classes: Option<String>,
+    /// The file of its labels, if they have been read.
+    pub index: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

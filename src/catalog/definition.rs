@@ -138,6 +138,10 @@ pub(super) struct Fit {
     pub exactly: bool,
     /// A condition `key=value` under which the data says nothing about it.
     pub unless: Option<String>,
+    /// In place of the fact itself, wherever the data gives the fact.
+    pub value: Option<Value>,
+    /// The same, as a list with this for each class. `{class}` and `{number}` stand for its name and number.
+    pub each: Option<Value>,
 }
 
 /// Something that a dataset says about its classes.
@@ -152,6 +156,7 @@ pub(super) enum Fact {
     Ids,
     LargestId,
     LargestIdPlusOne,
+    MaskClasses,
 }
 
 /// What changes when a condition `key=value` holds.

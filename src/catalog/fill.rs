@@ -194,10 +194,17 @@ impl<'a> Filler<'a> {
                 && trained != spec_path::get(&self.action.whole.train_defaults, key)
                 // A path is the training's own input, which this job may not be able to see.
                 && let Some(value) = trained.filter(|value| !has_path(value))
+                && !self.contradicts_gpus(key, value)
             {
                 spec_path::set(&mut self.spec, key, value.clone());
             }
         }
+    }
+
+    /// Whether a bundled trainer would leave this job's GPU idle, or ask for one that it lacks.
+    fn contradicts_gpus(&self, key: &str, value: &Value) -> bool {
+        let wrong = if self.context.resources.gpus == 0 { "cuda" } else { "cpu" };
+        self.action.definition.family == Family::Bundled && key == "device" && value == wrong
     }
 
     /// The training's class count holds even if it is the catalogue's default, and whatever the data now says.
@@ -474,6 +481,7 @@ fn dataset_detail(dataset: &DatasetInput, detail: &str) -> Option<String> {
     let path = match detail {
         "format" => return Some(dataset.format.clone()),
         "derived" => dataset.derived.clone(),
+        "index" => dataset.index.clone()?,
         "image" if dataset.entries.is_empty() => dataset.dir.join("images_test/first.jpg"),
         "videos" if dataset.entries.is_empty() => dataset.dir.join("test/last"),
         // The trainer would expand `${`.

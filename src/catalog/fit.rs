@@ -18,6 +18,7 @@ impl Fact {
             Self::Folders => Reading::Folders,
             Self::Actions => Reading::Actions,
             Self::People => Reading::People,
+            Self::MaskClasses => Reading::Index,
             Self::Categories | Self::Ids | Self::LargestId | Self::LargestIdPlusOne => Reading::Categories,
         }
     }
@@ -30,6 +31,7 @@ impl Fact {
             Self::Classes => count(classes.names.len()),
             Self::Folders => count(classes.folders.len()),
             Self::People => count(classes.people.len()),
+            Self::MaskClasses => count(classes.in_masks.len()),
             Self::Categories => count(classes.ids.len()),
             Self::LargestId => largest().map(Value::from),
             Self::LargestIdPlusOne => largest().map(|id| (id + 1).into()),
@@ -40,7 +42,7 @@ impl Fact {
 
     fn meaning(self) -> &'static str {
         match self {
-            Self::Classes => "the number of classes",
+            Self::Classes | Self::MaskClasses => "the number of classes",
             Self::Folders => "the number of class folders",
             Self::Actions => "the folders of `train/`",
             Self::People => "the number of people",
@@ -53,6 +55,14 @@ impl Fact {
 }
 
 impl Fit {
+    /// `None` if the data does not say.
+    fn default_for(&self, classes: &Classes) -> Option<Value> {
+        let fact = self.to.of(classes)?;
+        let names = if matches!(self.to, Fact::MaskClasses) { &classes.in_masks } else { &classes.names };
+        let list = |each| names.iter().enumerate().map(|(number, name)| for_class(each, number, name)).collect();
+        Some(self.each.as_ref().map(list).or_else(|| self.value.clone()).unwrap_or(fact))
+    }
+
     fn applies_to(&self, spec: &Value) -> bool {
         let condition = self.unless.as_deref().and_then(|condition| condition.split_once('='));
         condition.is_none_or(|(key, wanted)| spec_path::get(spec, key).is_none_or(|is| fill::as_text(is) != wanted))
@@ -132,7 +142,7 @@ impl Action {
                 !value.is_object() || parameter.default.as_ref().is_none_or(|default| labels(default) != labels(value))
             };
             let fitted =
-                fit.to.of(classes).filter(|value| fit.applies_to(spec) && is_allowed(value) && is_other(value));
+                fit.default_for(classes).filter(|value| fit.applies_to(spec) && is_allowed(value) && is_other(value));
             if let Some(value) = fitted.or_else(|| parameter.default.clone()) {
                 spec_path::set(spec, key, value);
             }
@@ -172,6 +182,16 @@ impl Action {
 
     fn fits(&self) -> impl Iterator<Item = (&String, &Fit)> {
         self.definition.fit.iter().filter(|(key, _)| self.parameter(key).is_some())
+    }
+}
+
+fn for_class(template: &Value, number: usize, name: &str) -> Value {
+    match template {
+        Value::String(text) if text == "{class}" => name.into(),
+        Value::String(text) if text == "{number}" => number.into(),
+        Value::Array(items) => items.iter().map(|item| for_class(item, number, name)).collect(),
+        Value::Object(members) => members.iter().map(|(key, one)| (key, for_class(one, number, name))).collect(),
+        other => other.clone(),
     }
 }
 

@@ -14,6 +14,7 @@ mod fill;
 mod fit;
 mod gpus;
 mod images;
+mod labelled;
 mod launch;
 pub mod layout;
 mod network;
@@ -45,6 +46,7 @@ pub use self::{
     classes::{Classes, Reading},
     context::{Ancestor, Context, DatasetInput, Files, Role, Weights},
     images::{Images, Release},
+    labelled::task_of,
     launch::Invocation,
     network::Network,
     parameter::{Kind, Parameter},

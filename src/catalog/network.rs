@@ -11,7 +11,7 @@ use super::{
     parameter,
     tree::Tree,
 };
-use crate::domain::search::Keys;
+use crate::{datasets::export::Scheme, domain::search::Keys};
 
 #[derive(Clone, Debug)]
 pub struct Network {
@@ -23,6 +23,8 @@ pub struct Network {
     pub dataset_type: String,
     /// A dataset type's formats. For a network, those it is known to read; it may be empty.
     pub formats: Vec<String>,
+    /// What it reads, if the server can write that from a dataset's index.
+    pub layout: Option<Scheme>,
     pub metric: Option<Metric>,
     pub keys: Keys,
     pub automl: bool,
@@ -46,6 +48,7 @@ pub(super) struct Whole {
     /// The parameters of each action, sorted by path. Clients often post one action's spec to another.
     pub parameters: Vec<Vec<Parameter>>,
     pub train_defaults: Value,
+    pub layout: Option<Scheme>,
 }
 
 #[derive(Deserialize)]
@@ -55,6 +58,7 @@ struct Header {
     dataset_type: String,
     #[serde(default)]
     formats: Vec<String>,
+    layout: Option<Scheme>,
     #[serde(default)]
     actions: Vec<String>,
     metric: Option<Metric>,
@@ -74,7 +78,10 @@ impl Network {
     pub(super) fn parse(tree: &Tree, images: &Images, release: &str, file: &str) -> Result<Self, String> {
         let name = file.rsplit('/').next().unwrap_or(file).to_owned();
         let layers = Layers::read(tree, file)?;
-        let header: Header = decode(layers.header.clone().into())?;
+        let mut header = layers.header.clone();
+        // TOML has no null with which to take back an inherited one.
+        header.retain(|key, value| key != "layout" || *value != false);
+        let header: Header = decode(header.into())?;
         let (mut definitions, mut parameters) = (Vec::new(), Vec::new());
         for action in &header.actions {
             let in_action = |error| format!("action `{action}`: {error}");
@@ -87,7 +94,13 @@ impl Network {
         }
         let train = header.actions.iter().position(|action| action == "train");
         let train_defaults = train.map(|train| parameter::default_spec(&parameters[train], &[])).unwrap_or_default();
-        let whole = Arc::new(Whole { name: name.clone(), keys: header.keys.clone(), parameters, train_defaults });
+        let whole = Arc::new(Whole {
+            name: name.clone(),
+            keys: header.keys.clone(),
+            parameters,
+            train_defaults,
+            layout: header.layout,
+        });
         let actions = (header.actions.into_iter().zip(definitions).enumerate())
             .map(|(index, (name, definition))| Action::new(name, definition, whole.clone(), index, images, release))
             .map(|action| action.map(Arc::new))
@@ -98,6 +111,7 @@ impl Network {
             task: header.task.unwrap_or_else(|| header.dataset_type.replace('_', " ")),
             dataset_type: header.dataset_type,
             formats: header.formats,
+            layout: header.layout,
             automl: header.automl.unwrap_or(true) && header.metric.is_some(),
             metric: header.metric,
             keys: header.keys,

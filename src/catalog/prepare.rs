@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{
     Action, Classes, Role,
     definition::{Entrypoint, Family, SpecFormat},
-    fill, validate,
+    fill, is_training, validate,
 };
 use crate::domain::{limits, spec_path};
 
@@ -22,6 +22,8 @@ pub struct Submission<'a> {
     pub gpus: Option<u32>,
     pub nodes: Option<u32>,
     pub pool_has_gpus: bool,
+    /// The training that the job builds on used no GPU.
+    pub trained_on_cpu: bool,
     /// The user may choose which files the trainer reads and writes.
     pub trusted: bool,
     pub classes: &'a Classes,
@@ -146,7 +148,9 @@ impl Action {
         let family = self.definition.family;
         let is_bundled = family == Family::Bundled;
         let runs_on_cpu = is_bundled || self.mentions(Role::Own.source());
-        let is_cpu_job = (runs_on_cpu && !submission.pool_has_gpus) || (is_bundled && spec["device"] == "cpu");
+        let needs_none = self.name == "export" || (submission.trained_on_cpu && !is_training(&self.name));
+        let prefers_cpu = is_bundled && (spec["device"] == "cpu" || (needs_none && spec["device"] != "cuda"));
+        let is_cpu_job = (runs_on_cpu && !submission.pool_has_gpus) || prefers_cpu;
         let gpus = submission.gpus.or(spec_gpus).unwrap_or(u32::from(!is_cpu_job));
         let nodes = submission.nodes.or(spec_nodes).unwrap_or(1);
         limits::check_shape(gpus, nodes)?;

@@ -8,6 +8,7 @@ pub mod class_list;
 mod coco;
 mod coco_file;
 mod duplicates;
+pub mod export;
 mod fields;
 mod found;
 mod hold_out;

@@ -15,9 +15,16 @@ use crate::{
 impl Engine {
     /// As much as the action needs to know.
     pub async fn classes(self: &Arc<Self>, action: &Action, datasets: Vec<Dataset>) -> Result<Classes> {
-        let readings = action.readings();
+        let (readings, scheme) = (action.readings(), action.layout());
         let classes = self.blocking(move |engine| {
             let readable = datasets.iter().filter(|set| engine.check_in_place(set).is_ok());
+            if let Some(scheme) = scheme.filter(|_| !readings.is_empty() && datasets.iter().any(Dataset::is_auto)) {
+                let mut names = Vec::new();
+                for dataset in readable.filter(|set| !set.arriving) {
+                    names.extend(engine.labels(dataset)?.into_iter().flat_map(|labels| labels.header.classes));
+                }
+                return Ok(Classes::of_layout(scheme, &names));
+            }
             Ok(Classes::read(&readable.map(|set| engine.layout.dataset(set)).collect::<Vec<_>>(), &readings))
         });
         classes.await

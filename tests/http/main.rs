@@ -16,6 +16,7 @@ mod doctor;
 mod forgiving;
 mod images;
 mod jobs;
+mod labelled;
 mod labels;
 mod limits;
 mod lists;

@@ -57,3 +57,20 @@ def test_it_trains_reports_and_is_evaluated_from_its_best_checkpoint(start_serve
     evaluated = curve(api, evaluate, "val_acc_1")[-1]
     print("evaluated:", evaluated)
     assert evaluated == pytest.approx(max(accuracy), abs=0.01)
+
+
+def test_it_trains_on_a_dataset_in_format_auto_and_takes_new_images(start_server, digits):
+    api = start_server(CONFIG).api
+    train, new = (api.upload_dataset(name, digits[name], type=None, format="auto") for name in ["train", "test"])
+    fields = {"network": "classification_pyt", "train_datasets": [train], "inference_dataset": new}
+    model = api.post("/models", fields)["id"]
+    training = api.submit(model=model, action="train", spec=SPEC)
+    evaluate, inference = (
+        api.submit(model=model, action=action, after=training["id"], spec={"wandb": OFF})
+        for action in ["evaluate", "inference"]
+    )
+    api.wait_succeeded(evaluate, SLOW)
+    print("on the held-out images:", curve(api, evaluate, "val_acc_1"))
+    assert curve(api, evaluate, "val_acc_1")[-1] > 0.6
+    api.wait_succeeded(inference, SLOW)
+    assert api.file(inference, "inference/result.csv").count(b".png,") == 360

@@ -91,7 +91,8 @@ fn files(dir: &str, names: &str) -> Files {
 fn dataset(role: Role, name: &str, format: &str) -> DatasetInput {
     let (dir, derived) = (format!("/data/{name}").into(), format!("/derived/{name}").into());
     let (label, format) = (format!("dataset `{name}`"), format.to_owned());
-    DatasetInput { role, label, format, dir, derived, is_converted: true, entries: Vec::new(), clean_classes: None }
+    let (entries, index) = (Vec::new(), Some(format!("/derived/{name}/labels/index.jsonl").into()));
+    DatasetInput { role, label, format, dir, derived, is_converted: true, entries, clean_classes: None, index }
 }
 
 impl Job {
@@ -128,6 +129,7 @@ impl Job {
             gpus: self.gpus,
             nodes: self.nodes,
             pool_has_gpus: self.pool_has_gpus,
+            trained_on_cpu: false,
             trusted: self.trusted,
             classes: &self.classes,
             parent_action: self.ancestors.first().map(|parent| parent.action.as_str()),

@@ -19,7 +19,7 @@ use crate::{
         launch::{Mount, MountKind},
         model::CheckpointMethod,
     },
-    engine::{Engine, Error, Pool, Result, checkpoints, labels::holds_converted, search},
+    engine::{Engine, Error, Pool, Result, checkpoints, search},
     sys::files::is_gone,
 };
 
@@ -30,9 +30,17 @@ pub(super) struct Stored {
     pub attempt: Attempt,
     pub datasets: BTreeMap<DatasetId, Dataset>,
     /// Those that the job reads in converted form, and that a job of their own is yet to convert.
-    converting: BTreeSet<DatasetId>,
+    pub converting: BTreeSet<DatasetId>,
     /// Parent first.
     pub ancestors: Vec<(Job, Work)>,
+}
+
+/// What `data` makes of the datasets.
+#[derive(Default)]
+pub(super) struct Data {
+    pub datasets: Vec<DatasetInput>,
+    /// To be written into the results folder.
+    pub files: Vec<(String, String)>,
 }
 
 /// From these, a launch is a pure function of the job's work.
@@ -50,7 +58,7 @@ pub(super) struct ActionInputs {
     /// In a dry run, the ancestors and the weights may have no files yet.
     pub is_dry_run: bool,
     pub pretrained: Vec<Weights>,
-    pub datasets: Vec<DatasetInput>,
+    pub data: Data,
     pub trainer_dir: PathBuf,
 }
 
@@ -101,58 +109,46 @@ impl Engine {
     }
 
     /// Blocks.
-    pub(super) fn gather(&self, stored: Stored, work: &Work, is_dry_run: bool) -> Refusable<Inputs> {
+    pub(super) fn gather(
+        &self,
+        stored: Stored,
+        work: &Work,
+        data: Refusable<Data>,
+        is_dry_run: bool,
+    ) -> Refusable<Inputs> {
         let parent = stored.ancestors.first().map(|(parent, _)| parent);
         if let Some(parent) = parent.filter(|parent| !is_dry_run && is_gone(&self.layout.results(parent))) {
             let evidence = format!("job {} holds this job's input, and its results have been deleted", parent.id);
             return Err(Finding::new(cause::PARENT_FAILED, evidence));
         }
-        self.check_layouts(&stored, work)?;
+        let data = data?;
         self.find_project(stored.job.owner, &work.task).map_err(|why| Finding::new(cause::STAGING_FAILED, why))?;
         let requirements = Requirements::of(&self.layout, stored.job.owner, &work.task).map_err(rejected)?;
         let action = match &work.task {
-            Task::Action(task) => Some(self.gather_for_action(&stored, task, is_dry_run)?),
+            Task::Action(task) => Some(self.gather_for_action(&stored, task, data, is_dry_run)?),
             Task::Command(_) => None,
         };
         Ok(Inputs { mounts: self.mounts(&stored, is_dry_run), stored, action, requirements })
     }
 
-    fn gather_for_action(&self, stored: &Stored, task: &ActionTask, is_dry_run: bool) -> Refusable<ActionInputs> {
+    fn gather_for_action(
+        &self,
+        stored: &Stored,
+        task: &ActionTask,
+        data: Data,
+        is_dry_run: bool,
+    ) -> Refusable<ActionInputs> {
         let network = self.network_of_task(task).map_err(rejected)?;
         let pretrained = task.pretrained.iter().map(|id| self.weights(*id, &task.release, is_dry_run));
-        let dataset = |(role, set): (Role, &Dataset)| {
-            self.dataset_input(role, set, is_dry_run && stored.converting.contains(&set.id))
-        };
         Ok(ActionInputs {
             results: checkpoints::own(self.layout.results(&stored.job), task).map_err(rejected)?,
             ancestors: self.ancestors(stored, task, &network).map_err(rejected)?,
             is_dry_run: is_dry_run && !stored.takes_parent_as_it_is(),
             pretrained: pretrained.collect::<Refusable<_>>()?,
-            datasets: stored.datasets_by_role(task).map(dataset).collect(),
+            data,
             trainer_dir: catalog::trainer::install(&self.layout.cache()).map_err(rejected)?,
             network,
         })
-    }
-
-    /// A dataset that is still arriving is checked at launch.
-    fn check_layouts(&self, stored: &Stored, work: &Work) -> Refusable<()> {
-        for dataset in stored.datasets.values() {
-            self.check_source(dataset)
-                .map_err(|why| Finding::new(cause::DATASET_PULL, format!("{}: {why}", dataset.label())))?;
-            if dataset.filled && !dataset.arriving && is_gone(&self.layout.dataset(dataset)) {
-                let evidence = format!("{}: its folder has been deleted; upload or pull it again", dataset.label());
-                return Err(Finding::new(cause::DATASET_NOT_FOUND, evidence));
-            }
-        }
-        let task = match &work.task {
-            Task::Action(task) if task.spec_text.is_none() => task,
-            Task::Action(_) | Task::Command(_) => return Ok(()),
-        };
-        for (role, dataset) in stored.datasets_by_role(task).filter(|(_, dataset)| !dataset.arriving) {
-            catalog::layout::check(&dataset.kind, &dataset.format, role, &self.layout.dataset(dataset))
-                .map_err(|why| Finding::new(cause::DATASET_NOT_FOUND, format!("{}: {why}", dataset.label())))?;
-        }
-        Ok(())
     }
 
     fn mounts(&self, stored: &Stored, is_dry_run: bool) -> Vec<Mount> {
@@ -201,20 +197,6 @@ impl Engine {
             CheckpointMethod::Best => self.best_epoch(ancestor, task, network),
         }
     }
-
-    fn dataset_input(&self, role: Role, dataset: &Dataset, will_be_converted: bool) -> DatasetInput {
-        let (dir, derived) = (self.layout.dataset(dataset), self.layout.derived(dataset));
-        DatasetInput {
-            role,
-            label: dataset.label(),
-            format: dataset.format.clone(),
-            is_converted: will_be_converted || holds_converted(&derived),
-            entries: catalog::layout::entries(&dir),
-            clean_classes: catalog::layout::clean_class_list(&dir),
-            dir,
-            derived,
-        }
-    }
 }
 
 impl Stored {
@@ -224,7 +206,7 @@ impl Stored {
         self.job.status.takes_stopped_parent && self.ancestors.first().is_some_and(has_stopped)
     }
 
-    fn datasets_by_role<'a>(&'a self, task: &'a ActionTask) -> impl Iterator<Item = (Role, &'a Dataset)> {
+    pub fn datasets_by_role<'a>(&'a self, task: &'a ActionTask) -> impl Iterator<Item = (Role, &'a Dataset)> {
         by_role(task).filter_map(|(role, id)| Some((role, self.datasets.get(&id)?)))
     }
 }

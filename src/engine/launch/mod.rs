@@ -2,6 +2,7 @@
 //!
 //! One path serves the real launch, the check at submission and the dry run, so a plan shows what will happen.
 
+mod data;
 mod inputs;
 mod render;
 mod requirements;
@@ -10,7 +11,10 @@ use std::{fs, io, path::Path, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use self::{inputs::Stored, render::Rendered};
+use self::{
+    inputs::{Data, Stored},
+    render::Rendered,
+};
 use super::{Engine, Error, Pool, Result, search};
 use crate::{
     automl::PARAMS_FILE,
@@ -69,6 +73,13 @@ pub struct Draft {
     pub work: Work,
 }
 
+/// An attempt whose data is ready.
+pub struct Prepared {
+    stored: Stored,
+    work: Work,
+    data: Refusable<Data>,
+}
+
 /// Why the job cannot be launched.
 pub type Refusable<T> = std::result::Result<T, Finding>;
 
@@ -96,7 +107,8 @@ impl Engine {
         let attempt = Attempt::next(job, example_devices(pool.capacity.latest().capacity, &job.resources));
         let (stored, work) = (self.read_stored(pool, job, work, attempt, earlier).await?, work.clone());
         self.blocking(move |engine| {
-            let inputs = engine.gather(stored, &work, true);
+            let data = engine.read_data(&stored, &work, true)?;
+            let inputs = engine.gather(stored, &work, data, true);
             let built =
                 inputs.and_then(|inputs| engine.render(&inputs, &work).map(|rendered| (inputs, rendered.launch)));
             built.map_err(|finding| Error::Invalid(finding.evidence))
@@ -104,13 +116,13 @@ impl Engine {
         .await
     }
 
-    /// Builds the launch and puts its folders and files in place. Safe to repeat.
-    pub async fn prepare_launch(
+    /// The part of a launch that takes as long as the data is large. Safe to repeat, and to drop.
+    pub async fn prepare_data(
         self: &Arc<Self>,
         pool: &Pool,
         job: &Job,
         attempt: &Attempt,
-    ) -> Result<Refusable<Launch>> {
+    ) -> Result<Refusable<Prepared>> {
         let mut work = self.stored_work(job.id).await?;
         if let Some(why) = self.denial(job, &work).await? {
             return Ok(Err(Finding::new(cause::NOT_ALLOWED, why)));
@@ -119,7 +131,16 @@ impl Engine {
             return Ok(Err(rejected(why)));
         }
         let stored = self.read_stored(pool, job, &work, attempt.clone(), &[]).await?;
-        self.blocking(move |engine| Ok(engine.stage(stored, &work))).await
+        if matches!(work.task, Task::Command(_)) && stored.datasets.is_empty() {
+            return Ok(Ok(Prepared { stored, work, data: Ok(Data::default()) }));
+        }
+        self.blocking(move |engine| Ok(Ok(Prepared { data: engine.read_data(&stored, &work, false)?, stored, work })))
+            .await
+    }
+
+    /// Builds the launch and puts its folders and files in place. Safe to repeat.
+    pub async fn prepare_launch(self: &Arc<Self>, prepared: Prepared) -> Result<Refusable<Launch>> {
+        self.blocking(move |engine| Ok(engine.stage(prepared.stored, &prepared.work, prepared.data))).await
     }
 
     /// Notes where the log and the status file end, so that the new attempt is judged by its own lines alone.
@@ -145,13 +166,13 @@ impl Engine {
         }))
     }
 
-    fn stage(&self, stored: Stored, work: &Work) -> Refusable<Launch> {
+    fn stage(&self, stored: Stored, work: &Work, data: Refusable<Data>) -> Refusable<Launch> {
         let attempt = self.layout.attempt_ref(&stored.attempt);
         self.layout.create_attempt(&attempt).map_err(|error| unwritable(&attempt.dir, &error))?;
         self.note_event_files(&stored.job, stored.attempt.number - 1)
             .map_err(|error| unwritable(&attempt.dir, &error))?;
         self.set_aside_cut_checkpoints(&stored.job, &work.task).map_err(rejected)?;
-        let inputs = self.gather(stored, work, false)?;
+        let inputs = self.gather(stored, work, data, false)?;
         let (Rendered { launch, files, .. }, job) = (self.render(&inputs, work)?, &inputs.stored.job);
         let plan = self.plan(&inputs, work)?;
         let write = || {

@@ -137,13 +137,14 @@ impl Engine {
             ancestors: &inputs.ancestors,
             ancestors_pending: inputs.is_dry_run,
             pretrained: &inputs.pretrained,
-            datasets: &inputs.datasets,
+            datasets: &inputs.data.datasets,
             trainer_dir: &inputs.trainer_dir,
             python: self.config.python.as_deref(),
             mpirun_args: &stored.pool.config.mpirun_args,
         };
         let mut invocation = action.launch(&context).map_err(rejected)?;
         invocation.program.image_is_default = true;
+        invocation.files.extend(inputs.data.files.iter().cloned());
         let is_bundled = invocation.program.argv.iter().any(|word| Path::new(word).starts_with(&inputs.trainer_dir));
         let folders =
             inputs.pretrained.iter().map(|weights| &weights.files.dir).chain(is_bundled.then_some(&inputs.trainer_dir));

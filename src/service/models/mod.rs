@@ -7,6 +7,7 @@ use super::{
     rules::{check_about, job_in_the_way, require_deletable, require_owner},
 };
 use crate::{
+    catalog::task_of,
     domain::{
         filter::{JobFilter, List},
         ids::ModelId,
@@ -122,10 +123,21 @@ impl Models<'_> {
             let dataset = dataset.map_err(|error| error.in_field(field))?;
             let refused = |why: String| Error::Invalid(format!("`{field}`: {} {why}", dataset.label()));
             let (kind, format) = (&dataset.kind, &dataset.format);
-            if *kind != network.dataset_type {
+            let is_labelled = matches!(field, "train_datasets" | "eval_dataset");
+            if dataset.is_auto() {
+                network.task_for_auto().map_err(refused)?;
+                // With no type, its labels decide, for each job.
+                if let Some(found) = task_of(kind).filter(|_| is_labelled) {
+                    network.check_task(found).map_err(refused)?;
+                }
+                continue;
+            }
+            let is_indexed =
+                network.reads_index() && task_of(kind).is_some() && task_of(kind) == task_of(&network.dataset_type);
+            if *kind != network.dataset_type && !is_indexed {
                 return Err(refused(format!("has type {kind}, but {} needs {}", model.network, network.dataset_type)));
             }
-            if matches!(field, "train_datasets" | "eval_dataset") {
+            if is_labelled {
                 if matches!(&**format, "raw" | "coco_raw") {
                     let why = format!("has format {format}, which has no labels; use it as `inference_dataset`");
                     return Err(refused(why));

@@ -3,6 +3,7 @@
 pub mod changes;
 pub mod checks;
 pub mod intake;
+mod lineage;
 mod parents;
 mod saved_spec;
 mod search;
@@ -350,6 +351,7 @@ impl Submissions<'_> {
             gpus,
             nodes,
             pool_has_gpus,
+            trained_on_cpu: action.is_bundled() && self.trained_on_cpu(parent).await?,
             trusted: self.caller.user.is_trusted(),
             classes: &classes,
             parent_action,
@@ -360,7 +362,10 @@ impl Submissions<'_> {
 
         // A spec written by hand may read any of the model's datasets, or none.
         if task.spec_text.is_none() {
-            task.datasets = needed_datasets(&task.datasets, &action.datasets_needed()).map_err(|field| {
+            let trained_on = self.access.specs().visible_datasets(&task.datasets.train).await?;
+            let is_auto = trained_on.iter().any(|dataset| dataset.is_auto());
+            let needs = action.datasets_needed_with(!task.datasets.train.is_empty(), is_auto);
+            task.datasets = needed_datasets(&task.datasets, &needs).map_err(|field| {
                 Error::Invalid(format!("`{}` needs data; set the model's `{field}` first", task.action))
             })?;
         }

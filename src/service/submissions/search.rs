@@ -113,6 +113,7 @@ fn check_values(
                 gpus: Some(search.resources.gpus),
                 nodes: Some(search.resources.nodes),
                 pool_has_gpus: true,
+                trained_on_cpu: false,
                 trusted: caller.user.is_trusted(),
                 classes: &Classes::default(),
                 parent_action: parent.and_then(|parent| parent.action.as_deref()),

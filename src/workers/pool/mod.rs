@@ -8,6 +8,7 @@
 mod clean;
 mod dispatch;
 mod observe;
+mod preparing;
 mod starts;
 #[cfg(test)]
 mod tests;

@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{sync::Notify, task::JoinSet, time::Instant};
 
-use super::{Context, updates::Update};
+use super::{Context, preparing::Preparing, updates::Update};
 use crate::{
     domain::{
         cause,
@@ -28,7 +28,8 @@ pub struct Starts {
     line: Mutex<Line>,
     added: Notify,
     /// An attempt has been started, and is worth a look.
-    pub started: Notify,
+    pub started: Arc<Notify>,
+    preparing: Preparing,
 }
 
 #[derive(Default)]
@@ -91,6 +92,7 @@ impl Starts {
     /// Gives up the turn of an attempt that is to be stopped.
     pub fn withdraw(&self, attempt: AttemptId) {
         self.line.lock().waiting.retain(|start| start.attempt.id != attempt);
+        self.preparing.forget(attempt);
     }
 
     fn next(&self) -> Option<Start> {
@@ -148,10 +150,20 @@ async fn start(context: Arc<Context>, start: Start) -> Result<Outcome> {
     // It may have been stopped, or have ended, since it was read.
     let is_wanted = |job: Job| job.status.attempt == Some(attempt.id) && job.status.desired == Desired::Run;
     if !engine.store.read().job(job.id).await?.is_some_and(is_wanted) {
+        context.starts.preparing.forget(attempt.id);
         pool.wake.notify_one();
         return Ok(Outcome::LeftForLater);
     }
-    let prepared = engine.prepare_launch(pool, job, attempt).await;
+    let prepared = match context.starts.preparing.take((engine, pool), job, attempt, &context.starts.started).await {
+        Some(Ok(Ok(prepared))) => engine.prepare_launch(prepared).await,
+        Some(Ok(Err(finding))) => Ok(Err(finding)),
+        Some(Err(error)) => Err(error),
+        None => {
+            let step = AttemptState::Preparing("reading the labels and laying out the data".to_owned());
+            let update = Update::of_life(job.clone(), attempt.clone(), step);
+            return context.store(update.into_iter().collect()).await.map(|()| Outcome::LeftForLater);
+        }
+    };
     // A server that stalled may just have made a deleted job's folders anew, without the claim that was in them.
     engine.store.check_fence(fence).await?;
     let finding = match prepared {

@@ -2,6 +2,7 @@
 
 pub mod bucket;
 mod client;
+pub mod labelled;
 mod server;
 
 use std::{
