@@ -34,6 +34,7 @@ mod server;
 mod sources;
 mod sweeps;
 mod tao;
+mod train;
 mod upgrades;
 mod uploads;
 mod users;

@@ -1,4 +1,4 @@
-"""A binary installed outside the checkout serves its dashboard and trains the example from an empty folder."""
+"""A binary installed outside the checkout serves its dashboard and trains both examples from an empty folder."""
 
 import json
 import os
@@ -30,6 +30,8 @@ def test_the_installed_binary_trains_the_example(source, tmp_path_factory):
         environment["TAOD_URL"] = address[1]
         try:
             assert requests.get(f"{address[1]}/static/pages/job.js", timeout=60).ok
+            trained = json.loads(run(taod, "train", "--example", "--json"))
+            predicted = json.loads(run(taod, "predict", "shapes", "shapes/circle/0000.png", "--json"))
             example = Path(os.environ["REPO"]) / "examples/train_digits.py"
             run("env", f"PYTHONPATH={os.environ['PYTHONPATH']}", sys.executable, example)
         finally:
@@ -40,3 +42,6 @@ def test_the_installed_binary_trains_the_example(source, tmp_path_factory):
         server.kill()
         server.wait()
     assert json.loads((folder / "digits-results/results.json").read_text())["val_accuracy"] >= 0.95
+    assert trained["metrics"]["accuracy"] >= 0.9
+    assert (folder / "taod-results/shapes/model.onnx").is_file()
+    assert ",circle" in (folder / predicted["output"] / "result.csv").read_text()

@@ -105,7 +105,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (bar, mut saved) = (progress_bar("Downloading", size_of(&files)), Vec::new());
     for file in files {
         let done = bar.position();
-        let outcome = save(&client, &owner, &file, &folder, &bar).await;
+        let outcome = save(&client, &owner, &file, &folder.join(&file.path), &bar).await;
         bar.set_position(done.saturating_add(file.size));
         match outcome {
             Ok(()) => saved.push(file),
@@ -129,6 +129,34 @@ pub async fn run(args: Args) -> Result<()> {
         0 => Ok(()),
         lost => bail!("{lost} of the files and folders named above could not be downloaded; the rest are saved"),
     }
+}
+
+/// Saves those of a job's files to which `name_for` gives a name in `folder`, and gives the names. Replaces nothing.
+pub async fn save_new(
+    client: &Client,
+    job: &str,
+    folder: &Path,
+    name_for: impl Fn(&str) -> Option<&str>,
+) -> Result<Vec<String>> {
+    let owner = format!("jobs/{job}");
+    let listing = list(client, &owner, false).await?;
+    listing.skipped.iter().filter(|skipped| name_for(&skipped.path).is_some()).for_each(Skipped::mention);
+    let files: Vec<_> = listing.files.iter().filter_map(|file| Some((file, name_for(&file.path)?))).collect();
+    for (file, name) in &files {
+        let target = folder.join(name);
+        if target.symlink_metadata().is_ok() && !is_current(&target, file) {
+            bail!(
+                "{} is there already, and is not this job's; move it, or name another folder with -o",
+                target.display()
+            );
+        }
+    }
+    let bar = progress_bar("Downloading", files.iter().fold(0, |size: u64, (file, _)| size.saturating_add(file.size)));
+    for (file, name) in &files {
+        let saved = save(client, &owner, file, &folder.join(name), &bar).await;
+        saved.map_err(|error| error.context(format!("cannot download {:?}", file.path)))?;
+    }
+    Ok(files.into_iter().map(|(_, name)| name.to_owned()).collect())
 }
 
 /// A project's files are left out unless they are asked for by name.
@@ -168,21 +196,20 @@ fn is_current(target: &Path, file: &RemoteFile) -> bool {
     })
 }
 
-async fn save(client: &Client, owner: &str, file: &RemoteFile, folder: &Path, bar: &ProgressBar) -> Result<()> {
+async fn save(client: &Client, owner: &str, file: &RemoteFile, target: &Path, bar: &ProgressBar) -> Result<()> {
     check_relative_name(&file.path).map_err(|why| anyhow!("it is not safe to save: {why}"))?;
-    let target = folder.join(&file.path);
-    if !is_current(&target, file) {
+    if !is_current(target, file) {
         // Not the file's own name with a suffix, which might be too long or be another file's.
         let partial = target.with_file_name(format!(".taod-{}.part", hex::encode(&Sha256::digest(&file.path)[..8])));
         let version_file = partial.with_extension("etag");
         let mut fetch = Fetch { client, owner, file, partial, version_file, bar, done: bar.position(), setbacks: 0 };
         client.persist(async || fetch.with_tries().await).await?;
-        fetch.finish(&target)?;
+        fetch.finish(target)?;
     }
     if file.executable {
         // For whoever the umask lets read it.
-        let mode = fs::metadata(&target)?.permissions().mode();
-        fs::set_permissions(&target, Permissions::from_mode(mode | (mode & 0o444) >> 2))?;
+        let mode = fs::metadata(target)?.permissions().mode();
+        fs::set_permissions(target, Permissions::from_mode(mode | (mode & 0o444) >> 2))?;
     }
     Ok(())
 }

@@ -84,7 +84,10 @@ impl Connection {
             host => host == Some(Host::Domain("localhost")),
         };
         let key = self.key.clone().filter(|key| !key.is_empty()).or_else(|| is_local.then(saved_admin_key).flatten());
-        let key = key.context("no key: set TAOD_KEY. A new server saves its admin's key as taod-data/admin.key")?;
+        let key = key.context(
+            "no key: set TAOD_KEY, or start a server in this folder with `taod serve`. A new server saves its admin's \
+             key as taod-data/admin.key, where this command finds it",
+        )?;
         let mut key = header::HeaderValue::try_from(format!("Bearer {}", key.trim()))
             .context("TAOD_KEY holds characters that no key has; copy it again")?;
         key.set_sensitive(true);

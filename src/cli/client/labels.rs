@@ -36,7 +36,7 @@ struct Problem {
     problem: String,
 }
 
-async fn summary(client: &Client, dataset: &str) -> Result<Value> {
+pub async fn summary(client: &Client, dataset: &str) -> Result<Value> {
     client.get(&format!("datasets/{dataset}/summary"), &[]).await
 }
 
@@ -70,7 +70,7 @@ pub async fn show(client: &Client, dataset: &str) -> Result<()> {
     lines(&summary["labels"], usize::MAX)?.iter().try_for_each(|line| print_line(line))
 }
 
-fn lines(labels: &Value, most_problems: usize) -> Result<Vec<String>> {
+pub fn lines(labels: &Value, most_problems: usize) -> Result<Vec<String>> {
     let Some(labels) = read::<Option<Labels>>(labels)? else { return Ok(Vec::new()) };
     let Labels { kind, layout, images, unlabelled, classes, splits, held_out, problems, problem_count, refusal } =
         labels;

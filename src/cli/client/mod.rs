@@ -20,6 +20,7 @@ mod settings;
 mod spec;
 mod submit;
 mod sweep;
+mod train;
 mod upload;
 mod users;
 mod wait;
@@ -34,6 +35,12 @@ const BROKEN_PIPE: u8 = 141;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Turn a folder of labelled images into a model: upload, train, evaluate, export and download
+    Train(train::Args),
+    /// Run a model of `taod train` on new images
+    Predict(train::predict::Args),
+    /// Write a small set of labelled images, to try `taod train` on
+    Example(train::example::Args),
     /// Queue a command, or an action of a model or dataset
     Submit(Box<submit::NewJob>),
     /// Queue a new job like an earlier one, with any changes
@@ -72,6 +79,9 @@ pub enum Command {
 
 pub async fn run(command: Command) -> anyhow::Result<ExitCode> {
     let done = match command {
+        Command::Train(args) => return train::run(args).await.or_else(quiet_if_unread),
+        Command::Predict(args) => return train::predict::run(args).await.or_else(quiet_if_unread),
+        Command::Example(args) => train::example::run(&args),
         Command::Submit(args) => return submit::run(*args).await.or_else(quiet_if_unread),
         Command::Rerun(args) => return again::rerun(*args).await.or_else(quiet_if_unread),
         Command::Resume(args) => return again::resume(*args).await.or_else(quiet_if_unread),

@@ -62,6 +62,16 @@ impl Source {
         Ok(Self { files, is_folder: path.is_dir() })
     }
 
+    /// As [`Self::open`], but a file that is no archive goes into one, and what taod itself has made stays out.
+    pub fn of_images(path: &Path) -> Result<Self> {
+        let name = own_name(path);
+        let files = files_in(path, Path::new(&name), |name| matches!(name, ".git" | "taod-data" | "taod-results"))?;
+        if files.is_empty() {
+            bail!("{} holds no files; give a folder with images, or a zip or tar archive", path.display());
+        }
+        Ok(Self { files, is_folder: path.is_dir() || !crate::sys::names::names_an_archive(&name) })
+    }
+
     /// Without a tar's headers.
     pub fn rough_size(&self) -> u64 {
         self.files.iter().map(|file| file.size).sum()

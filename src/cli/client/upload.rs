@@ -72,7 +72,23 @@ struct Progress {
 struct Course {
     /// This run made the dataset, or an earlier one that it resumes.
     is_own_dataset: bool,
+    was_begun: bool,
     can_resume: bool,
+}
+
+/// A source that has been read once.
+pub struct Packed {
+    source: Arc<Source>,
+    size: u64,
+    pub checksum: String,
+}
+
+impl Packed {
+    pub fn measure(source: Arc<Source>) -> Result<Self> {
+        let mut measure = Measure { hash: Sha256::new(), bar: progress_bar("Reading", source.rough_size()) };
+        source.write_from(0, &mut measure)?;
+        Ok(Self { source, size: measure.bar.position(), checksum: hex::encode(measure.hash.finalize()) })
+    }
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -108,12 +124,7 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 async fn send(client: &Client, args: &Args, source: &Arc<Source>, dataset: &str, course: &mut Course) -> Result<Value> {
-    let mut measure = Measure { hash: Sha256::new(), bar: progress_bar("Reading", source.rough_size()) };
-    source.write_from(0, &mut measure)?;
-    let (size, checksum) = (measure.bar.position(), hex::encode(measure.hash.finalize()));
-    drop(measure.bar);
-
-    let path = format!("datasets/{dataset}/uploads/{checksum}");
+    let packed = Packed::measure(source.clone())?;
     // The whole path, since `monday/images` and `tuesday/images` are two folders.
     let from = args.path.canonicalize()?.to_string_lossy().into_owned();
     let from = (args.path.is_dir() || names_an_archive(&from)).then_some(from);
@@ -125,11 +136,34 @@ async fn send(client: &Client, args: &Args, source: &Arc<Source>, dataset: &str,
         ("from", from),
     ];
     let options: Vec<_> = options.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
-    let request = |method| client.request(method, &path).query(&options);
+    let sent = transfer(client, dataset, &packed, &options, course).await;
+    course.is_own_dataset |= args.dataset.is_none() && course.was_begun;
+    sent
+}
+
+/// Sends all of a dataset's files, with no options.
+pub async fn fill(client: &Client, dataset: &str, packed: &Packed) -> Result<()> {
+    let mut course = Course::default();
+    let sent = transfer(client, dataset, packed, &[], &mut course).await;
+    if sent.is_err() && !course.can_resume {
+        let _ = delete_if_empty(client, dataset).await;
+    }
+    sent.map(drop)
+}
+
+async fn transfer(
+    client: &Client,
+    dataset: &str,
+    Packed { source, size, checksum }: &Packed,
+    options: &[(&str, String)],
+    course: &mut Course,
+) -> Result<Value> {
+    let (path, size) = (format!("datasets/{dataset}/uploads/{checksum}"), *size);
+    let request = |method| client.request(method, &path).query(options);
     let attempt = async || {
         let outcome = async {
             let progress: Progress = read(&client.call(request(Method::GET).timeout(REPLY_TIMEOUT)).await?)?;
-            course.is_own_dataset |= args.dataset.is_none() && progress.received > 0;
+            course.was_begun |= progress.received > 0;
             if !progress.done {
                 send_the_rest(client, &path, source, progress.received, size).await?;
                 remark(&format!("sent {}; the server is unpacking it", DecimalBytes(size)));
