@@ -55,6 +55,13 @@ impl Spec<'_> {
         Ok((names, Goal::for_metric(name, goal, Some(self.network))?))
     }
 
+    /// Also where their number is left to follow from the data.
+    pub(super) fn takes_epochs(&self) -> bool {
+        let is_training = crate::catalog::is_training(&self.action.name);
+        let key = self.network.keys.epochs.as_ref().filter(|_| is_training);
+        self.epochs().is_some() || key.is_some_and(|key| self.action.parameter(key).is_some())
+    }
+
     pub(super) fn epochs(&self) -> Option<u32> {
         spec_path::get(self.values, self.network.keys.epochs.as_ref()?)?.as_u64()?.try_into().ok()
     }

@@ -187,10 +187,11 @@ impl SearchRequest {
 
     fn ladder(&self, algorithm: Algorithm, spec: Option<&Spec>) -> Result<Ladder, String> {
         let own_epochs = match spec.filter(|_| algorithm.promotes()) {
-            Some(spec) => Some(spec.epochs().ok_or_else(|| {
-                format!("{} needs a number of epochs to set, and this job has none; use bayesian", algorithm.name())
-            })?),
-            None => None,
+            Some(spec) if !spec.takes_epochs() => {
+                let name = algorithm.name();
+                return Err(format!("{name} needs a number of epochs to set, and this job has none; use bayesian"));
+            }
+            spec => spec.and_then(Spec::epochs),
         };
         let epoch_multiplier = within("epoch_multiplier", self.epoch_multiplier, 1, 10_000)?.unwrap_or(1);
         let usual_epochs = own_epochs.map_or(DEFAULT_LADDER.max_epochs, |epochs| epochs / epoch_multiplier);

@@ -37,6 +37,11 @@ impl Search {
                     spec_path::set(&mut action.spec, name, value.clone());
                 }
                 self.keys.set_epochs(&mut action.spec, epochs);
+                // A trainer that keeps only its best checkpoint must keep the one that the search will ask for.
+                if let Some(metric) = self.metrics.first() {
+                    action.metric = Some(metric.clone());
+                    action.checkpoint.set_goal(action.metric.clone(), Some(self.searcher.goal));
+                }
             }
         }
         task

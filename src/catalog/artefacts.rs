@@ -67,7 +67,7 @@ pub(super) fn weights(files: &Files) -> impl Iterator<Item = &str> {
     offered(files).filter(|name| WEIGHTS.iter().any(|ending| name.ends_with(ending)))
 }
 
-/// The checkpoint numbered `epoch` if there is one, or else the last that the training wrote.
+/// The checkpoint numbered `epoch`, or else the next that was kept, or else the last that the training wrote.
 fn checkpoint(files: &Files, epoch: Option<u32>) -> Option<&str> {
     let chosen = numbered(files).filter(|(number, _)| Some(*number) == epoch).max_by_key(|(_, name)| rank(name));
     // A few trainers end with a final model that has no number, and only that one can be exported.
@@ -76,6 +76,9 @@ fn checkpoint(files: &Files, epoch: Option<u32>) -> Option<&str> {
         ["model.hdf5", "model.tlt"].contains(&file) || file.ends_with("-model.tlt")
     };
     let chosen = chosen.map(|(_, name)| name).or_else(|| weights(files).find(is_final));
+    // Of two epochs that score the same, the bundled trainers keep the later.
+    let next = numbered(files).map(|(number, _)| number).filter(|number| epoch.is_some_and(|epoch| *number > epoch));
+    let chosen = chosen.or_else(|| checkpoint(files, Some(next.min()?)));
     chosen.or_else(|| last(numbered(files)).map(|(_, name)| name)).or_else(|| weights(files).min())
 }
 
@@ -166,6 +169,8 @@ mod tests {
     fn a_chosen_epoch_is_taken_if_it_was_saved() {
         assert_eq!(pick("epoch_1.pth epoch_2.pth epoch_4.pth", Some(2)).as_deref(), Some("epoch_2.pth"));
         assert_eq!(pick("epoch_1.pth epoch_2.pth epoch_4.pth", Some(3)).as_deref(), Some("epoch_4.pth"));
+        assert_eq!(pick("epoch_1.pth epoch_4.pth epoch_9.pth", Some(3)).as_deref(), Some("epoch_4.pth"));
+        assert_eq!(pick("epoch_1.pth epoch_4.pth", Some(7)).as_deref(), Some("epoch_4.pth"));
         assert_eq!(pick("status.json epoch_5.pth.tmp", None), None);
     }
 }

@@ -25,6 +25,8 @@ pub struct Context<'a> {
     /// Empty until the job is placed, and wherever the backend picks them.
     pub devices: &'a [Device],
     pub encryption_key: &'a str,
+    /// What the best checkpoint is chosen by, if not the network's main metric.
+    pub metric: Option<&'a str>,
     /// A checkpoint among these makes a training resume.
     pub results: &'a Files,
     /// The parent first, then its parent, and so on.

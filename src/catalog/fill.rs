@@ -12,14 +12,18 @@ use super::{
     artefacts::{self, TRAININGS},
     definition::{Family, Table, Variant},
 };
-use crate::{datasets::class_list, domain::spec_path};
+use crate::{
+    datasets::class_list,
+    domain::{dataset::AUTO, spec_path},
+};
 
-const SOURCES: [&str; 22] = [
+const SOURCES: [&str; 23] = [
     "results",
     "spec",
     "key",
     "user",
     "nodes",
+    "metric",
     "resume",
     "next_epoch",
     "last_epoch",
@@ -359,6 +363,7 @@ impl<'a> Filler<'a> {
             "next_epoch" => return Ok(self.resumed_epoch().map(|epoch| epoch.saturating_add(1).into())),
             "spec" => Some(context.results.path(self.action.spec_file())),
             "results" => Some(context.results.dir.to_string_lossy().into_owned()),
+            "metric" => context.metric.map(str::to_owned),
             "key" => Some(context.encryption_key.to_owned()),
             "resume" => self.resume().map(|(_, name)| context.results.path(name)),
             "initial" if self.resumed_epoch().is_some() => None,
@@ -482,6 +487,10 @@ fn dataset_detail(dataset: &DatasetInput, detail: &str) -> Option<String> {
         "format" => return Some(dataset.format.clone()),
         "derived" => dataset.derived.clone(),
         "index" => dataset.index.clone()?,
+        "images" if dataset.format != AUTO => {
+            let folders = ["images_test", "images", "images_val"];
+            dataset.dir.join(folders.into_iter().find(|name| dataset.entries.iter().any(|entry| entry == name))?)
+        }
         "image" if dataset.entries.is_empty() => dataset.dir.join("images_test/first.jpg"),
         "videos" if dataset.entries.is_empty() => dataset.dir.join("test/last"),
         // The trainer would expand `${`.

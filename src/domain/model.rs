@@ -85,7 +85,7 @@ impl Model {
 
     /// For the metric that it has now.
     pub fn set_goal(&mut self, goal: Option<Goal>) {
-        self.checkpoint.goal = goal.map(|goal| (self.metric.clone(), goal));
+        self.checkpoint.set_goal(self.metric.clone(), goal);
     }
 }
 
@@ -149,6 +149,10 @@ pub struct CheckpointChoice {
 }
 
 impl CheckpointChoice {
+    pub fn set_goal(&mut self, metric: Option<String>, goal: Option<Goal>) {
+        self.goal = goal.map(|goal| (metric, goal));
+    }
+
     pub fn goal_for(&self, metric: Option<&str>) -> Option<Goal> {
         self.goal.as_ref().filter(|(own, _)| own.as_deref() == metric).map(|(_, goal)| *goal)
     }

@@ -147,6 +147,7 @@ impl Job {
             gpu_view: self.view,
             devices: &self.devices,
             encryption_key: self.key,
+            metric: None,
             results: &self.results,
             ancestors: &self.ancestors,
             ancestors_pending: self.pending,

@@ -133,6 +133,7 @@ impl Engine {
             gpu_view: stored.pool.executor.surroundings(action.image.as_deref()).gpu_view,
             devices: &stored.attempt.devices,
             encryption_key: task.encryption_key.expose(),
+            metric: task.metric.as_deref(),
             results: &inputs.results,
             ancestors: &inputs.ancestors,
             ancestors_pending: inputs.is_dry_run,
