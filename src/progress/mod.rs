@@ -75,6 +75,11 @@ impl Progress {
         Self { is_blank: true, ..Self::default() }
     }
 
+    /// The status file's curve of this name, or else the event files'.
+    pub fn any_curve(&self, metric: &str) -> Option<&Curve> {
+        self.curve(metric).or_else(|| self.scalars.get(metric))
+    }
+
     /// The curves of event files, but for those whose names the status file has too.
     pub fn scalars(&self) -> impl Iterator<Item = (&String, &Curve)> {
         self.scalars.iter().filter(|(name, _)| self.curve(name).is_none())

@@ -125,6 +125,8 @@ async fn event_files_give_curves_while_the_job_runs_and_in_lists_afterwards() {
     let job =
         server.submit(script(&format!("{}; echo written; {}", copy_of("lightning", "."), server.gate("go")))).await;
     server.logs_line(&job, "written").await;
+    // A list shows no progress until the server has seen the job start.
+    server.reaches(&job, "running").await;
     let points = json!([{"x": 1, "value": 1.0}, {"x": 3, "value": 0.5}]);
     assert_eq!(curve(&server, &job, "val_loss").await["points"], points);
     let progress = listed(&server, &job).await;
@@ -137,6 +139,7 @@ async fn event_files_give_curves_while_the_job_runs_and_in_lists_afterwards() {
     let silent = server.run(script("true")).await;
     for _ in 0..2 {
         assert_eq!([listed(&server, &job).await, listed(&server, &silent).await], [progress.clone(), Value::Null]);
+        assert_eq!(server.get("jobs?metric=val_loss").await.json()["jobs"][1]["best"], 0.5);
         server.restart().await;
     }
 }

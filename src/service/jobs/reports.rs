@@ -70,7 +70,7 @@ impl Jobs<'_> {
 
     /// The best that the job has reported of a metric. A search's is the best of its trials'.
     pub async fn best_value(&self, report: &JobReport, metric: &str, goal: Goal) -> Result<Option<f64>> {
-        let best = |report: &JobReport| Some(report.progress.as_ref()?.curve(metric)?.best(goal)?.0);
+        let best = |report: &JobReport| Some(report.progress.as_ref()?.any_curve(metric)?.best(goal)?.0);
         let Some(search) = &report.search else { return Ok(best(report)) };
         Ok(self.reports(search.jobs.clone()).await?.iter().filter_map(best).min_by(|a, b| goal.rank(*a, *b)))
     }
