@@ -112,7 +112,8 @@ def run_rank(local_rank: int) -> None:
             train(rank, together=True)
     say("trained", uuid_of(ask("cuCtxGetDevice")))
     if size > 1:
-        torch.distributed.destroy_process_group()
+        # Closing a process group can wait for ever in PyTorch 2.7, so the process's end is left to do it.
+        os._exit(0)
 
 
 def train(rank: int, together: bool) -> None:
