@@ -1,40 +1,36 @@
-"""classification_timm: image classification on PyTorch and timm. `bootstrap.py` starts this file."""
+"""The bundled trainers, on PyTorch and timm. `bootstrap.py` starts this file."""
 
 import argparse
+import importlib
+import os
 import sys
 import traceback
 from pathlib import Path
 
 from errors import TrainerError
-from launch import Layout, limit_threads, run_ranks
-from spec import Spec, load_spec
-from status import report
+from taod_trainer.launch import STOPPED, Layout, run_ranks, tune_process
+from taod_trainer.spec import Spec, load_spec
+from taod_trainer.status import report
+from taod_trainer.stopping import Stopped
 
 
 def run_rank(action: str, spec: Spec, layout: Layout, local_rank: int) -> None:
     # Imported late: the process that only starts ranks has no use for PyTorch.
-    import predict
-    import ranks
-    import train
+    from taod_trainer import ranks, tasks
 
-    actions = {
-        "train": train.train,
-        "evaluate": predict.evaluate,
-        "export": predict.export,
-        "inference": predict.inference,
-    }
+    run = getattr(importlib.import_module(f"taod_trainer.{action}"), action)
     with ranks.join(layout, local_rank, spec.device) as joined:
-        actions[action](spec, joined)
+        run(tasks.TASKS[spec.task], spec, joined)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="classification_timm", description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=["train", "evaluate", "export", "inference"])
     parser.add_argument("-e", "--spec", type=Path, required=True)
     parser.add_argument("--local-rank", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     layout = Layout.from_environment()
-    limit_threads(layout)
+    tune_process(layout)
     try:
         spec = load_spec(arguments.spec)
     except TrainerError as error:
@@ -50,6 +46,8 @@ def main() -> int:
                 return code
         else:
             run_rank(arguments.action, spec, layout, arguments.local_rank or 0)
+    except Stopped:
+        return STOPPED
     except Exception as error:
         shown = f"error: {error}\n" if isinstance(error, TrainerError) else traceback.format_exc()
         sys.stderr.write(shown)
@@ -63,4 +61,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    code = main()
+    sys.stdout.flush()
+    # Closing a process group can wait for ever: PyTorch 2.7 holds the GIL while it joins a thread that needs it.
+    os._exit(code)

@@ -102,7 +102,7 @@ fn a_models_settings_add_remove_and_override() {
         assert!(request(json!({"add": ["train.seed"]})).unwrap_err().contains("override_automl_disabled_params"));
         assert!(request(json!({"add": ["train.seed"], "allow_disabled": true})).is_ok());
         assert!(request(json!({"remove": ["train.lrr"]})).unwrap_err().ends_with("the nearest is `train.lr`"));
-        assert_eq!(spec.metrics(Some("kpi"), None).unwrap(), (vec!["val_accuracy".to_owned()], Goal::Max));
+        assert_eq!(spec.metrics(Some("kpi"), None).unwrap(), (vec!["val_macro_f1".to_owned()], Goal::Max));
         assert!(spec.metrics(Some("loss"), None).unwrap().0.contains(&"val_loss".to_owned()));
     });
 }

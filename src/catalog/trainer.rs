@@ -1,4 +1,4 @@
-//! Puts the bundled trainer's source where jobs can run it.
+//! Puts the bundled trainers' source where jobs can run it.
 
 use std::{
     fs::{self, File, Permissions},
@@ -16,12 +16,17 @@ static SOURCE: Dir = include_dir!("$CARGO_MANIFEST_DIR/python/trainer");
 /// The folder is named after its contents, so an upgrade never changes the code under a running job.
 static NAME: LazyLock<String> = LazyLock::new(|| {
     let mut digest = Sha256::new();
-    for file in SOURCE.files() {
+    for file in files(&SOURCE) {
         digest.update(file.path().as_os_str().as_encoded_bytes());
         digest.update(file.contents());
     }
     format!("trainer-{}", hex::encode(&digest.finalize()[..8]))
 });
+
+fn files(dir: &'static Dir) -> Vec<&'static include_dir::File<'static>> {
+    let packages = dir.dirs().filter(|dir| dir.get_file(dir.path().join("__init__.py")).is_some());
+    dir.files().chain(packages.flat_map(files)).collect()
+}
 
 pub fn install(cache_dir: &Path) -> io::Result<PathBuf> {
     let dir = cache_dir.join(&*NAME);
@@ -30,8 +35,10 @@ pub fn install(cache_dir: &Path) -> io::Result<PathBuf> {
     }
     fs::create_dir_all(cache_dir)?;
     let staging = tempfile::tempdir_in(cache_dir)?;
-    for file in SOURCE.files() {
-        let mut copy = File::create(staging.path().join(file.path().file_name().unwrap_or_default()))?;
+    for file in files(&SOURCE) {
+        let path = staging.path().join(file.path());
+        path.parent().map(fs::create_dir_all).transpose()?;
+        let mut copy = File::create(path)?;
         copy.write_all(file.contents())?;
         copy.sync_all()?;
     }

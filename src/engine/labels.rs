@@ -36,7 +36,6 @@ const FOLDER: &str = "labels";
 const QUICK_WALK: Duration = Duration::from_millis(250);
 const LONGEST_TRUSTED: Duration = Duration::from_secs(60);
 
-#[allow(dead_code, reason = "launches are yet to read it")]
 pub struct Labels {
     pub path: PathBuf,
     pub header: Header,
@@ -45,7 +44,6 @@ pub struct Labels {
     name: String,
 }
 
-#[allow(dead_code, reason = "launches are yet to read it")]
 impl Labels {
     pub fn rows(&self) -> io::Result<impl Iterator<Item = io::Result<Row>> + use<>> {
         Ok(index::read(BufReader::new(self.derived.open_file(&self.name)?))?.1)
@@ -90,7 +88,6 @@ fn declared(dataset: &Dataset) -> Option<Declared> {
 impl Engine {
     /// The current index, which is made if it is missing or stale. `None` for a type whose labels the readers do not
     /// know. Blocks, for as long as reading every image's header takes.
-    #[allow(dead_code, reason = "launches are yet to read it")]
     pub fn labels(&self, dataset: &Dataset) -> Result<Option<Labels>> {
         if declared(dataset).is_none() {
             return Ok(None);

@@ -31,4 +31,4 @@ def test_a_search_survives_a_kill_and_evaluation_confirms_its_best_model(start_s
     assert [line["epoch"] for line in lines if "epoch" in line and "kpi" in line] == [1, 2, 3, 4, 5, 6]
 
     evaluation = api.wait_succeeded(api.submit(model=model, action="evaluate", after=job["id"]), timeout=600)
-    assert evaluation["progress"]["metrics"]["val_accuracy"] == pytest.approx(best["value"])
+    assert evaluation["progress"]["metrics"]["val_macro_f1"] == pytest.approx(best["value"])

@@ -51,17 +51,17 @@ def test_the_example_trains_evaluates_exports_and_infers(start_server, tmp_path,
     train = server.api.get("/jobs")["jobs"][-1]
     history = epochs(server.api, train)
     print(history)
-    assert [sorted(kpi) for kpi in history.values()] == [["train_loss", "val_accuracy", "val_loss"]] * 3
-    assert history[3]["val_accuracy"] >= 0.95
+    assert [sorted(kpi) for kpi in history.values()] == [["train_loss", "val_accuracy", "val_loss", "val_macro_f1"]] * 3
+    assert history[3]["val_accuracy"] >= 0.98
 
     results = tmp_path / "digits-results"
     evaluation = json.loads((results / "results.json").read_text())
     assert evaluation["images"] == 360
-    assert evaluation["val_accuracy"] == max(kpi["val_accuracy"] for kpi in history.values())
+    assert evaluation["macro_f1"] == max(kpi["val_macro_f1"] for kpi in history.values())
     rows = list(csv.DictReader((results / "result.csv").open()))
     assert len(rows) == 360
     assert sum(row["image"].startswith(f"{row['class']}/") for row in rows) / 360 == evaluation["val_accuracy"]
-    assert (results / "model_epoch_003.pth").stat().st_size > 40e6
+    assert (results / "model_epoch_003.pth").stat().st_size > 30e6
     assert onnx_accuracy(results / "model.onnx") >= 0.95
 
 
@@ -91,21 +91,14 @@ def test_two_ranks_train_as_well_as_one(api, digits):
     assert epochs(api, job)[3]["val_accuracy"] >= 0.95
 
 
-def test_a_paused_job_goes_on_from_its_last_checkpoint(api, tmp_path):
-    model = api.classification_model(digits_archives(tmp_path, every=8))
-    spec = {"model": {"pretrained": False}, "dataset": {"image_size": 32}, "train": {"num_epochs": 1000}}
-    job = api.submit(model=model, action="train", gpus=0, spec=spec)
-    api.wait_log(job, "epoch 1/1000 train_loss")
-    api.post(f"/jobs/{job['id']}/pause")
-    api.wait_state(job, "paused")
-    api.post(f"/jobs/{job['id']}/resume")
-    api.wait_until(job, lambda _: "train_loss" in api.log(job).partition("Resuming from")[2], "a resumed epoch")
-    api.cancel(job)
-    api.wait_ended(job)
-
-    reached, _, rest = api.log(job).partition(" after epoch ")[2].partition("\n")
-    assert f"epoch {int(reached) + 1}/1000 step" in rest
-    assert "epoch 1/1000" not in rest
+def test_the_checkpoint_that_is_kept_is_the_best_by_the_models_own_metric(api, tmp_path):
+    model = api.classification_model(digits_archives(tmp_path, every=8), metric="val_loss")
+    # So high a rate that the loss goes up and down.
+    spec = {"model": {"pretrained": False}, "dataset": {"image_size": 32}, "train": {"num_epochs": 8, "lr": 0.02}}
+    job = api.wait_succeeded(api.submit(model=model, action="train", gpus=0, spec=spec))
+    evaluation = api.wait_succeeded(api.submit(model=model, action="evaluate", after=job["id"]))
+    least = min(kpi["val_loss"] for kpi in epochs(api, job).values())
+    assert json.loads(api.file(evaluation, "evaluate/results.json"))["loss"] == pytest.approx(least, rel=1e-4)
 
 
 def test_gpus_that_cuda_cannot_see_fail_the_job(api, tmp_path):
@@ -115,14 +108,16 @@ def test_gpus_that_cuda_cannot_see_fail_the_job(api, tmp_path):
     assert "CUDA sees 0" in api.log(job) and "set device to cpu" in api.log(job)
 
 
-def test_an_unreadable_image_is_named_and_ends_every_rank(api, tmp_path):
-    png = io.BytesIO()
-    Image.new("RGB", (8, 8)).save(png, "PNG")
-    files = {f"images_train/{name}/{n}.PNG": png.getvalue() for name in ("café", "b b") for n in range(4)}
-    files["images_train/café/broken.jpg"] = b"not an image"
+def test_images_that_are_cut_short_are_named_and_end_every_rank(api, tmp_path):
+    files = {}
+    for number in range(20):
+        png = io.BytesIO()
+        Image.effect_noise((32, 32), 50).save(png, "PNG")
+        files[f"images_train/{('café', 'b b')[number % 2]}/{number}.PNG"] = png.getvalue()[
+            : 500 if number < 2 else None
+        ]
     dataset = api.upload_dataset("broken", write_archive(tmp_path / "broken.tar.gz", files), format="default")
     model = api.post("/models", {"name": "m", "network": "classification_timm", "train_datasets": [dataset]})
-    spec = {"device": "cpu", "model": {"pretrained": False}, "dataset": {"image_size": 32, "workers": 1}}
-    job = api.wait_ended(api.submit(model=model["id"], action="train", gpus=2, spec=spec))
+    job = api.wait_ended(api.submit(model=model["id"], action="train", gpus=2, spec={"device": "cpu"}))
     assert job["state"] == "failed"
-    assert "café/broken.jpg" in job["failure"]["evidence"]
+    assert "café/0.PNG" in job["failure"]["evidence"]

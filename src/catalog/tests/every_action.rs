@@ -47,7 +47,7 @@ fn every_default_spec_validates_renders_and_launches_with_nothing_unfilled() {
                     whole.contains("/job") || whole.contains("/derived/dataset"),
                     "{name} is given no output: {whole}"
                 );
-                assert_eq!(invocation.program.image.is_none(), network.name == "classification_timm", "{name}");
+                assert_eq!(invocation.program.image.is_none(), network.reads_index(), "{name}");
                 for need in action.datasets_needed().into_iter().filter(|need| need.required) {
                     assert!(
                         whole.contains(&format!("/{}", need.role.source())),
@@ -71,8 +71,8 @@ fn every_default_spec_validates_renders_and_launches_with_nothing_unfilled() {
 fn every_action_that_takes_several_gpus_is_told_of_them() {
     for release in CATALOG.releases() {
         for network in networks_and_dataset_types(&release) {
-            // The bundled trainer reads the count from its environment.
-            let actions = network.actions().filter(|_| network.name != "classification_timm");
+            // The bundled trainers read the count from their environment.
+            let actions = network.actions().filter(|_| !network.reads_index());
             for action in actions.filter(|action| action.takes_several_gpus() && action.unsupported().is_none()) {
                 let told = |gpus| usual_job(&network, action).with(|job| job.gpus = Some(gpus)).launch().unwrap();
                 assert_ne!(told(1), told(2), "{release} {action}");
@@ -147,7 +147,7 @@ fn pretrained_models_have_nvidias_ids() {
 fn the_trainer_is_installed_once() {
     let cache = tempfile::tempdir().unwrap();
     let dir = trainer::install(cache.path()).unwrap();
-    assert!(dir.join("bootstrap.py").is_file());
+    assert!(dir.join("bootstrap.py").is_file() && dir.join("taod_trainer/tasks/detection.py").is_file());
     assert_eq!(trainer::install(cache.path()).unwrap(), dir);
     assert_eq!(std::fs::read_dir(cache.path()).unwrap().count(), 1);
 }

@@ -9,14 +9,28 @@ fn weights(is_backbone: bool) -> Vec<Weights> {
 fn the_bundled_trainers_spec() {
     let job = job("5.2 classification_timm train").with(|job| {
         job.datasets = vec![dataset(Role::Train, "a", "default"), dataset(Role::Train, "b", "default")];
-        job.datasets[0].entries = vec!["images_train".to_owned(), "images_val".to_owned()];
-        job.datasets[1].entries = vec!["images".to_owned()];
+        job.datasets[0].index = Some("/a.jsonl".into());
+        job.datasets[1].index = Some("/b.jsonl".into());
     });
     assert_eq!(job.command(), "python3 /trainer/bootstrap.py train -e /job/spec.yaml");
     assert_eq!(
-        job.yaml()["dataset"],
-        json!({ "image_size": 224, "train_dirs": ["/data/a/images_train", "/data/b/images"], "val_dir": "/data/a/images_val" })
+        job.yaml()["dataset"]["train"],
+        json!([{ "dir": "/data/a", "index": "/a.jsonl" }, { "dir": "/data/b", "index": "/b.jsonl" }])
     );
+}
+
+#[test]
+fn bundled_inference_reads_the_folder_that_a_format_of_taos_has_for_it_and_else_all() {
+    let folder = |format, entries: &[&str]| {
+        let job = job("6.26.3 classification_timm inference").after("train", "model_epoch_001.pth").with(|job| {
+            job.datasets = vec![dataset(Role::Inference, "a", format)];
+            job.datasets[0].entries = entries.iter().map(|entry| entry.to_string()).collect();
+        });
+        job.yaml()["dataset"]["inference"]["folder"].clone()
+    };
+    assert_eq!(folder("default", &["images_val", "images_test"]), "/data/a/images_test");
+    assert_eq!(folder("auto", &["images_val", "images_test"]), "/data/a");
+    assert_eq!(folder("raw", &["a.png"]), Value::Null);
 }
 
 #[test]

@@ -47,7 +47,7 @@ fn a_wrong_value_is_refused_by_name() {
         (json!({ "train": null }), "`train` must be an object, not null"),
         (json!({ "train": { "num_epochs": "3" } }), "`train.num_epochs` must be an integer, not \"3\""),
         (json!({ "train": { "num_epochs": 1.5 } }), "must be an integer"),
-        (json!({ "train": { "num_epochs": null } }), "must be an integer"),
+        (json!({ "train": { "seed": null } }), "must be an integer"),
         (json!({ "train": { "num_epochs": 0 } }), "must be at least 1"),
         (json!({ "device": "tpu" }), "must be one of \"auto\", \"cuda\", \"cpu\""),
         (json!({ "model": { "backbone": "local-dir:x" } }), "must be a string that matches"),
@@ -98,7 +98,7 @@ fn a_choice_or_a_map_replaces_the_default_rather_than_joining_it() {
 fn untrusted_users_cannot_choose_files() {
     let untrusted = |what, spec| job(what).spec(spec).with(|job| job.trusted = false);
     untrusted(TIMM, json!({ "results_dir": "x" })).is_refused("`results_dir` is set by the server");
-    untrusted(TIMM, json!({ "dataset": { "train_dirs": ["x"] } })).is_refused("set by the server");
+    untrusted(TIMM, json!({ "dataset": { "train": [{ "dir": "x" }] } })).is_refused("set by the server");
     untrusted(TIMM, json!({ "evaluate": { "checkpoint": "/x" } })).is_refused("no spec key `evaluate`");
     untrusted(PYT, json!({ "train": { "train_config": { "custom_hooks": [{}] } } })).is_refused("set by the server");
     for path in ["/etc/x", "../other", "a/../../b", "~/x", "https://example.com/x", "a,/etc/x"] {
@@ -111,8 +111,8 @@ fn untrusted_users_cannot_choose_files() {
 
 #[test]
 fn a_trusted_users_own_path_is_kept_but_results_stay_the_jobs() {
-    let yaml = job(TIMM).spec(json!({ "results_dir": "/mine", "dataset": { "val_dir": "/mine" } })).yaml();
-    assert_eq!((&yaml["results_dir"], &yaml["dataset"]["val_dir"]), (&json!("/job"), &json!("/mine")));
+    let yaml = job(TIMM).spec(json!({ "results_dir": "/mine", "model": { "pretrained_path": "/mine" } })).yaml();
+    assert_eq!((&yaml["results_dir"], &yaml["model"]["pretrained_path"]), (&json!("/job"), &json!("/mine")));
 }
 
 #[test]

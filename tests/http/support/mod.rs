@@ -66,12 +66,13 @@ pub fn names_in(tar_gz: &[u8]) -> Vec<String> {
 
 /// A classification dataset with every split. The stand-in trainer opens no image.
 pub fn classification_archive() -> Vec<u8> {
+    // Images of one grey pixel, in the one format that is text.
     tar_gz(&[
         ("classes.txt", "cat\ndog\n"),
-        ("images_train/cat/1.png", "cat"),
-        ("images_train/dog/1.png", "dog"),
-        ("images_val/cat/1.png", "cat"),
-        ("images_val/dog/1.png", "dog"),
-        ("images_test/cat/1.png", "cat"),
+        ("images_train/cat/1.png", "P2 1 1 255 1\n"),
+        ("images_train/dog/1.png", "P2 1 1 255 2\n"),
+        ("images_val/cat/1.png", "P2 1 1 255 3\n"),
+        ("images_val/dog/1.png", "P2 1 1 255 4\n"),
+        ("images_test/cat/1.png", "P2 1 1 255 5\n"),
     ])
 }

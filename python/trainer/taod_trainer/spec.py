@@ -1,4 +1,7 @@
-"""The job's spec: a JSON file with these keys. A key that is absent or null takes its default."""
+"""The job's spec: a JSON file with these keys. A key that is absent or null takes its default.
+
+A default of None follows from the data.
+"""
 
 import dataclasses
 import json
@@ -11,36 +14,55 @@ from errors import TrainerError
 
 @dataclass(frozen=True)
 class ModelSpec:
-    backbone: str = "resnet18"
+    backbone: str | None = None
     pretrained: bool = True
     pretrained_path: str | None = None
-    # None: frozen when training starts from pretrained weights.
     freeze_batch_norm: bool | None = None
 
 
 @dataclass(frozen=True)
+class DatasetFiles:
+    dir: str | None = None
+    index: str | None = None
+    # The part of `dir` that inference reads.
+    folder: str | None = None
+
+
+@dataclass(frozen=True)
 class DatasetSpec:
-    image_size: int = 224
+    image_size: int | None = None
+    flips: Literal["none", "horizontal", "both"] = "horizontal"
     workers: int | None = None
-    train_dirs: list[str] = field(default_factory=list)
-    val_dir: str | None = None
-    test_dir: str | None = None
-    classes_file: str | None = None
+    train: list[DatasetFiles] = field(default_factory=list)
+    eval: DatasetFiles = DatasetFiles()
+    inference: DatasetFiles = DatasetFiles()
 
 
 @dataclass(frozen=True)
 class TrainSpec:
-    num_epochs: int = 3
+    num_epochs: int | None = None
+    patience: int | None = None
     # Shared between the ranks, so that a spec means the same training on any number of GPUs.
-    batch_size: int = 32
+    batch_size: int | None = None
     lr: float = 0.001
     weight_decay: float = 0.01
+    balance_classes: bool = True
+    mixed_precision: bool = True
+    keep_checkpoints: int = 1
     seed: int = 0
+    # The server gives later actions the best checkpoint by this, so that is the one to keep.
+    metric: str | None = None
     resume_checkpoint: str | None = None
 
 
 @dataclass(frozen=True)
-class CheckpointSpec:
+class EvaluateSpec:
+    checkpoint: str | None = None
+    split: Literal["auto", "train", "val", "test", "all"] = "auto"
+
+
+@dataclass(frozen=True)
+class InferenceSpec:
     checkpoint: str | None = None
 
 
@@ -52,14 +74,15 @@ class ExportSpec:
 
 @dataclass(frozen=True)
 class Spec:
+    task: Literal["classification", "detection", "segmentation"] = "classification"
     results_dir: str = "."
     device: Literal["auto", "cuda", "cpu"] = "auto"
     model: ModelSpec = ModelSpec()
     dataset: DatasetSpec = field(default_factory=DatasetSpec)
     train: TrainSpec = TrainSpec()
-    evaluate: CheckpointSpec = CheckpointSpec()
+    evaluate: EvaluateSpec = EvaluateSpec()
     export: ExportSpec = ExportSpec()
-    inference: CheckpointSpec = CheckpointSpec()
+    inference: InferenceSpec = InferenceSpec()
 
     @property
     def results(self) -> Path:
@@ -88,8 +111,11 @@ def _build(kind: type[Section], values: Any, prefix: str) -> Section:
         if value is None or value == "":
             continue
         nested = known[key]
-        is_section = isinstance(nested, type) and dataclasses.is_dataclass(nested)
-        arguments[key] = _build(nested, value, f"{prefix}{key}.") if is_section else value
+        if nested == list[DatasetFiles]:
+            value = [_build(DatasetFiles, item, f"{prefix}{key}.") for item in value]
+        elif isinstance(nested, type) and dataclasses.is_dataclass(nested):
+            value = _build(nested, value, f"{prefix}{key}.")
+        arguments[key] = value
     return kind(**arguments)
 
 

@@ -3,12 +3,18 @@
 torchrun would do, but it loads PyTorch once more for each node and buries the first error under its own.
 """
 
+import ctypes
 import os
+import platform
 import signal
 import socket
 import subprocess
 import sys
 from dataclasses import dataclass
+
+MOST_THREADS = 8
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+STOPPED = 128 + signal.SIGTERM
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,23 @@ class Layout:
     def world_size(self) -> int:
         return self.ranks_per_node * self.nodes
 
+    @property
+    def cores_per_rank(self) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return max(cores // self.ranks_per_node, 1)
 
-def limit_threads(layout: Layout) -> None:
-    """Jobs share a host, and PyTorch's threads slow each other badly once they outnumber the cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(min(max(cores // 2 // layout.ranks_per_node, 1), 8)))
+
+def tune_process(layout: Layout) -> None:
+    """Call it before PyTorch is loaded."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(min(layout.cores_per_rank, MOST_THREADS)))
+    # Jobs share a host, and threads that spin while they wait slow each other badly once they outnumber the cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if platform.libc_ver()[0] == "glibc":
+        # Otherwise each step's tensors are given back to the kernel and asked for again, for a third of its time.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 
 def run_ranks(layout: Layout, arguments: list[str]) -> int:
@@ -48,8 +66,13 @@ def run_ranks(layout: Layout, arguments: list[str]) -> int:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             shared["MASTER_PORT"] = str(probe.getsockname()[1])
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+
+    def pass_on(number: int, _: object) -> None:
+        for pid in running:
+            os.kill(pid, number)
+
+    signal.signal(signal.SIGTERM, pass_on)
     try:
         for local_rank in range(layout.ranks_per_node):
             rank = layout.node_rank * layout.ranks_per_node + local_rank

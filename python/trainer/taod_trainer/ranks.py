@@ -1,7 +1,7 @@
 """This process's place among the job's ranks, and the few things that they do together."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,7 +11,8 @@ import torch
 import torch.distributed as distributed
 
 from errors import TrainerError
-from launch import Layout
+
+from .launch import Layout
 
 Item = TypeVar("Item")
 
@@ -24,6 +25,8 @@ class Ranks:
     rank: int
     size: int
     device: torch.device
+    # This rank's share of its host's.
+    cores: int
 
     @property
     def is_first(self) -> bool:
@@ -37,6 +40,12 @@ class Ranks:
         if self.size > 1:
             distributed.all_reduce(values)
         return values
+
+    def any(self, holds: bool) -> bool:
+        return bool(self.total(torch.tensor(int(holds), device=self.device))) if self.size > 1 else holds
+
+    def share(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.rank :: self.size]
 
     def copy_from_first(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
@@ -62,7 +71,9 @@ class Ranks:
 @contextmanager
 def join(layout: Layout, local_rank: int, device_setting: str) -> Iterator[Ranks]:
     device = _choose_device(layout, local_rank, device_setting)
-    ranks = Ranks(layout.node_rank * layout.ranks_per_node + local_rank, layout.world_size, device)
+    ranks = Ranks(
+        layout.node_rank * layout.ranks_per_node + local_rank, layout.world_size, device, layout.cores_per_rank
+    )
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if ranks.size > 1:
@@ -71,9 +82,8 @@ def join(layout: Layout, local_rank: int, device_setting: str) -> Iterator[Ranks
     # One write, so that the ranks' lines do not run into each other.
     print(f"rank {ranks.rank} of {ranks.size} on {device}\n", end="")
     yield ranks
-    if ranks.size > 1:
-        ranks.gather(None)
-        distributed.destroy_process_group()
+    # The group is left for the process's end to close: see `main.py`.
+    ranks.gather(None)
 
 
 def _choose_device(layout: Layout, local_rank: int, setting: str) -> torch.device:
