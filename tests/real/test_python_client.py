@@ -1,11 +1,13 @@
 """The installed package `taod`. This file also runs on Python 3.9."""
 
 import contextlib
+import json
 import math
 import os
 import pickle
 import random
 import select
+import shutil
 import socket
 import socketserver
 import subprocess
@@ -323,6 +325,33 @@ def test_a_rerun_with_one_new_file_keeps_the_others(taod):
     job = taod.submit(["cat", "a", "b"], files=["a", "b"])
     Path("b").write_text("new\n")
     assert list(job.rerun(files=["b"]).logs(follow=True)) == ["old", "new"]
+
+
+def test_train_and_the_command_line_pick_up_each_others_work(start_server):
+    # Every training fails at once. The suite `notebook` has a real one.
+    server = start_server(CONFIG, env={"TAOD_PYTHON": shutil.which("false")})
+    taod = Client(server.url, server.key)
+    assert command_line(server, "example", "pets", "--images", "12").returncode == 0
+    # Names whose order and length the two tars could differ in.
+    write({"pets/circle.txt": "", f"pets/circle/{'é' * 60}.txt": ""})
+    with pytest.raises(ApiError, match="num_epoch"):
+        taod.train("pets", spec={"train": {"num_epoch": 1}})
+    with pytest.raises(JobFailed, match="pets train"):
+        taod.train("pets", spec={"train": {"num_epochs": 1}})
+    taod.job("pets export").wait(), taod.job("pets evaluate").wait()
+    assert command_line(server, "train", "pets", "--set", "train.num_epochs=1").returncode == 1
+    assert [len(taod.request("GET", kind)[kind]) for kind in ("datasets", "models", "jobs")] == [1, 1, 3]
+    assert taod.job("pets train")["attempts"] == 2
+    with pytest.raises(TaodError, match="not finished"):
+        taod.predict("pets", "pets/circle")
+    with pytest.raises(JobFailed, match="pets-2 train"):
+        taod.train("pets")
+    write({"mine/results.json": json.dumps({}), "words/a.txt": ""})
+    with pytest.raises(TaodError, match="results.json is there already"):
+        taod.train("pets", name="other", output="mine")
+    with pytest.raises(TaodError, match="cannot train on words"):
+        taod.train("words")
+    assert [len(taod.request("GET", kind)[kind]) for kind in ("datasets", "models")] == [1, 2]
 
 
 def test_the_curves_of_a_run_that_was_sent_along_are_not_the_jobs(taod):

@@ -4,5 +4,7 @@
 source "$(dirname "$0")/../lib.sh"
 
 use_trainer
+use_client wheel
+use_client git
 pytest_packages=(ipykernel matplotlib nbclient==0.11.0)
 run_pytest notebook
