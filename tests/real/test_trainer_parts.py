@@ -18,6 +18,7 @@ from taod_trainer.images import Preprocessing, read_image, read_mask
 from taod_trainer.index import DIFFICULT, IGNORED, REGION, Box, MaskValues, Sample
 from taod_trainer.inference import inference
 from taod_trainer.loading import Checked
+from taod_trainer.model import Model
 from taod_trainer.plan import Plan
 from taod_trainer.ranks import Ranks
 from taod_trainer.spec import DatasetFiles, DatasetSpec, TrainSpec, load_spec
@@ -173,11 +174,24 @@ def test_boxes_and_masks_move_with_the_pixels(tmp_path, seed):
 def test_rare_classes_are_drawn_more_often_and_ranks_share_the_same_batches(tmp_path):
     training = [Checked(Sample(tmp_path, "", 64, 64), 0, frozenset([int(place >= 250)])) for place in range(260)]
     preprocessing, pair = Preprocessing(64, [], []), [replace(ALONE, rank=rank, size=2) for rank in (0, 1)]
-    plan = Plan.of(TrainSpec(batch_size=20), CLASSIFY.effort, training, preprocessing, ALONE)
+    model = Model(torch.nn.Identity(), "", [], preprocessing)
+    plan = Plan.of(TrainSpec(batch_size=20), CLASSIFY.effort, training, model, ALONE)
     drawn = Counter(place for batch in plan.batches(1, ALONE) for place, _ in batch)
     assert {drawn[place] for place in range(250)} == {0, 1} and {drawn[place] for place in range(250, 260)} <= {4, 5}
     shared = zip(*(plan.batches(1, ranks) for ranks in pair), strict=True)
     assert [sorted(one + other) for one, other in shared] == list(map(sorted, plan.batches(1, ALONE)))
+
+
+@pytest.mark.parametrize(
+    ("count", "side", "backbone", "epochs"),
+    [(300, 400, "convnext_tiny", 11), (300, 128, "convnext_atto", 15), (4000, 400, "convnext_atto", 6)],
+)
+def test_the_backbone_and_the_epochs_follow_the_data(tmp_path, count, side, backbone, epochs):
+    samples = [Sample(tmp_path, "", side, side)] * count
+    name = CLASSIFY.default_backbone(samples)
+    model = Model(CLASSIFY.build(name, 2, 224, download=False), name, [], Preprocessing(224, [], []))
+    plan = Plan.of(TrainSpec(), CLASSIFY.effort, [Checked(each, 0, frozenset()) for each in samples], model, ALONE)
+    assert (name.partition(".")[0], plan.epochs) == (backbone, epochs)
 
 
 def test_answering_the_largest_class_is_called_guessing():

@@ -18,6 +18,8 @@ from .index import Sample
 if TYPE_CHECKING:
     import onnx
 
+SMALL_BACKBONE = "convnext_atto.d2_in1k"
+
 # What a network says of one picture, and how that compares with the picture's labels.
 Prediction = TypeVar("Prediction")
 Outcome = TypeVar("Outcome")
@@ -57,7 +59,6 @@ class Scores:
 class Task(ABC, Generic[Prediction, Outcome]):
     name: ClassVar[str]
     dataset_type: ClassVar[str]
-    default_backbone: ClassVar[str]
     effort: ClassVar[Effort]
     # The score that chooses the best checkpoint, and the one that is drawn for each class.
     metric: ClassVar[str]
@@ -82,6 +83,9 @@ class Task(ABC, Generic[Prediction, Outcome]):
         return None
 
     # Network
+
+    def default_backbone(self, samples: Sequence[Sample]) -> str:
+        return SMALL_BACKBONE
 
     @abstractmethod
     def build(self, backbone: str, classes: int, size: int, download: bool) -> nn.Module: ...

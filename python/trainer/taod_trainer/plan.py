@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from .images import Preprocessing, Size
+from .images import Size
 from .loading import Checked
-from .model import Effort
+from .model import Effort, Model
 from .ranks import Ranks
 from .spec import TrainSpec
 
@@ -18,6 +18,8 @@ WARM_UP_SHARE = 0.1
 STEPS_IN_EPOCH = 64
 # A GPU affords this many times the pictures.
 GPU_EFFORT = 20
+# A CPU affords a larger network fewer.
+USUAL_PARAMETERS = 4_000_000
 EPOCHS = range(3, 101)
 # A network's coarsest features are this far apart.
 STRIDE = 32
@@ -36,10 +38,8 @@ class Plan:
     seed: int
 
     @staticmethod
-    def of(
-        spec: TrainSpec, effort: Effort, training: Sequence[Checked], preprocessing: Preprocessing, ranks: Ranks
-    ) -> "Plan":
-        count = len(training)
+    def of(spec: TrainSpec, effort: Effort, training: Sequence[Checked], model: Model, ranks: Ranks) -> "Plan":
+        count, preprocessing = len(training), model.preprocessing
         fitted = [preprocessing.fitted((each.sample.width, each.sample.height)) for each in training]
         width, height = (whole_strides(statistics.median(sides)) for sides in zip(*fitted, strict=True))
         crop = (width, height) if preprocessing.canvas else preprocessing.input_size
@@ -49,7 +49,8 @@ class Plan:
         batch_size = max(math.ceil(min(batch_size, count) / ranks.size), 2) * ranks.size
         steps = math.ceil(count / batch_size)
 
-        pictures = effort.pictures * (GPU_EFFORT if ranks.device.type == "cuda" else 1)
+        weight = max(sum(tensor.numel() for tensor in model.network.parameters()) / USUAL_PARAMETERS, 1)
+        pictures = effort.pictures * (GPU_EFFORT if ranks.device.type == "cuda" else 1 / weight)
         # A step has a cost of its own, however small its pictures are.
         work = count * max(crop[0] * crop[1] / 224**2, 0.4)
         epochs = spec.num_epochs or _within(min(max(effort.epochs, effort.steps / steps), pictures / work), EPOCHS)

@@ -16,7 +16,7 @@ from .evaluate import LIKE_GUESSING, curves
 from .files import write_json
 from .images import Preprocessing
 from .index import composed
-from .model import AnyTask, Model, Scores
+from .model import SMALL_BACKBONE, AnyTask, Model, Scores
 from .plan import Plan
 from .predicting import Predictor
 from .ranks import Ranks
@@ -41,7 +41,7 @@ def train(task: AnyTask, spec: Spec, ranks: Ranks) -> None:
     state = replace(state, trained_on=state.trained_on | {each.fingerprint for each in data.training})
 
     model = state.model
-    plan = Plan.of(spec.train, task.effort, data.training, model.preprocessing, ranks)
+    plan = Plan.of(spec.train, task.effort, data.training, model, ranks)
     stepper, predictor = Stepper(state, task, training, plan, spec, ranks), Predictor(model, task, spec, ranks)
     width, height = model.preprocessing.input_size
     ranks.say(
@@ -98,10 +98,13 @@ def train(task: AnyTask, spec: Spec, ranks: Ranks) -> None:
 def _new_model(task: AnyTask, spec: Spec, data: splits.TrainingData) -> Model:
     path = spec.model.pretrained_path
     weights, their_backbone = backbones.read_weights(Path(path)) if path else (None, None)
-    backbone = spec.model.backbone or their_backbone or task.default_backbone
+    samples = [each.sample for each in data.training]
+    is_downloaded = spec.model.pretrained and weights is None
+    usual = task.default_backbone(samples) if is_downloaded else SMALL_BACKBONE
+    backbone = spec.model.backbone or their_backbone or usual
     name = backbones.checked_name(backbone)
-    size, canvas = task.input_shape([each.sample for each in data.training], spec.dataset.image_size)
-    if spec.model.pretrained and weights is None:
+    size, canvas = task.input_shape(samples, spec.dataset.image_size)
+    if is_downloaded:
         with backbones.downloading(name):
             network = task.build(name, len(data.classes), size, download=True)
     else:

@@ -25,6 +25,7 @@ from ..plan import whole_strides
 from . import counts
 
 SIZES = (64, 224)
+FEW_PICTURES = 500
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,11 @@ class Verdict:
 class Classification(Task[torch.Tensor, Verdict]):
     name = "classification"
     dataset_type = "image_classification"
-    default_backbone = "convnext_atto.d2_in1k"
     effort = Effort(epochs=15, steps=200, pictures=24_000, batch_sizes=range(16, 65))
     metric, class_metric = "macro_f1", "accuracy"
 
     def input_shape(self, samples: Sequence[Sample], size: int | None) -> tuple[int, Size | None]:
-        usual = statistics.median(max(sample.width, sample.height) for sample in samples)
-        return size or min(max(whole_strides(2 * usual), SIZES[0]), SIZES[1]), None
+        return size or min(max(whole_strides(2 * _usual_side(samples)), SIZES[0]), SIZES[1]), None
 
     def classes_in(self, sample: Sample) -> frozenset[int]:
         return frozenset([sample.label])
@@ -65,6 +64,11 @@ class Classification(Task[torch.Tensor, Verdict]):
         top, left, height, width = v2.RandomResizedCrop.get_params(image, [0.75, 1], [shape * 0.85, shape / 0.85])
         image = image.resize(crop, Image.Resampling.BICUBIC, (left, top, left + width, top + height))
         return as_tensor(augment.look(flips)(image)), sample.label
+
+    def default_backbone(self, samples: Sequence[Sample]) -> str:
+        """A few photographs teach little, and leave the time for a network that has already seen more."""
+        are_few_photographs = len(samples) <= FEW_PICTURES and _usual_side(samples) >= SIZES[1]
+        return "convnext_tiny.fb_in22k" if are_few_photographs else super().default_backbone(samples)
 
     def build(self, backbone: str, classes: int, size: int, download: bool) -> nn.Module:
         options: dict[str, Any] = {"img_size": size} if backbones.has_fixed_size(backbone) else {}
@@ -125,6 +129,10 @@ class Classification(Task[torch.Tensor, Verdict]):
             for name, answer in kept:
                 writer.writerow([_cell(name, "./"), _cell(classes[answer.label], "'"), f"{answer.confidence:.4f}"])
         return path
+
+
+def _usual_side(samples: Sequence[Sample]) -> float:
+    return statistics.median(max(sample.width, sample.height) for sample in samples)
 
 
 def _cell(text: str, prefix: str) -> str:

@@ -33,7 +33,6 @@ LEAST_VISIBLE = 0.3
 class Detection(Task[Found, Compared]):
     name = "detection"
     dataset_type = "object_detection"
-    default_backbone = "convnext_atto.d2_in1k"
     effort = Effort(epochs=30, steps=1200, pictures=24_000, batch_sizes=range(4, 17))
     metric, class_metric = "map", "map50"
     output_names = final_boxes.NETWORK_OUTPUTS

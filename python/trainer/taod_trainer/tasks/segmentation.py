@@ -50,7 +50,6 @@ class Overlap:
 class Segmentation(Task[Mask, Overlap]):
     name = "segmentation"
     dataset_type = "semantic_segmentation"
-    default_backbone = "convnext_atto.d2_in1k"
     effort = Effort(epochs=25, steps=800, pictures=20_000, batch_sizes=range(4, 17))
     metric, class_metric = "miou", "iou"
 
