@@ -64,6 +64,9 @@ class Requirements:
         assert parts, "every part of the pattern may be empty"
         place, extras, tail = parts["place"], parts["extras"] or parts["named_extras"] or "", parts["tail"] or ""
         is_path = parts["editable"] or place.startswith((".", "file:")) or "/" in place or place.endswith(ARCHIVES)
+        # An index would be asked for it, and anyone may publish a package under such a name.
+        if not is_path and re.fullmatch(r"[\w.-]+\.(txt|in|toml|ya?ml)", line):
+            raise TrainerError(f"`{line}` is the name of a file, not of a package; give its text, or `-r {line}`")
         path = local_path(place, Path.cwd(), line) if is_path else None
         if path is None:
             # A checkout that is editable would lie outside the environment, and uv makes none.

@@ -43,6 +43,10 @@ pub fn improve(mut failure: Failure, task: &CommandTask, folder: &Folder, exit_c
              give it a `#!` line that names a program of the job's machine, and write `./{0}`.",
             within(program)
         );
+    } else if is_unexplained && failure.evidence.contains(": can't open file ") {
+        failure.remedy = "The job's folder has no such script. Send your code with `--file .`, and check that no \
+                          ignore file names it. A job gets no files from its parent."
+            .to_owned();
     } else if failure.evidence.contains("No module named") {
         if task.requirements.is_some() {
             failure.remedy = "Add the package that has this module to the job's requirements. If it is a module of \

@@ -279,6 +279,7 @@ async fn a_failure_that_the_files_explain_says_what_to_change() {
         ("steps.sh", "cd .\r\nls\r\n"),
         ("fails", "#!/bin/sh\nexit 3\n"),
         ("imports", "#!/bin/sh\necho \"ModuleNotFoundError: No module named 'six'\"; exit 1\n"),
+        ("lacks", "#!/bin/sh\necho \"python3: can't open file '/job/a.py': [Errno 2]\"; exit 2\n"),
         ("requirements.txt", "six\r\n"),
     ] {
         write(&server, &format!("work/{name}"), text);
@@ -291,6 +292,7 @@ async fn a_failure_that_the_files_explain_says_what_to_change() {
         ("sh -c ./direct", "./direct has Windows line ends (CRLF)"),
         ("fails", "write `./fails`"),
         ("./imports", "--requirements requirements.txt"),
+        ("./lacks", "Send your code with `--file .`"),
         ("./fails requirements.txt", "No known cause"),
     ] {
         let Outcome { code, err, .. } =

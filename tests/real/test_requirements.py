@@ -121,6 +121,7 @@ def test_included_files_count_as_part_of_the_set(either):
         log = either.log("--extra-index-url https://other.test/simple\n-r more/a.txt", versions("torch"), files)
         assert log.endswith(f"has {pin}\n"), log
     assert "names more/a.txt, which is not there where the job runs; send it" in either.log("-r more/a.txt", "")
+    assert "is the name of a file" in either.log("requirements.txt", "")
     assert "write the package's name" in either.log("six @ file:///croot/six_1/work", "")
 
 

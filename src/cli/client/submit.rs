@@ -148,7 +148,7 @@ impl Args {
         request["priority"] = json!(self.priority);
         request["retries"] = json!(self.retries);
         request["env"] = variables(&self.env)?;
-        request["search"] = self.sweep.search(is_search)?;
+        request["search"] = self.sweep.search(&self.command, is_search)?;
         for (field, job) in [("after", &self.after), ("from", &self.from)] {
             if let Some(job) = job {
                 request[field] = client.job_id(job).await?.into();

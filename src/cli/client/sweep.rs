@@ -35,6 +35,17 @@ pub struct Sweep {
 struct Parameter {
     name: String,
     options: Vec<Value>,
+    typed: String,
+}
+
+impl Parameter {
+    /// In an argument, version `3.10` is not `3.1`.
+    fn for_arguments(&self) -> Vec<Value> {
+        let typed: Vec<_> = self.typed.split(',').map(str::trim).collect();
+        let loses_zero = |text: &&str| text.split_once('.').is_some_and(|(_, end)| end.len() > 1 && end.ends_with('0'));
+        let is_spoilt = self.options.iter().all(Value::is_number) && typed.iter().any(loses_zero);
+        if is_spoilt { typed.into_iter().map(Value::from).collect() } else { self.options.clone() }
+    }
 }
 
 impl FromStr for Parameter {
@@ -50,15 +61,17 @@ impl FromStr for Parameter {
             _ if values.split(',').any(|value| value.trim().is_empty()) => return Err(form),
             _ => values.split(',').map(|value| read_value(value.trim())).collect(),
         };
-        Ok(Self { name: name.to_owned(), options })
+        Ok(Self { name: name.to_owned(), options, typed: values.to_owned() })
     }
 }
 
 impl Sweep {
     /// A request's `search`; null if no option was given. `is_search` says that the job to be changed is one already.
-    pub fn search(&self, is_search: bool) -> Result<Value> {
+    pub fn search(&self, command: &[String], is_search: bool) -> Result<Value> {
         let mut changes = given(json!({ "metric": self.metric, "goal": self.goal, "parallel": self.parallel }));
-        for Parameter { name, options } in &self.param {
+        for parameter @ Parameter { name, options, .. } in &self.param {
+            let is_argument = command.iter().any(|word| word.contains(&format!("{{{{params.{name}}}}}")));
+            let options = if is_argument { &parameter.for_arguments() } else { options };
             if !changes["space"][name].is_null() {
                 bail!("--param {name} is given twice; give its values in one, with commas between");
             }
@@ -89,6 +102,8 @@ mod tests {
         assert_eq!(options("lr=0.1,1e-3,.5"), Ok(json!([0.1, 0.001, 0.5])));
         assert_eq!(options("o=adam, sgd,True,7"), Ok(json!(["adam", "sgd", true, 7])));
         assert_eq!(options(r#"size=[8,8],[16,16],"a,b""#), Ok(json!([[8, 8], [16, 16], "a,b"])));
+        let in_arguments = |text: &str| Value::from(text.parse::<Parameter>().unwrap().for_arguments());
+        assert_eq!([in_arguments("v=3.9,3.10"), in_arguments("v=1.0,20")], [json!(["3.9", "3.10"]), json!([1.0, 20])]);
         for text in ["lr", "=1", "lr=", "lr=1,,2", "size=[8,8],large"] {
             assert!(options(text).is_err(), "{text}");
         }
