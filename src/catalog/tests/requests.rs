@@ -99,7 +99,7 @@ fn untrusted_users_cannot_choose_files() {
     let untrusted = |what, spec| job(what).spec(spec).with(|job| job.trusted = false);
     untrusted(TIMM, json!({ "results_dir": "x" })).is_refused("`results_dir` is set by the server");
     untrusted(TIMM, json!({ "dataset": { "train": [{ "dir": "x" }] } })).is_refused("set by the server");
-    untrusted(TIMM, json!({ "evaluate": { "checkpoint": "/x" } })).is_refused("no spec key `evaluate`");
+    untrusted(TIMM, json!({ "evaluate": { "checkpoint": "/x" } })).is_refused("no spec key `evaluate.checkpoint`");
     untrusted(PYT, json!({ "train": { "train_config": { "custom_hooks": [{}] } } })).is_refused("set by the server");
     for path in ["/etc/x", "../other", "a/../../b", "~/x", "https://example.com/x", "a,/etc/x"] {
         untrusted(PYT, json!({ "model": { "init_cfg": { "checkpoint": path } } }))
