@@ -16,6 +16,8 @@ use super::{
 
 const GLIMPSE_BYTES: u64 = 1 << 20;
 const BACKGROUND: &str = "background";
+/// With no type given, a set in which more than one object in so many has only a box is read for detection.
+const TOLERATED_BOXES: usize = 20;
 
 enum Looks {
     Coco,
@@ -66,13 +68,25 @@ fn read_all<'a, const SHAPES: bool>(tree: &Tree<'a>, wanted: Option<Task>) -> Op
     if wanted == Some(Task::Segmentation) && annotations().all(|it| matches!(it.outline, Outline::Absent)) {
         return Some(found).filter(|found| found.refusal.is_some());
     }
-    if wanted == Some(Task::Segmentation) || (wanted.is_none() && has_shapes) {
+    let objects = || annotations().filter(|it| !it.is_crowd && it.edges.is_some());
+    let (all, boxes) = (objects().count(), objects().filter(|it| matches!(it.outline, Outline::Absent)).count());
+    let lack = format!("there is a box but no outline for {boxes} of {}", counted(all, "object"));
+    if wanted.is_none() && has_shapes && boxes * TOLERATED_BOXES > all {
+        let problem = format!(
+            "{lack}, so it is read for detection; to use the outlines of the others, give the type \
+             semantic_segmentation"
+        );
+        found.note(Gravity::Choice, "", problem);
+    } else if wanted == Some(Task::Segmentation) || (wanted.is_none() && has_shapes) {
         found.task = Some(Task::Segmentation);
         found.classes.number(BACKGROUND);
         if wanted.is_none() {
             let problem = "its objects have outlines, so it is read for segmentation; for their boxes, \
                            give the type object_detection";
             found.note(Gravity::Choice, &parsed[0].0.path, problem);
+        }
+        if boxes > 0 {
+            found.note(Gravity::Choice, "", format!("{lack}; the pixels in those boxes are neither learnt nor scored"));
         }
     }
     let classes: Vec<_> = parsed.iter().map(|(_, coco)| number_classes(coco, &mut found)).collect();

@@ -89,6 +89,8 @@ pub struct Found<'a> {
     pub spoilt: Vec<usize>,
     /// How many labels are bad.
     pub bad: usize,
+    /// The bad ones that give their image several classes: each image with those.
+    pub several: Vec<(usize, String)>,
     /// How many are of no use for another reason, such as that their image is missing.
     pub unused: usize,
     /// How many of `labelled` have no label file.

@@ -1,6 +1,9 @@
 //! Images with a mask each, in a folder of masks or beside them.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use foldhash::{HashMap, HashSet};
 
@@ -18,6 +21,10 @@ use super::{
 /// Where names leave a doubt, a file with more values than this is no mask.
 const MOST_IN_A_MASK: usize = 64;
 const SEPARATORS: [char; 4] = ['_', '-', '.', ' '];
+/// An image's name may have one where its mask's has `mask`.
+const IMAGE_MARKS: [&str; 9] = ["image", "img", "input", "leftimg8bit", "orig", "original", "raw", "rgb", "sat"];
+pub const UNPAIRED: &str = "is named like a folder of masks, but none of its files pairs with an image; name each \
+                            mask as its image, such as `1.png` or `1_mask.png` for `1.jpg`";
 
 pub fn read<'a>(tree: &Tree<'a>) -> Option<Found<'a>> {
     let mut found = Found::new(Task::Segmentation, "masks");
@@ -92,6 +99,17 @@ fn without_mark(stem: &str) -> Option<&str> {
     ending.or_else(|| stem.split_once(SEPARATORS).filter(|(first, _)| paths::names_labels(first)).map(|(_, rest)| rest))
 }
 
+/// The starts and endings, such as `img_` and `_rgb`, that the set's images have. One of each pair is empty.
+fn image_marks<'a>(tree: &Tree<'a>) -> BTreeSet<(&'a str, &'a str)> {
+    let is_mark = |word: &str| IMAGE_MARKS.iter().any(|mark| word.eq_ignore_ascii_case(mark));
+    let marks = |stem: &'a str| {
+        let start = stem.find(SEPARATORS).filter(|at| is_mark(&stem[..*at])).map(|at| (&stem[..=at], ""));
+        let ending = stem.rfind(SEPARATORS).filter(|at| is_mark(&stem[at + 1..])).map(|at| ("", &stem[at..]));
+        start.into_iter().chain(ending)
+    };
+    tree.images.iter().flat_map(|image| marks(paths::stem(image.path))).collect()
+}
+
 /// The PNGs of folders in which nearly every JPEG has one of its name, and the first few look like masks.
 fn twins(tree: &Tree) -> HashSet<usize> {
     let mut folders = HashMap::<_, (usize, Vec<usize>)>::default();
@@ -120,7 +138,7 @@ fn is_photograph(pixels: &Pixels) -> bool {
 /// named `face-masks`.
 fn pair<'a>(tree: &Tree<'a>, found: &mut Found<'a>) -> Vec<(usize, usize)> {
     let stem = |image: usize| paths::stem(tree.images[image].path);
-    let twins = twins(tree);
+    let (twins, image_marks) = (twins(tree), image_marks(tree));
     let is_marked = |image: usize| without_mark(stem(image)).is_some() || twins.contains(&image);
     let marks: Vec<_> =
         (0..tree.images.len()).map(|image| tree.folder_of(image).label_parts + usize::from(is_marked(image))).collect();
@@ -139,6 +157,12 @@ fn pair<'a>(tree: &Tree<'a>, found: &mut Found<'a>) -> Vec<(usize, usize)> {
         // In a folder of masks, any ending will do: `_L`, `_1stHO`.
         find(own, twins.contains(&mask))
             .or_else(|| find(without_mark(own)?, true))
+            .or_else(|| {
+                // Cityscapes has two marks: `_gtFine_labelIds`.
+                std::iter::successors(Some(own), |stem| without_mark(stem)).take(3).find_map(|bare| {
+                    image_marks.iter().find_map(|(start, end)| find(&format!("{start}{bare}{end}"), bare != own))
+                })
+            })
             .or_else(|| find(own.rsplit_once(SEPARATORS)?.0, false))
     });
     let mut groups = BTreeMap::<_, Vec<_>>::new();
@@ -153,7 +177,15 @@ fn pair<'a>(tree: &Tree<'a>, found: &mut Found<'a>) -> Vec<(usize, usize)> {
         && tree.folders.iter().all(|folder| {
             !folder.is_named_images && (folder.split.is_some() || paths::names_labels(paths::name(folder.path)))
         });
-    let mut groups: Vec<_> = groups.into_iter().filter(|(_, group)| has_only_masks || paired(group) > 0).collect();
+    let (mut groups, unpaired): (Vec<_>, Vec<_>) =
+        groups.into_iter().partition(|(_, group)| has_only_masks || paired(group) > 0);
+    let mut unpaired: BTreeSet<_> = unpaired.into_iter().map(|((folder, _), _)| folder).collect();
+    for ((folder, _), _) in &groups {
+        unpaired.remove(folder);
+    }
+    for folder in unpaired.into_iter().filter(|folder| paths::names_only_labels(paths::name(folder))) {
+        found.note(Gravity::Choice, folder, format!("it {UNPAIRED}"));
+    }
     groups.sort_by_key(|(_, group)| Reverse(paired(group)));
     found.masks = groups.iter().flat_map(|(_, group)| group).map(|(mask, _)| *mask).collect();
     let masks: HashSet<_> = found.masks.iter().copied().collect();

@@ -3,6 +3,7 @@
 //! Each reader says what it makes of the files (`found`), `recognise` picks one reading, and `rows` checks it against
 //! the images. The readers know no folder: they are given a list of files and a way to open one, and change none.
 
+mod class_checks;
 mod class_folders;
 pub mod class_list;
 mod coco;
@@ -39,14 +40,14 @@ use std::{io, thread};
 
 pub use self::{
     paths::{is_image, is_layout_folder},
-    recognise::Declared,
+    recognise::{Declared, OTHER_TYPE},
     rows::Reading,
     summary::{Problem, Summary},
     tree::{Entry, Open},
 };
 
 /// Raised when the readers change what they make of a dataset, so that stored indexes are made again.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// `skipped` are the names that could not be listed, such as links that lead outside. Bad files are problems of the
 /// reading; an error is the server's own.

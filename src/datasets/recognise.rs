@@ -7,7 +7,7 @@ use super::{
     found::Found,
     index::Task,
     kitti, masks, paths,
-    summary::{Gravity, counted},
+    summary::{Gravity, UNREAD_KIND, counted, quoted},
     table,
     tree::Tree,
     voc, yolo,
@@ -16,6 +16,8 @@ use super::{
 /// A reading gives way to a later one that labels so many times more images: a stray file is no layout.
 const OUTWEIGHED: usize = 20;
 const UNREAD_IMAGES: [&str; 6] = ["avif", "dcm", "heic", "heif", "jp2", "jxl"];
+/// How the refusal of labels for another task ends.
+pub const OTHER_TYPE: &str = "make the dataset with that type, or with none";
 
 /// What a dataset is said to be.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,8 +32,7 @@ pub fn choose<'a>(tree: &Tree<'a>, declared: Declared) -> Found<'a> {
         let other = declared.task.and_then(|_| pick(readings(tree, Declared::default()), Declared::default()));
         let refusal = match (declared.task, other) {
             (Some(wanted), Some(Found { task: Some(task), layout, .. })) if task != wanted => format!(
-                "no labels for {}: those found are for {}, in the layout {layout}; make the dataset with that \
-                 type, or with none",
+                "no labels for {}: those found are for {}, in the layout {layout}; {OTHER_TYPE}",
                 wanted.name(),
                 task.name()
             ),
@@ -41,7 +42,7 @@ pub fn choose<'a>(tree: &Tree<'a>, declared: Declared) -> Found<'a> {
         Found { refusal: Some(refusal), ..Found::default() }
     });
     for file in tree.with_extension(&UNREAD_IMAGES) {
-        found.note(Gravity::Flaw, &file.path, "images of this kind are not read; convert it to JPEG or PNG");
+        found.note(Gravity::Flaw, &file.path, format!("{UNREAD_KIND}; convert it to JPEG or PNG"));
     }
     found
 }
@@ -112,20 +113,28 @@ fn no_labels(tree: &Tree) -> String {
             .entry(extension.map_or("other file".to_owned(), |it| format!(".{} file", it.to_lowercase())))
             .or_default() += 1;
     }
+    let readable = tree.pictures().iter().flatten().count();
+    if readable < tree.images.len() {
+        kinds.insert("unreadable image".to_owned(), tree.images.len() - readable);
+    }
     let mut kinds: Vec<_> = kinds.into_iter().collect();
     kinds.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
     let kinds: Vec<_> = kinds.iter().take(4).map(|(kind, count)| counted(*count, kind)).collect();
     let others = if kinds.is_empty() { "nothing else".to_owned() } else { kinds.join(", ") };
-    if tree.images.is_empty() {
+    if readable == 0 {
         let found = if kinds.is_empty() { "no files" } else { &others };
         return format!(
             "no images and no labels: found {found}; upload JPEG, PNG, BMP, GIF, TIFF, WebP or PNM images, and unpack \
              any archive that holds them first"
         );
     }
+    let images = counted(readable, "image");
+    let fewest = tree.folders.iter().map(|folder| folder.label_parts).min();
+    if let Some(folder) = tree.folders.iter().find(|folder| Some(folder.label_parts) > fewest) {
+        return format!("no labels: found {images} and {others}. {} {}", quoted(folder.path), masks::UNPAIRED);
+    }
     format!(
-        "no labels: found {} and {others}, which will do for inference. To train, put the images in a folder for \
-         each class, or add labels as CSV, VOC, COCO, YOLO, KITTI or masks",
-        counted(tree.images.len(), "image")
+        "no labels: found {images} and {others}, which will do for inference. To train, put the images in a folder for \
+         each class, or add labels as CSV, VOC, COCO, YOLO, KITTI or masks"
     )
 }

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    duplicates, fields,
+    class_checks, duplicates, fields,
     found::{Found, Frame, Label, Labelled},
     hold_out::{self, Candidate},
     index::{BoxKind, Header, LabelBox, Row, Split, Task},
     paths,
     picture::Picture,
-    summary::{Gravity, Summary, counted, listed, quoted},
+    summary::{Gravity, Summary, UNREADABLE, counted, listed, quoted},
+    table::SEVERAL,
     tree::Tree,
 };
 
@@ -48,7 +49,7 @@ pub fn make<'a>(tree: &Tree<'a>, mut found: Found<'a>) -> Reading {
                 let row = Row { split: split.or(Some(Split::Train)), ..blank(tree.images[image].path, picture) };
                 kept.extend(fit(tree, labelled, picture, row, &mut found, &mut flat_boxes));
             }
-            Err(why) => found.leave_out(tree.images[image].path, &[image], &format!("the image cannot be read: {why}")),
+            Err(why) => found.leave_out(tree.images[image].path, &[image], &format!("{UNREADABLE}: {why}")),
         }
     }
     divide(tree, &mut kept, &mut found);
@@ -57,7 +58,9 @@ pub fn make<'a>(tree: &Tree<'a>, mut found: Found<'a>) -> Reading {
     if found.task == Some(Task::Classification) {
         summary.files_by_class = found.classes.names.iter().cloned().zip(files_by_class).collect();
     }
-    summary.refusal = found.refusal.take().or_else(|| refusal(tree, &found, &summary, claimed, flat_boxes));
+    let unscorable = class_checks::check(kept.iter().map(|it| (it.row.split, &it.classes[..])), &mut found);
+    summary.refusal =
+        found.refusal.take().or_else(|| refusal(tree, &found, &summary, claimed, flat_boxes)).or(unscorable);
     if let Some(refusal) = &summary.refusal {
         found.note(Gravity::Refusal, "", refusal);
     }
@@ -247,6 +250,14 @@ fn refusal(tree: &Tree, found: &Found, summary: &Summary, claimed: usize, flat_b
             ),
         };
         format!("labels but no images: found labels in the layout {layout}; {images}")
+    } else if found.several.len() * TOLERATED > claimed {
+        let (image, classes) = &found.several[0];
+        format!(
+            "{SEVERAL}, and the set has them for {} of {}; give each image one class. The first is {}: {classes}",
+            found.several.len(),
+            counted(claimed, "image"),
+            quoted(tree.images[*image].path)
+        )
     } else if let Some(first) = found.problems.first_bad().filter(|_| found.bad * TOLERATED > claimed) {
         format!(
             "more than a twentieth of the set, {} of {}, is unreadable or has a bad label; mend or delete those. \
@@ -292,11 +303,7 @@ fn with_unlabelled(tree: &Tree, kept: Vec<Kept>, found: &mut Found) -> Vec<Row> 
             }
             (None, Err(_)) if spoilt.contains(&number) => {}
             (None, Err(why)) => {
-                found.problems.add(
-                    Gravity::Flaw,
-                    image.path,
-                    format!("the image cannot be read: {why}; it is left out"),
-                );
+                found.problems.add(Gravity::Flaw, image.path, format!("{UNREADABLE}: {why}; it is left out"));
             }
         }
     }

@@ -20,7 +20,7 @@ const ROWS_SAMPLED: usize = 1000;
 const FILE_WORDS: [&str; 8] = ["file", "filename", "filepath", "fname", "id", "image", "img", "path"];
 const LABEL_WORDS: [&str; 8] = ["label", "labels", "class", "classes", "classname", "category", "target", "klass"];
 const SPLIT_HEADS: [&str; 6] = ["split", "set", "subset", "dataset", "partition", "usage"];
-const SEVERAL: &str = "several labels for one image are not supported";
+pub const SEVERAL: &str = "several labels for one image are not supported";
 
 pub fn read<'a>(tree: &Tree<'a>) -> Option<Found<'a>> {
     let mut files = tree.with_extension(&["csv", "tsv"]);
@@ -172,6 +172,7 @@ fn read_file<'a>(
         if names.len() > 1 {
             let why = format!("{} is {}, and {SEVERAL}", quoted(tree.images[image].path), listed(&names));
             found.leave_out(&file.path, &[image], &why);
+            found.several.push((image, listed(&names)));
         } else {
             let row = Labelled { image, source: &file.path, split, label: Label::Class(0), frame: Frame::Pixels };
             labelled.push((row, names.remove(0)));

@@ -132,12 +132,12 @@ fn yolos_labels_are_found_in_each_arrangement() {
         [("S/images", "S/labels"), ("images/S", "labels/S"), ("obj_S_data", "obj_S_data"), ("S_images", "S_labels")]
     {
         let set = Set::new();
-        for (split, label) in [("train", BOX), ("valid", "1 0.1 0.1 0.2 0.2")] {
+        for (split, label) in [("train", BOX), ("valid", "1 0.1 0.1 0.2 0.2\n0 0.1 0.1 0.2 0.2")] {
             set.images(&format!("{}/a.jpg", images.replace('S', split)))
                 .file(&format!("{}/a.TXT", labels.replace('S', split)), label);
         }
         let reading = set.read();
-        assert_eq!((&*reading.classes(), &*reading.splits()), ("yolo: 0 1, 1 1", "train 1, val 1"), "{images}");
+        assert_eq!((&*reading.classes(), &*reading.splits()), ("yolo: 0 2, 1 1", "train 1, val 1"), "{images}");
         assert_eq!(reading.boxes(&format!("{}/a.jpg", images.replace('S', "train"))), "[[0,40,15,60,35,0]]");
     }
 }
@@ -184,9 +184,9 @@ fn yolos_names_come_from_the_nearest_list() {
     );
 
     let set = Set::new();
-    set.images("train/a.jpg|val/a.jpg").file("train/a.txt", BOX).file("val/a.txt", BOX);
+    set.images("train/a.jpg|val/a.jpg").file("train/a.txt", BOX).file("val/a.txt", "1 0.5 0.5 0.2 0.4");
     set.file("train/classes.txt", "cat\ndog").file("val/classes.txt", "dog\ncat");
-    assert_eq!(set.read().classes(), "yolo: cat 1, dog 1");
+    assert_eq!(set.read().classes(), "yolo: cat 2, dog 0");
 }
 
 #[test]

@@ -180,3 +180,29 @@ fn a_stray_file_does_not_hide_class_folders() {
     let reading = set.read();
     assert_eq!(reading.reports(".", "layout yolo").classes(), "class_folders: cat 25, dog 25");
 }
+
+#[test]
+fn classes_that_differ_in_case_or_are_never_trained_are_reported() {
+    let reading = table("file,label\n007.jpg,dog\nb.PNG,Dog\nc d.jpg,cat\n");
+    assert_eq!(reading.reports(".", "kept apart: `Dog`, `dog`;").classes(), "csv: Dog 1, cat 1, dog 1");
+    let set = Set::new();
+    set.images("train/cat/1.jpg|train/dog/1.jpg|val/Cat/1.jpg|val/emu/1.jpg");
+    set.read().refuses("`val` has `Cat`, `emu`, and `train` has `cat`, `dog`").refuses("in the same letter case");
+    let reading = set.images("val/dog/1.jpg").read();
+    assert_eq!(reading.reports(".", "no training image has `Cat`, `emu`;").summary.refusal, None);
+    assert_eq!(Set::new().images("val/cat/1.jpg|val/dog/1.jpg").read().summary.problem_count, 0);
+}
+
+#[test]
+fn many_rows_with_several_labels_are_refused_for_that() {
+    let refusal = table("filename, a, b\n007.jpg, 1, 1\nb.PNG, 1, 0\nc d.jpg, 0, 1\n").summary.refusal.unwrap();
+    assert!(refusal.starts_with("several labels for one image are not supported"), "{refusal}");
+    assert!(refusal.contains("1 of 3 images") && refusal.ends_with("`photos/007.jpg`: `a`, `b`"), "{refusal}");
+}
+
+#[test]
+fn images_that_are_left_out_are_not_counted_as_found() {
+    let set = Set::new();
+    set.file("notes.jpg", "x").read().refuses("no images and no labels: found 1 unreadable image;");
+    set.images("1.jpg|2.jpg").read().refuses("no labels: found 2 images and 1 unreadable image,");
+}

@@ -104,3 +104,18 @@ fn a_bad_annotation_spoils_its_image_and_a_broken_file_the_set() {
     with(vec![]).file("result.json", text.replace("\"cat\"", &long)).read().refuses("larger than 8 MiB");
     Set::new().file("result.json", text).read().refuses("labels but no images");
 }
+
+#[test]
+fn an_object_with_only_a_box_is_never_background_and_many_make_it_detection() {
+    let mixed = |outlined: usize| {
+        let mut annotations = vec![json!({"segmentation": [[10, 20, 40, 20, 40, 25]]}); outlined];
+        annotations.push(json!({"segmentation": [], "image_id": (1_u64 << 60) + 1}));
+        with(annotations)
+    };
+    let reading = mixed(18).read();
+    assert_eq!(reading.reports(".", "1 of 19 objects, so it is read for detection").classes(), "coco: cat 19");
+    for reading in [mixed(19).read(), mixed(1).read_for(Task::Segmentation)] {
+        let shape = &reading.reports(".", "neither learnt nor scored").row("b.jpg").shapes[0];
+        assert_eq!((shape.class, &shape.polygons[0][..]), (-1, &[10., 20., 40., 20., 40., 25., 10., 25.][..]));
+    }
+}

@@ -142,6 +142,11 @@ fn masks_are_paired_in_each_arrangement_and_are_never_rows() {
         ("train/a.png", "trainannot/a.png"),
         ("a.jpg", "a.png"),
         ("img/a.jpg", "gt/mask_a.png"),
+        ("images/001_image.png", "masks/001_mask.png"),
+        ("images/1-RGB.jpg", "masks/1.png"),
+        ("images/img_1.jpg", "masks/mask_1.png"),
+        ("train/1_sat.jpg", "train/1_mask.png"),
+        ("leftImg8bit/train/ulm/ulm_1_leftImg8bit.png", "gtFine/train/ulm/ulm_1_gtFine_labelIds.png"),
     ] {
         let set = Set::new();
         set.images(image).file(mask, grey(&[0, 1])).file("SegmentationObject/a.png", grey(&[0, 7]));
@@ -187,4 +192,13 @@ fn a_bmp_is_read_as_a_png_is() {
     assert_eq!(one(1, &[0, 0xFF_FF_FF], &[0x0F]), "background 1, foreground 1; threshold [[0,0],[1,1]]");
     assert_eq!(one(8, &[0, 7, 0xFF_00_00], &[0, 2]), "0 1, 2 1; index [[0,0],[2,1]]");
     assert_eq!(one(24, &[], &[0, 0, 0, 1, 2, 3]), "#000000 1, #030201 1; rgb [[0,0],[197121,1]]");
+}
+
+#[test]
+fn a_folder_of_masks_that_pairs_with_nothing_is_named() {
+    let set = Set::new();
+    set.images("val/images/a.jpg").file("val/masks/b.png", grey(&[0, 1]));
+    set.read().refuses("`val/masks` is named like a folder of masks, but none of its files pairs");
+    set.images("train/images/c.jpg").file("train/masks/c.png", grey(&[0, 1]));
+    assert_eq!(set.read().reports("val/masks", "none of its files pairs").summary.images, 1);
 }
