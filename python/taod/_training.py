@@ -32,6 +32,8 @@ TYPES = {
 }
 NETWORKS = dict(zip(TYPES.values(), ["classification_timm", "detection_torch", "segmentation_torch"]))
 BY_TRAIN, BY_PREDICT = "Made by taod train: ", "Made by taod predict: "
+# How a summary's problem starts if not even an inference gets its image.
+UNUSABLE = ("the image cannot be read", "images of this kind are not read")
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ def train(
     with _deleted_if_unused(server, model):
         if not _newest(server, model, name=_job_name(model, "train")):
             _refuse_to_replace([folder / name for name in ("model.onnx", "labels.txt", "results.json")])
+            for action, section in later.items():
+                _check_early(server, model, action, section, chosen["pool"])
         # All at once, so that they go on without this call.
         jobs = {"train": _ensure(server, model, "train", spec, chosen["gpus"], chosen["pool"], None)}
         for action, section in later.items():
@@ -120,9 +124,21 @@ def predict(server: Server, wanted: Any, path: Path, output: Path | None, chosen
     images = _as_folder(model.name.removeprefix(f"{trained.name} on "))
     folder = output or Path(RESULTS, _as_folder(trained.name), "predictions", images)
     # NVIDIA's TensorFlow 1 networks write at the top.
-    if not _save_new(server, job, folder, "inference/(.+)"):
-        _save_new(server, job, folder, "(.+)")
+    files = _save_new(server, job, folder, "inference/(.+)") or _save_new(server, job, folder, "(.+)")
+    _report_left_out(dataset, folder, files)
     return Run(dataset, model, {"inference": job}, {}, folder)
+
+
+def _report_left_out(dataset: Dataset, folder: Path, files: list[str]) -> None:
+    labels = dataset.summary()["labels"]
+    lines = [f"{it['file']}: {it['problem']}" for it in labels["problems"] if it["problem"].startswith(UNUSABLE)]
+    if "unreadable.json" in files:
+        lines += [f"{it['image']}: {it['problem']}" for it in json.loads((folder / "unreadable.json").read_bytes())]
+    if lines:
+        bound = "at least " if labels["problem_count"] > len(labels["problems"]) else ""
+        remark(f"warning: no prediction for {bound}{len(lines)} image{'s' if lines[1:] else ''}:")
+    for line in lines[:10] + (["and more"] if lines[10:] else []):
+        remark(f"  {line}")
 
 
 def _dataset_type(server: Server, task: str | None, network: str | None) -> str | None:
@@ -223,6 +239,20 @@ def _newest(server: Server, model: Model, **filters: Any) -> Job | None:
     return Job(server, jobs[0]) if jobs else None
 
 
+def _check_early(server: Server, model: Model, action: str, section: Any, pool: str | None) -> None:
+    """The server checks a spec before it misses a parent, so it is at fault unless an empty one fares the same."""
+
+    def dry_run(spec: Any) -> ApiError | None:
+        try:
+            server.change("POST", "jobs", {"model": model, "action": action, "spec": spec, "pool": pool}, dry_run=True)
+        except ApiError as refusal:
+            return refusal
+        return None
+
+    if section is not None and (refusal := dry_run({action: section})) and str(refusal) != str(dry_run({})):
+        raise refusal
+
+
 def _ensure(
     server: Server, model: Model, action: str, spec: Any, gpus: int | None, pool: str | None, after: Job | None
 ) -> Job:
@@ -280,4 +310,6 @@ def _save_model(server: Server, jobs: Mapping[str, Job], folder: Path) -> dict[s
         file.write_text(json.dumps(scores, indent=2) + "\n", "utf-8")
     for warning in scores.get("warnings", []):
         remark(f"warning: {warning}")
-    return {name: value for name, value in scores.items() if type(value) in (int, float) and name != "images"}
+    # A classifier's scores are there again under the names of their curves. NVIDIA's have only those.
+    others = {"images", *(f"val_{name}" for name in scores)}
+    return {name: value for name, value in scores.items() if type(value) in (int, float) and name not in others}

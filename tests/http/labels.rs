@@ -189,3 +189,19 @@ async fn the_command_line_says_what_it_found() {
     let (plain, _) = taod(&server, "upload val --type files").await.unwrap();
     assert!(contents(&server, &json!({"id": plain})).await[0].starts_with("dog/0.pgm"));
 }
+
+#[tokio::test]
+async fn an_upload_that_was_meant_as_images_and_has_none_says_so() {
+    let server = Server::start().await;
+    (0..7).for_each(|number| write(&server, &format!("phone/{number}.HEIC"), "x"));
+    ["packed/photos.zip", "words/a.txt"].iter().for_each(|name| write(&server, name, "x"));
+    let (dataset, remarks) = taod(&server, "upload phone").await.unwrap();
+    let hint = format!("`taod datasets show {}` lists them", &dataset[..8]);
+    assert!(remarks.contains("found 7 .heic files") && remarks.contains(&hint), "{remarks}");
+    assert!(taod(&server, "upload packed").await.unwrap().1.contains("unpack any archive"));
+    for (short, kind) in [("classification", "image_classification"), ("detection", "object_detection")] {
+        let (dataset, remarks) = taod(&server, &format!("upload words --type {short}")).await.unwrap();
+        assert!(remarks.contains("no images and no labels"), "{remarks}");
+        assert_eq!(server.get(&format!("datasets/{dataset}")).await.json()["type"], kind);
+    }
+}

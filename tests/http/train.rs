@@ -202,3 +202,30 @@ async fn one_of_nvidias_networks_may_be_named() {
     assert_eq!(read(&server, "taod-results/pets/labels.txt"), "circle\nsquare\ntriangle");
     assert!(!made["metrics"].as_object().unwrap().is_empty(), "{made}");
 }
+
+#[tokio::test]
+async fn predict_names_the_images_that_it_left_out() {
+    let server = server_with_pets().await;
+    run(&server, "train pets").await;
+    server.rename("pets/circle", "new");
+    ["new/notes.jpg", "new/phone.HEIC"].iter().for_each(|name| write(&server, name, "x"));
+    write(&server, "unreadable.json", r#"[{"image": "0003.png", "problem": "OSError: broken data stream"}]"#);
+    let Outcome { code, err, .. } = outcome(&mut taod(&server, "predict pets new")).await;
+    for words in ["no prediction for 3 images", "notes.jpg: the image cannot", "phone.HEIC: ", "0003.png: OSError"] {
+        assert!(code == 0 && err.contains(words), "{err}");
+    }
+    assert_eq!(run_json(&server, "predict pets new").await["left_out"][2]["image"], "0003.png");
+}
+
+#[tokio::test]
+async fn a_slip_in_the_options_queues_nothing() {
+    let server = server_with_pets().await;
+    fails(&mut taod(&server, "train pets --task detection"), "class_folders; leave out --task to").await;
+    for key in ["export.foo", "evaluate.foo"] {
+        fails(&mut taod(&server, &format!("train pets --set {key}=1")), key).await;
+    }
+    assert_eq!([count(&server, "models").await, count(&server, "jobs").await], [0, 0]);
+    let made = run_json(&server, "train pets --set evaluate.split=all").await;
+    assert_eq!(server.job(&made["jobs"]["evaluate"]).await["work"]["spec"]["evaluate"]["split"], "all");
+    run(&server, "train pets --network classification_pyt --set export.opset_version=16").await;
+}

@@ -336,6 +336,8 @@ def test_train_and_the_command_line_pick_up_each_others_work(start_server):
     write({"pets/circle.txt": "", f"pets/circle/{'é' * 60}.txt": ""})
     with pytest.raises(ApiError, match="num_epoch"):
         taod.train("pets", spec={"train": {"num_epoch": 1}})
+    with pytest.raises(ApiError, match="export.foo"):
+        taod.train("pets", spec={"export": {"foo": 1}})
     with pytest.raises(JobFailed, match="pets train"):
         taod.train("pets", spec={"train": {"num_epochs": 1}})
     taod.job("pets export").wait(), taod.job("pets evaluate").wait()

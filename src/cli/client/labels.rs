@@ -9,11 +9,14 @@ use super::{
     http::{Client, read},
     output::{print_json, print_line, remark, short_id},
 };
+use crate::{datasets::Problem, domain::dataset::PLAIN_FILES, sys::names::names_an_archive};
 
 const CLASSES_SHOWN: usize = 12;
 const PROBLEMS_SHOWN: usize = 5;
 /// In files: one page of their list.
 const SMALL_SET: usize = 1000;
+/// Among no more files than this, an archive is likely the data itself.
+const FEW_FILES: usize = 10;
 
 #[derive(Deserialize)]
 struct Labels {
@@ -30,31 +33,43 @@ struct Labels {
     refusal: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct Problem {
-    file: String,
-    problem: String,
-}
-
 pub async fn summary(client: &Client, dataset: &str) -> Result<Value> {
     client.get(&format!("datasets/{dataset}/summary"), &[]).await
 }
 
-/// Remarks on what was found, and gives the summary's `labels`, which are null for a type whose labels are not read.
-pub async fn describe(client: &Client, dataset: &str) -> Result<Value> {
-    let mut summary = summary(client, dataset).await?;
-    // Files of another kind, such as a corpus, lack no labels.
-    if summary["images"] != 0 || !summary["labels"]["type"].is_null() {
-        lines(&summary["labels"], PROBLEMS_SHOWN)?.iter().for_each(|line| remark(line));
+/// Remarks on what was found.
+pub async fn describe(client: &Client, dataset: &str) -> Result<()> {
+    let summary = summary(client, dataset).await?;
+    let labels = &summary["labels"];
+    if summary["images"] != 0 || !labels["type"].is_null() || is_meant_as_images(client, dataset, labels).await? {
+        lines(labels, PROBLEMS_SHOWN, Some(dataset))?.iter().for_each(|line| remark(line));
     }
-    Ok(summary["labels"].take())
+    Ok(())
+}
+
+/// Of a dataset with no image. Files of another kind, such as a corpus, lack no labels.
+async fn is_meant_as_images(client: &Client, dataset: &str, labels: &Value) -> Result<bool> {
+    if !unusable_images(labels)?.is_empty() {
+        return Ok(true);
+    }
+    let kind = client.get(&format!("datasets/{dataset}"), &[]).await?["type"].take();
+    let page = client.get(&format!("datasets/{dataset}/files"), &[("limit", FEW_FILES.to_string())]).await?;
+    let mut paths = page["files"].as_array().into_iter().flatten().filter_map(|file| file["path"].as_str());
+    let is_packed = |path: &str| names_an_archive(path) || path.ends_with(".rar") || path.ends_with(".7z");
+    Ok(kind != PLAIN_FILES || (page["next"].is_null() && paths.any(is_packed)))
+}
+
+/// Those among the problems that a summary's `labels` list.
+pub fn unusable_images(labels: &Value) -> Result<Vec<Problem>> {
+    let problems = read::<Option<Vec<Problem>>>(&labels["problems"])?;
+    Ok(problems.into_iter().flatten().filter(Problem::is_unusable_image).collect())
 }
 
 /// As [`describe`], after an addition. A large set is not read again, or each of many uploads would take longer.
 pub async fn describe_if_small(client: &Client, dataset: &str) -> Result<()> {
     let page = client.get(&format!("datasets/{dataset}/files"), &[("limit", SMALL_SET.to_string())]).await?;
     if page["next"].is_null() {
-        return describe(client, dataset).await.map(drop);
+        return describe(client, dataset).await;
     }
     remark(&format!("`taod datasets show {}` says what it holds now", short_id(dataset)));
     Ok(())
@@ -67,10 +82,11 @@ pub async fn show(client: &Client, dataset: &str) -> Result<()> {
         return print_json(&summary);
     }
     print_line(&format!("{} files, {}", summary["files"], DecimalBytes(read(&summary["bytes"])?)))?;
-    lines(&summary["labels"], usize::MAX)?.iter().try_for_each(|line| print_line(line))
+    lines(&summary["labels"], usize::MAX, None)?.iter().try_for_each(|line| print_line(line))
 }
 
-pub fn lines(labels: &Value, most_problems: usize) -> Result<Vec<String>> {
+/// `dataset` is the id of one that stays, so that the user can ask for the rest of its problems.
+pub fn lines(labels: &Value, most_problems: usize, dataset: Option<&str>) -> Result<Vec<String>> {
     let Some(labels) = read::<Option<Labels>>(labels)? else { return Ok(Vec::new()) };
     let Labels { kind, layout, images, unlabelled, classes, splits, held_out, problems, problem_count, refusal } =
         labels;
@@ -101,12 +117,12 @@ pub fn lines(labels: &Value, most_problems: usize) -> Result<Vec<String>> {
             .iter()
             .map(|Problem { file, problem }| if file == "." { problem.clone() } else { format!("{file}: {problem}") }),
     );
-    match problem_count.saturating_sub(skipped + shown.len()) {
-        0 => {}
-        more if problems.len() > skipped + shown.len() => {
-            lines.push(format!("and {more} more problems; `taod datasets show` lists them"))
+    match (problem_count.saturating_sub(skipped + shown.len()), dataset) {
+        (0, _) => {}
+        (more, Some(dataset)) if problems.len() > skipped + shown.len() => {
+            lines.push(format!("and {more} more problems; `taod datasets show {}` lists them", short_id(dataset)))
         }
-        more => lines.push(format!("and {more} more problems")),
+        (more, _) => lines.push(format!("and {more} more problems")),
     }
     lines.extend(refusal.map(|why| format!("it cannot be trained on as it is: {why}")));
     Ok(lines)

@@ -1,6 +1,7 @@
 //! `taod upload`. The server keeps an unfinished upload under its checksum, so any later run goes on from there.
 
 use std::{
+    convert::Infallible,
     io::{self, BufWriter, Write},
     path::PathBuf,
     sync::Arc,
@@ -40,7 +41,7 @@ pub struct Args {
     #[arg(long)]
     name: Option<String>,
     /// A TAO dataset type, such as image_classification, or `files` for anything [default: that of its labels]
-    #[arg(long = "type", value_name = "TYPE")]
+    #[arg(long = "type", value_name = "TYPE", value_parser = full_type)]
     kind: Option<String>,
     /// One of that type's formats [default: auto, which recognises labelled images]
     #[arg(long)]
@@ -59,6 +60,16 @@ pub struct Args {
     encoding: Option<String>,
     #[command(flatten)]
     connection: Connection,
+}
+
+/// Takes the words of `taod train --task`, but for `segmentation`, which is a type of TAO's own.
+fn full_type(kind: &str) -> Result<String, Infallible> {
+    Ok(match kind {
+        "classification" => "image_classification",
+        "detection" => "object_detection",
+        other => other,
+    }
+    .to_owned())
 }
 
 #[derive(serde::Deserialize)]
@@ -111,7 +122,7 @@ pub async fn run(args: Args) -> Result<()> {
     if reply["format"] == AUTO && !client.json {
         let described = match args.dataset {
             Some(_) => labels::describe_if_small(&client, &dataset).await,
-            None => labels::describe(&client, &dataset).await.map(drop),
+            None => labels::describe(&client, &dataset).await,
         };
         // The files are there, so the upload has not failed.
         described.unwrap_or_else(|error| remark(&format!("cannot say what the dataset holds: {error}")));

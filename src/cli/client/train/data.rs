@@ -16,6 +16,7 @@ use super::super::{
     upload::{self, Packed},
 };
 use super::{names, task::Task};
+use crate::datasets::OTHER_TYPE;
 
 const PROBLEMS_SHOWN: usize = 5;
 
@@ -49,13 +50,15 @@ pub async fn upload(client: &Client, me: &str, path: &Path, task: Option<Task>) 
 }
 
 /// Says what was found, and gives its task. A dataset that nothing can be learnt from is deleted again.
-pub async fn describe(client: &Client, dataset: &Dataset, path: &Path) -> Result<Task> {
+/// `chosen_by` is the option that gave it a type.
+pub async fn describe(client: &Client, dataset: &Dataset, path: &Path, chosen_by: &str) -> Result<Task> {
     let reading = ProgressBar::new_spinner().with_message("The server is reading the labels");
     let reading = reading.with_finish(ProgressFinish::AndClear);
     reading.enable_steady_tick(Duration::from_millis(200));
     let labels = labels::summary(client, &dataset.id).await?["labels"].take();
     drop(reading);
-    let (mut lines, refusal) = (labels::lines(&labels, PROBLEMS_SHOWN)?, labels["refusal"].as_str());
+    let refusal = labels["refusal"].as_str();
+    let mut lines = labels::lines(&labels, PROBLEMS_SHOWN, refusal.is_none().then_some(&*dataset.id))?;
     // The last line is the refusal, which becomes the error.
     lines.pop_if(|_| refusal.is_some());
     lines.iter().for_each(|line| remark(line));
@@ -64,7 +67,11 @@ pub async fn describe(client: &Client, dataset: &Dataset, path: &Path) -> Result
         _ => {
             // The server keeps one that a model uses.
             let _ = client.change(Method::DELETE, &format!("datasets/{}", dataset.id), &Value::Null).await;
-            bail!("cannot train on {}: {}", path.display(), refusal.unwrap_or("it has no labels"))
+            let (path, why) = (path.display(), refusal.unwrap_or("it has no labels"));
+            match why.strip_suffix(OTHER_TYPE) {
+                Some(why) => bail!("cannot train on {path}: {why}leave out {chosen_by} to train on those"),
+                None => bail!("cannot train on {path}: {why}"),
+            }
         }
     }
 }

@@ -5,6 +5,7 @@
 
 mod data;
 pub mod example;
+mod left_out;
 mod names;
 pub mod predict;
 mod results;
@@ -91,7 +92,9 @@ pub async fn run(args: Args) -> Result<ExitCode> {
     results::check_apart(args.output.as_deref(), &path)?;
 
     let dataset = data::upload(&client, &me, &path, task).await?;
-    let found = data::describe(&client, &dataset, &path).await?;
+    let chosen_by = [args.task.map(|_| "--task"), named.as_ref().map(|_| "--network")];
+    let chosen_by = chosen_by.into_iter().flatten().collect::<Vec<_>>().join(" and ");
+    let found = data::describe(&client, &dataset, &path, &chosen_by).await?;
     let network = match named {
         Some(network) => network,
         None => network(&client, found.bundled_network()).await?,
@@ -184,6 +187,9 @@ async fn queue(
     let steps = Steps { client, model, pool: options.pool.as_deref() };
     if steps.find("train", None).await?.is_none() {
         results::check_free(folder)?;
+        for (action, spec) in &later {
+            steps.check_early(action, spec).await?;
+        }
     }
     let mut queued = vec![steps.ensure("train", spec, options.gpus, None).await?];
     for (action, spec) in later {

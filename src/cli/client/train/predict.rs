@@ -16,6 +16,7 @@ use super::super::{
 };
 use super::{
     data::{self, Dataset},
+    left_out,
     names::{self, Model},
     results,
     steps::{self, Options, Step, Steps},
@@ -71,9 +72,12 @@ pub async fn run(args: Args) -> Result<ExitCode> {
             // NVIDIA's TensorFlow 1 networks write at the top.
             files = save_new(&client, &steps[0].id, &folder, |path| Some(path)).await?;
         }
+        let left_out = left_out::report(&client, &dataset.id, &folder, &files).await?;
         if client.json {
             let (jobs, output) = (steps::ids(&steps), folder.to_string_lossy());
-            return print_json(&json!({ "dataset": dataset.id, "model": model.id, "jobs": jobs, "output": output }));
+            return print_json(
+                &json!({ "dataset": dataset.id, "model": model.id, "jobs": jobs, "output": output, "left_out": left_out }),
+            );
         }
         print_line(&results::saved_in(&folder, &files))
     };

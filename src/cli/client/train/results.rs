@@ -72,8 +72,10 @@ pub async fn save(client: &Client, steps: &[Step], folder: &Path) -> Result<Scor
         // NVIDIA's own may be lines of JSON, or hold NaN.
         whole = serde_json::from_slice(&fs::read(&file)?).unwrap_or_default();
     }
-    let numbers =
-        whole.as_object().into_iter().flatten().filter(|(name, value)| value.is_number() && *name != "images");
+    // A classifier's scores are there again under the names of their curves. NVIDIA's have only those.
+    let is_repeat = |name: &str| name.strip_prefix("val_").is_some_and(|plain| whole.get(plain).is_some());
+    let fields = whole.as_object().into_iter().flatten();
+    let numbers = fields.filter(|(name, value)| value.is_number() && *name != "images" && !is_repeat(name));
     Ok(Scores { metrics: numbers.map(|(name, value)| (name.clone(), value.clone())).collect(), whole, files })
 }
 

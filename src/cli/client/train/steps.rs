@@ -77,6 +77,24 @@ impl Steps<'_> {
         newest(self.client, self.model, filters).await
     }
 
+    /// Refuses the spec of a job whose parent is not queued yet. The server checks a spec before it misses a parent,
+    /// so a refusal is the spec's fault unless an empty spec gets the same one.
+    pub async fn check_early(&self, action: &str, spec: &Value) -> Result<()> {
+        let dry_run = async |spec: &Value| {
+            let request = json!({ "model": self.model.id, "action": action, "spec": spec, "pool": self.pool });
+            let post = || self.client.request(Method::POST, "jobs").query(&[("dry_run", true)]).json(&request);
+            self.client.call_until_answered(post).await.err()
+        };
+        let empty = json!({});
+        if *spec != empty
+            && let Some(refusal) = dry_run(spec).await
+            && dry_run(&empty).await.is_none_or(|usual| usual.to_string() != refusal.to_string())
+        {
+            return Err(refusal);
+        }
+        Ok(())
+    }
+
     /// A job that has succeeded, or is on its way.
     pub async fn ensure(&self, action: &str, spec: Value, gpus: Option<u32>, after: Option<&Step>) -> Result<Step> {
         let client = self.client;
