@@ -118,7 +118,7 @@ def test_the_doctor_trains_on_one_gpu_on_two_and_on_two_nodes(tmp_path, trainer_
 
 
 def test_digits_are_learnt_by_four_ranks_on_two_nodes_with_the_log_followed_live(api, digits, node_disk):
-    spec = {"device": "cpu", "dataset": {"image_size": 32}}
+    spec = {"device": "cpu", "dataset": {"image_size": 32}, "train": {"num_epochs": 3}}
     job = api.submit(model=api.classification_model(digits), action="train", spec=spec, gpus=2, nodes=2)
     lines, state_at_first_rank = [], None
     with api.checked("GET", f"/jobs/{job['id']}/logs", params={"follow": "true"}, stream=True) as follow:

@@ -83,7 +83,7 @@ def onnx_accuracy(model):
 
 
 def test_two_ranks_train_as_well_as_one(api, digits):
-    spec = {"device": "cpu", "dataset": {"image_size": 32}}
+    spec = {"device": "cpu", "dataset": {"image_size": 32}, "train": {"num_epochs": 3}}
     job = api.submit(model=api.classification_model(digits), action="train", gpus=2, spec=spec)
     api.wait_succeeded(job, timeout=1800)
     assert "rank 0 of 2 on cpu" in api.log(job) and "rank 1 of 2 on cpu" in api.log(job)
