@@ -5,11 +5,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::index::{Split, Task};
+pub use crate::domain::problem::{Problem, UNREAD_KIND, UNREADABLE};
 
 pub const PROBLEMS_KEPT: usize = 100;
-/// The clients know an image that was left out by these two openings.
-pub const UNREADABLE: &str = "the image cannot be read";
-pub const UNREAD_KIND: &str = "images of this kind are not read";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
@@ -30,20 +28,6 @@ pub struct Summary {
     pub refusal: Option<String>,
     /// For classification, each class with its files, readable or not.
     pub files_by_class: Vec<(String, usize)>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Problem {
-    /// `.` for the dataset as a whole.
-    pub file: String,
-    pub problem: String,
-}
-
-impl Problem {
-    /// Whether its file is an image that not even an inference gets.
-    pub fn is_unusable_image(&self) -> bool {
-        [UNREADABLE, UNREAD_KIND].iter().any(|opening| self.problem.starts_with(opening))
-    }
 }
 
 /// Gravest first. A thousand of one kind never hide one of a graver kind.

@@ -12,6 +12,7 @@ pub mod lifecycle;
 pub mod limits;
 pub mod model;
 pub mod placeholders;
+pub mod problem;
 pub mod program;
 pub mod project;
 pub mod resources;

@@ -9,7 +9,10 @@ use super::{
     http::{Client, read},
     output::{print_json, print_line, remark, short_id},
 };
-use crate::{datasets::Problem, domain::dataset::PLAIN_FILES, sys::names::names_an_archive};
+use crate::{
+    domain::{dataset::PLAIN_FILES, problem::Problem},
+    sys::names::names_an_archive,
+};
 
 const CLASSES_SHOWN: usize = 12;
 const PROBLEMS_SHOWN: usize = 5;
