@@ -43,7 +43,7 @@ pub fn improve(mut failure: Failure, task: &CommandTask, folder: &Folder, exit_c
              give it a `#!` line that names a program of the job's machine, and write `./{0}`.",
             within(program)
         );
-    } else if is_unexplained && failure.evidence.contains(": can't open file ") {
+    } else if is_unexplained && failure.evidence.contains("can't open file ") {
         failure.remedy = "The job's folder has no such script. Send your code with `--file .`, and check that no \
                           ignore file names it. A job gets no files from its parent."
             .to_owned();
