@@ -108,16 +108,16 @@ def test_gpus_that_cuda_cannot_see_fail_the_job(api, tmp_path):
     assert "CUDA sees 0" in api.log(job) and "set device to cpu" in api.log(job)
 
 
-def test_images_that_are_cut_short_are_named_and_end_every_rank(api, tmp_path):
+def test_images_that_are_damaged_within_are_named_and_end_every_rank(api, tmp_path):
     files = {}
     for number in range(20):
         png = io.BytesIO()
         Image.effect_noise((32, 32), 50).save(png, "PNG")
-        files[f"images_train/{('café', 'b b')[number % 2]}/{number}.PNG"] = png.getvalue()[
-            : 500 if number < 2 else None
-        ]
+        # The server reads a file's start and end, and so cannot see this.
+        content = png.getvalue()[:100] + bytes(500) + png.getvalue()[600:] if number < 2 else png.getvalue()
+        files[f"images_train/{('café', 'b b')[number % 2]}/{number}.PNG"] = content
     dataset = api.upload_dataset("broken", write_archive(tmp_path / "broken.tar.gz", files), format="default")
     model = api.post("/models", {"name": "m", "network": "classification_timm", "train_datasets": [dataset]})
     job = api.wait_ended(api.submit(model=model["id"], action="train", gpus=2, spec={"device": "cpu"}))
     assert job["state"] == "failed"
-    assert "café/0.PNG" in job["failure"]["evidence"]
+    assert "b b/1.PNG" in job["failure"]["evidence"] and "café/0.PNG" in api.log(job)
