@@ -40,7 +40,7 @@ use std::{io, thread};
 
 pub use self::{
     paths::{is_image, is_layout_folder},
-    recognise::{Declared, OTHER_TYPE},
+    recognise::Declared,
     rows::Reading,
     summary::{Problem, Summary},
     tree::{Entry, Open},

@@ -12,12 +12,11 @@ use super::{
     tree::Tree,
     voc, yolo,
 };
+use crate::domain::problem::OTHER_TYPE;
 
 /// A reading gives way to a later one that labels so many times more images: a stray file is no layout.
 const OUTWEIGHED: usize = 20;
 const UNREAD_IMAGES: [&str; 6] = ["avif", "dcm", "heic", "heif", "jp2", "jxl"];
-/// How the refusal of labels for another task ends.
-pub const OTHER_TYPE: &str = "make the dataset with that type, or with none";
 
 /// What a dataset is said to be.
 #[derive(Clone, Copy, Debug, Default)]

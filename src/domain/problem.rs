@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 /// The clients know an image that was left out by these two openings.
 pub const UNREADABLE: &str = "the image cannot be read";
 pub const UNREAD_KIND: &str = "images of this kind are not read";
+/// How the refusal of labels for another task ends.
+pub const OTHER_TYPE: &str = "make the dataset with that type, or with none";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Problem {

@@ -16,7 +16,7 @@ use super::super::{
     upload::{self, Packed},
 };
 use super::{names, task::Task};
-use crate::datasets::OTHER_TYPE;
+use crate::domain::problem::OTHER_TYPE;
 
 const PROBLEMS_SHOWN: usize = 5;
 
