@@ -184,7 +184,7 @@ def test_rare_classes_are_drawn_more_often_and_ranks_share_the_same_batches(tmp_
 
 @pytest.mark.parametrize(
     ("count", "side", "backbone", "epochs"),
-    [(300, 400, "convnext_tiny", 11), (300, 128, "convnext_atto", 15), (4000, 400, "convnext_atto", 6)],
+    [(290, 400, "convnext_tiny", 12), (290, 128, "convnext_atto", 15), (4000, 400, "convnext_atto", 6)],
 )
 def test_the_backbone_and_the_epochs_follow_the_data(tmp_path, count, side, backbone, epochs):
     samples = [Sample(tmp_path, "", side, side)] * count
